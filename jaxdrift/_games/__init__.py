@@ -1,0 +1,1 @@
+"""The games, and the dotted paths that name their parameters."""

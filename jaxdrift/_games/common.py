@@ -1,0 +1,51 @@
+"""What the discrete and the continuous game share."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxdrift._numerics.arrays import Point, Scalar, as_float
+from jaxdrift._numerics.checks import Check, finite, require
+from jaxdrift._numerics.printing import Printable
+from jaxdrift.losses._base import Loss
+from jaxdrift.losses._custom import as_loss
+from jaxdrift.norms._gauges import Norm, as_norm
+
+UNIT_STEPS = [-1.0, 1.0]
+
+
+class AbstractGame(Printable):
+    """A loss, a drift δ in a norm, and a start."""
+
+    loss: Loss
+    delta: Scalar
+    norm: Norm
+    start: Float[Array, "*d"]
+
+    def _convert(self, dimension: int, *, loss: Any, delta: Any, norm: Any, start: Any) -> None:
+        self.loss = as_loss(loss, dimension)
+        self.delta = as_float(delta, "delta", ndim=(0,))
+        self.norm = as_norm(norm, dimension)
+        position = as_float(np.zeros(dimension) if start is None else start, "start", ndim=(0, 1))
+        if position.size != dimension:
+            raise ValueError(f"start has {position.size} coordinate(s), but the game has d={dimension}")
+        with jax.ensure_compile_time_eval():
+            self.start = position.reshape(() if dimension == 1 else dimension)
+
+    @property
+    def dimension(self) -> int:
+        """The dimension d of the space that the sheep move in."""
+        return 1 if self.start.ndim == self.delta.ndim else self.start.shape[-1]
+
+    @property
+    def _origin(self) -> Point:
+        return self.start.reshape(-1)
+
+    def _checks(self) -> Iterator[Check]:
+        yield from finite(delta=self.delta, start=self.start)
+        yield require("delta", self.delta, lambda x: x >= 0, "at least 0")
+        yield from self.loss._checks()
+        yield from self.norm._checks()

@@ -1,0 +1,152 @@
+"""The continuous game, and its T-round counterparts."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import ArrayLike
+
+from jaxdrift._games.common import UNIT_STEPS, AbstractGame
+from jaxdrift._games.discrete import DiscreteGame, measure_steps, within_limit
+from jaxdrift._numerics.arrays import Matrix, as_count, as_float, epsilon, peek, show
+from jaxdrift._numerics.checks import Check, Status, enforce, finite, first_failure
+from jaxdrift._numerics.failures import guard, taint, unless_failed
+from jaxdrift._numerics.linear import cholesky, dot
+from jaxdrift.steps._frame import Steps
+from jaxdrift.steps._lattice import simplex
+from jaxdrift.steps._sets import as_steps, regular, step_checks
+
+
+class Game(AbstractGame):
+    """The continuous game on τ in [0, 1], whose potential solves PDE (12).
+
+    Give either `steps`, a normal set (d + 1 steps that span the space and sum to zero), or the matrix `diffusion`.
+    With neither, the steps are ±1. `norm` is a number p ≥ 1, `inf` or a `norms.Polytope`.
+    """
+
+    steps: Steps | None
+    diffusion: Matrix | None
+
+    def __init__(
+        self, *, loss: Any, delta: ArrayLike, steps: Any = None, diffusion: Any = None, norm: Any = 2, start: Any = None
+    ):
+        if diffusion is None:
+            self.steps, self.diffusion = _as_normal_set(UNIT_STEPS if steps is None else steps), None
+            dimension = self.steps.shape[1]
+        elif steps is None:
+            self.steps, self.diffusion = None, _as_diffusion(diffusion)
+            dimension = len(self.diffusion)
+        else:
+            raise ValueError("give steps or diffusion, not both: the steps fix the diffusion")
+        self._convert(dimension, loss=loss, delta=delta, norm=norm, start=start)
+        enforce(self._checks())
+
+    def discretize(self, rounds: int) -> DiscreteGame:
+        """The game of this many rounds that tends to this one: its steps are divided by √T, and δ by T.
+
+        Given `diffusion`, the steps are `steps.regular(d)` mapped by the Cholesky factor of d·D.
+        """
+        rounds = as_count(rounds, "rounds")
+        with jax.ensure_compile_time_eval():
+            enforce(self._checks())
+            steps = self._normal_set()
+            enforce([self._enough(rounds, steps)])
+            return DiscreteGame(
+                loss=self.loss,
+                delta=self.delta / rounds,
+                rounds=rounds,
+                steps=steps / math.sqrt(rounds),
+                norm=self.norm,
+                start=self.start,
+            )
+
+    def _enough(self, rounds: int, steps: Steps) -> Check:
+        _, limit, _ = measure_steps(simplex(self.dimension), steps, self.norm)
+        delta = peek(self.delta)
+
+        def message() -> str:
+            least = math.ceil((float(delta) / float(limit)) ** 2 * (1 - 16 * epsilon()))
+            return (
+                f"delta = {show(delta)} needs at least {least} rounds, not {rounds}: these steps have "
+                f"δ₀ = {show(limit)}, and with fewer than (δ/δ₀)² rounds the game has no value"
+            )
+
+        return Check(within_limit(delta, limit * math.sqrt(rounds)), message, Status.TOO_FEW_ROUNDS)
+
+    def _normal_set(self) -> Steps:
+        """The steps, or NaN if they are traced and bad: centring or symmetrising would otherwise hide the fault."""
+        given = self.diffusion if self.steps is None else self.steps
+        ok = first_failure(self._noise_checks()) == Status.OK
+        source = guard(ok, given)
+        if self.steps is None:
+            steps = dot(regular(self.dimension), cholesky(self.dimension * source).T)
+        else:
+            steps = source - source.mean(0)
+        return unless_failed(ok, steps, taint(ok, given))
+
+    @property
+    def _spread(self) -> Matrix:
+        """The lower triangular matrix whose product with its transpose is D."""
+        if self.steps is None:
+            assert self.diffusion is not None
+            return cholesky(self.diffusion)
+        centred = self.steps - self.steps.mean(0)
+        return cholesky(dot(centred.T, centred) / len(centred))
+
+    def _checks(self) -> Iterator[Check]:
+        yield from super()._checks()
+        yield from self._noise_checks()
+
+    def _noise_checks(self) -> Iterator[Check]:
+        if self.steps is None:
+            assert self.diffusion is not None
+            yield from _diffusion_checks(self.diffusion)
+            return
+        yield from step_checks(self.steps)
+        steps = peek(self.steps)
+        yield Check(
+            (abs(steps.sum(0)) <= _TYPING_ERROR * abs(steps).sum(0)).all(),
+            lambda: f"steps must sum to zero in a Game, but sum to {show(steps.sum(0))}; a DiscreteGame allows that",
+        )
+
+
+# Input that passed through float32, or was typed to seven digits, is still meant to be symmetric or to sum to zero.
+_TYPING_ERROR = 1e-6
+
+
+def _as_normal_set(steps: Any) -> Steps:
+    array = as_steps(steps)
+    count, dimension = array.shape
+    if count != dimension + 1:
+        raise ValueError(
+            f"steps must be a normal set in a Game, d + 1 = {dimension + 1} steps and not {count}: with more, the "
+            "adversary also picks the variance and the limit is not PDE (12). Use a DiscreteGame"
+        )
+    return array
+
+
+def _as_diffusion(diffusion: Any) -> Matrix:
+    array = as_float(diffusion, "diffusion", ndim=(0, 2))
+    if array.size == 0 or array.shape[:1] != array.shape[1:]:
+        raise ValueError(f"diffusion must be a square matrix, but has shape {array.shape}")
+    with jax.ensure_compile_time_eval():
+        return array.reshape(array.shape or (1, 1))
+
+
+def _diffusion_checks(diffusion: Matrix) -> Iterator[Check]:
+    def not_definite() -> str:
+        return f"diffusion must be positive definite, but {show(diffusion)} has an eigenvalue that is 0 or less"
+
+    yield from finite(diffusion=diffusion)
+    matrix = peek(diffusion)
+    yield Check((matrix.diagonal() > 0).all(), not_definite)
+    if len(matrix) > 1:
+        deviations = matrix.diagonal() ** 0.5
+        correlation = matrix / deviations / deviations[:, np.newaxis]
+        yield Check(
+            (abs(correlation - correlation.T) <= _TYPING_ERROR).all(),
+            lambda: f"diffusion must be symmetric, but is {show(diffusion)}",
+        )
+        yield Check(matrix.__array_namespace__().linalg.eigvalsh(correlation)[0] > 64 * epsilon(), not_definite)

@@ -1,0 +1,89 @@
+"""The loss on a grid, as local averages.
+
+A sampled jump has no gradient in its position, and an error that depends on where it falls in a cell. A Gaussian
+average 0.8 cells wide has neither fault: what it misses of that position is of size exp(−2π²·0.64) = 3e-6.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxdrift._grids.breaks import Breaks, find_breaks, roughness
+from jaxdrift._grids.grid import Grid
+from jaxdrift._numerics.linear import combine, dot, inverse
+from jaxdrift._numerics.quadrature import SIMPSON, Panels, gauss, split
+from jaxdrift.losses._base import Loss
+from jaxdrift.losses._custom import Custom
+from jaxdrift.losses._jumps import Staircase
+
+OnGrid = Float[Array, "*grid"]
+
+_BLUR = 0.8
+_KERNEL_CELLS = 6
+# A rank-1 lattice rule in the cell: its 16 points are evenly spaced along every axis.
+_CELL_SAMPLES = ((np.arange(16)[:, None] + 0.5) * [1, 7, 5] / 16) % 1 - 0.5
+
+
+def undeclared_breaks(loss: Loss, grid: Grid) -> Breaks | None:
+    return find_breaks(loss, grid) if isinstance(loss, Custom) else None
+
+
+def average(loss: Loss, grid: Grid, breaks: Breaks | None) -> OnGrid:
+    """The loss's local average at each node, differentiable in the loss and in the grid."""
+    dimension = len(grid.centre)
+    if dimension == 1 and not isinstance(loss, Staircase):
+        nodes, weights, losses = _panels(loss, grid, breaks).sample(lambda s: loss._sample(s[..., None]), gauss(4))
+        return _smooth(grid, nodes, weights * losses) / _smooth(grid, nodes, weights)
+    if breaks is not None:
+        return _cell_means(loss, grid, breaks)
+    nodes = grid.nodes()
+    blurred = jax.vmap(loss._blurred, (0, None))(nodes.reshape(-1, dimension), _BLUR * grid.axes)
+    return blurred.reshape(nodes.shape[:-1])
+
+
+def doubt(loss: Loss, grid: Grid, breaks: Breaks) -> OnGrid:
+    """A bound on the error of `average` that comes from breaks which were not located."""
+    if len(grid.centre) > 1:
+        return roughness(average(loss, grid, breaks)).sum(0) / 96
+    # For a jump anywhere in a panel, these two rules differ by at least half of the error of either.
+    panels = _panels(loss, grid, breaks)
+    rules = [panels.sample(lambda s: loss._sample(s[..., None]), rule) for rule in (gauss(3), SIMPSON)]
+    first, second = ((weights * losses).sum(1, keepdims=True) for _, weights, losses in rules)
+    middles = (panels.left + panels.right) / 2
+    return _smooth(grid, middles, 2 * abs(first - second)) / _smooth(grid, middles, panels.right - panels.left)
+
+
+def _panels(loss: Loss, grid: Grid, breaks: Breaks | None) -> Panels:
+    found = [] if breaks is None else [breaks.positions[:, 0]]
+    edges = jax.lax.stop_gradient(grid.nodes(_KERNEL_CELLS)[:, 0])
+    return split(edges, jnp.concatenate([loss._breakpoints(), *found]))
+
+
+def _smooth(grid: Grid, points: Float[Array, "panels order"], masses: Float[Array, "panels order"]) -> OnGrid:
+    """Spread masses over the nodes near them, with Gaussian weights."""
+    cells = (points - grid.centre[0]) / grid.axes[0, 0]
+    nearby = jnp.floor(cells.mean(1, keepdims=True)).astype(int) + np.arange(1 - _KERNEL_CELLS, _KERNEL_CELLS + 1)
+    kernel = jnp.exp(-((cells[:, :, None] - nearby[:, None, :]) ** 2) / (2 * _BLUR**2))
+    sums = jnp.zeros(2 * grid.cells + 1).at[nearby + grid.cells]
+    return sums.add((masses[:, :, None] * kernel).sum(1), mode="drop", wrap_negative_indices=False)
+
+
+def _cell_means(loss: Loss, grid: Grid, breaks: Breaks) -> OnGrid:
+    """The mean of a user's function over each cell, in two or three dimensions."""
+    # Samples of a jump do not change as the grid moves with the start or with D. So where there is one, the samples
+    # stay put, and Taylor's theorem moves the means.
+    still = jax.lax.stop_gradient(grid)
+    sampled = jax.tree.map(lambda fixed, moving: jnp.where(breaks.has_jump, fixed, moving), still, grid)
+    nodes = sampled.nodes()
+
+    @jax.checkpoint
+    def add_sample(sums: OnGrid, offset: Array) -> tuple[OnGrid, None]:
+        return sums + loss._sample(nodes + dot(sampled.axes, offset)), None
+
+    offsets = jnp.asarray(_CELL_SAMPLES[:, : len(grid.centre)])
+    means = jax.lax.scan(add_sample, jnp.zeros_like(nodes[..., 0]), offsets)[0] / len(offsets)
+    motion = jnp.moveaxis(dot(grid.nodes() - nodes, inverse(still.axes).T), -1, 0)
+    slopes = jnp.gradient(means)
+    curvature = combine(motion, [combine(motion, jnp.gradient(slope)) for slope in slopes])
+    return means + combine(motion, slopes) + curvature / 2

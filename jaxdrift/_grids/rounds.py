@@ -1,0 +1,143 @@
+"""One round of recursion (2): its value, and both players' best moves.
+
+Each takes `following`, the potential after the round at s + z for each step z, as a list of arrays over s.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxdrift._games.discrete import DiscreteGame
+from jaxdrift._grids.grid import shifted
+from jaxdrift._numerics.arrays import Matrix, Point, Scalar, epsilon
+from jaxdrift._numerics.failures import instead
+from jaxdrift._numerics.kinks import magnitude
+from jaxdrift._numerics.linear import combine, inverse, total
+from jaxdrift.norms._gauges import Components, Norm
+from jaxdrift.steps._lattice import Lattice
+
+Values = Float[Array, "*points"]
+PerStep = Sequence[Values]
+
+
+def on_line(first: Any, second: Any, skew: Any, pull: Any, absolute: Callable[[Any], Any] = magnitude) -> Any:
+    """(5) for two steps. The plain mean keeps a symmetric potential symmetric to the last bit."""
+    rise = second - first
+    return (first + second) * 0.5 + skew * rise - pull * absolute(rise)
+
+
+class Round(eqx.Module):
+    """A round, in the coordinates of the lattice."""
+
+    lattice: Lattice = eqx.field(static=True)
+    delta: Scalar
+    norm: Norm
+    to_weights: Matrix
+    standstill: Point
+
+    def __init__(self, game: DiscreteGame):
+        frame = game._frame
+        self.lattice, self.delta, self.norm, self.standstill = game._lattice, game.delta, game.norm, frame.standstill
+        # The minimiser of (2) is minus the slope; the paper's (6) has the wrong sign.
+        self.to_weights = -frame.inverse_basis.T
+
+    def following(self, potential: Float[Array, "*outer"]) -> PerStep:
+        return [shifted(potential, offset, self.lattice.span) for offset in self.lattice.offsets]
+
+    def back(self, potential: Float[Array, "*outer"]) -> Float[Array, "*inner"]:
+        """The potential one round earlier, on a block of the lattice that is a span shorter."""
+        return self.value(self.following(potential))
+
+    def line_coefficients(self) -> tuple[Scalar, Scalar]:
+        """The `skew` and `pull` of `on_line`."""
+        odd, even = self.norm._on_line(self.to_weights[0, 0])
+        return self.standstill[0] - 0.5 - self.delta * odd, self.delta * even
+
+    def value(self, following: PerStep) -> Values:
+        if len(following) == 2:
+            return on_line(following[0], following[1], *self.line_coefficients())
+        if not self.lattice.is_simplex:
+            return _least_bound(self, list(following))
+        slopes = _rises(following)
+        return following[0] + (combine(self.standstill, slopes) - self.delta * self.norm._of(self._weights(slopes)))
+
+    def weights(self, following: PerStep) -> Components:
+        """The shepherd's w*."""
+        if self.lattice.is_simplex:
+            return self._weights(_rises(following))
+        # At δ = 0 planes that meet above the origin tie. The steepest gives the derivative in δ from the right.
+        delta = jnp.where(self.delta == 0, epsilon() ** 0.5 / abs(self.to_weights).max(), self.delta)
+        return self._best_plane(lambda plane: self._bound(plane, following, delta))[1]
+
+    def drift(self, weights: Components) -> Components:
+        """The mean step with which the adversary just meets constraint (1)."""
+        return [self.delta * component for component in self.norm._direction(weights)]
+
+    def probabilities(self, following: PerStep, weights: Components) -> PerStep:
+        """The adversary's chance of each step: of all with the mean `drift`, those with the highest mean potential."""
+        drift = self.drift(weights)
+        target = [rest - combine(row, drift) for rest, row in zip(self.standstill, self.to_weights.T, strict=True)]
+
+        def candidate(plane: Array) -> tuple[Values, PerStep]:
+            chances = [column[0] + combine(column[1:], target) for column in plane.T]
+            legal = jnp.stack(chances).min(0) > -256 * epsilon()
+            mean_rise = total(chance * rise for chance, rise in zip(chances[1:], _rises(following), strict=True))
+            return jnp.where(legal, -mean_rise, jnp.inf), chances
+
+        return [instead(jnp.maximum(chance, 0), chance) for chance in self._best_plane(candidate)[1]]
+
+    def _weights(self, slopes: Components) -> Components:
+        return [combine(row, slopes) for row in self.to_weights]
+
+    def _bound(self, plane: Array, following: PerStep, delta: Scalar) -> tuple[Values, Components]:
+        """What the shepherd secures, less following[0], with the slope of the plane through one subset of the steps."""
+        rises = _rises(following)
+        slopes = [combine(row[1:], rises) for row in plane[1:]]
+        worst = -combine(self.lattice.offsets[0] - self.standstill, slopes)
+        for rise, offset in zip(rises, self.lattice.offsets[1:], strict=True):
+            worst = jnp.maximum(worst, rise - combine(offset - self.standstill, slopes))
+        weights = self._weights(slopes)
+        return worst - delta * self.norm._of(weights), weights
+
+    def _best_plane(self, candidate: Callable[[Array], tuple[Values, Any]]) -> tuple[Values, Any]:
+        """The least score that `candidate` gives any subset of the steps, and what came with it."""
+
+        def keep_better(best: tuple[Values, Any], plane: Array) -> tuple[tuple[Values, Any], None]:
+            other = candidate(plane)
+            # Written so that a NaN wins.
+            return jax.tree.map(lambda old, new: jnp.where(best[0] <= other[0], old, new), best, other), None
+
+        planes = jnp.asarray(self.lattice.planes)
+        first = candidate(planes[0])
+        return jax.lax.scan(keep_better, first, planes[1:], unroll=3)[0] if len(planes) > 1 else first
+
+
+def _rises(following: PerStep) -> list[Values]:
+    return [value - following[0] for value in following[1:]]
+
+
+@jax.custom_jvp
+def _least_bound(rule: Round, following: list[Values]) -> Values:
+    """(2) for any step set. Every plane's slope is a legal choice of weights, and the best choice is among them."""
+    return following[0] + rule._best_plane(lambda plane: (rule._bound(plane, following, rule.delta)[0], None))[0]
+
+
+@_least_bound.defjvp
+def _least_bound_tangent(primals: tuple[Round, list[Values]], tangents: Any) -> tuple[Values, Values]:
+    # The envelope theorem. Differentiating the winning plane would, at a tie, weigh the steps with negative
+    # "probabilities", and those grow exponentially over the rounds.
+    rule, following = primals
+    weights = rule.weights(following)
+    chances = rule.probabilities(following, weights)
+
+    def payoff(rule: Round, following: list[Values]) -> Values:
+        mean_cell = [combine(axis, chances) for axis in rule.lattice.offsets.T.astype(float).tolist()]
+        slopes = [combine(row, weights) for row in inverse(rule.to_weights)]
+        work = total((rest - cell) * slope for rest, cell, slope in zip(rule.standstill, mean_cell, slopes, strict=True))
+        return combine(chances, following) + work - rule.delta * rule.norm._of(weights)
+
+    return _least_bound(rule, following), jax.jvp(payoff, primals, tangents)[1]

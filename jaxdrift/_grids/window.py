@@ -1,0 +1,102 @@
+"""The block of the lattice that the recursion keeps, which follows the sheep from round to round."""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxdrift._games.discrete import DiscreteGame
+from jaxdrift._grids.grid import mesh
+from jaxdrift._grids.reach import Reach, measure_reach
+from jaxdrift._numerics.arrays import Point
+from jaxdrift._numerics.linear import dot
+from jaxdrift.steps._lattice import Lattice
+
+Cell = Int[Array, " d"]
+
+# A Gaussian tail beyond this is 6e-16.
+DEVIATIONS = 8.0
+
+
+class Window(NamedTuple):
+    """The potential on a block of cells. A cell is the sum of the lattice coordinates of a sheep's steps."""
+
+    potential: Float[Array, "*block"]
+    corner: Cell
+
+
+def cells_per_deviation(lattice: Lattice, rounds: int) -> np.ndarray:
+    """The largest standard deviation of the final cell that any adversary can bring about, as in Hoeffding's bound."""
+    return lattice.span * math.sqrt(rounds) / 2
+
+
+def measure_lattice_reach(game: DiscreteGame) -> Reach:
+    unit, frame = cells_per_deviation(game._lattice, game.rounds), game._frame
+    covariance = np.atleast_2d(np.cov(game._lattice.offsets.T))
+    likeliest = covariance * (unit / covariance.diagonal())[:, None]
+    return measure_reach(
+        game,
+        to_axes=frame.inverse_basis / unit[:, None],
+        rays=dot(likeliest, frame.basis.T),
+        total_drift=game.delta * game.rounds,
+        deviations=DEVIATIONS,
+    )
+
+
+def positions(game: DiscreteGame, corner: Cell, shape: tuple[int, ...], played: int | Array) -> Float[Array, "*block d"]:
+    """Where a block's cells lie after this many rounds."""
+    return game._origin + game._frame.displacement(corner + mesh([jnp.arange(size) for size in shape]), played)
+
+
+def sampled_loss(game: DiscreteGame, points: Float[Array, "*block d"]) -> Float[Array, "*block"]:
+    """The loss at final positions, where one within rounding of a jump is on it."""
+    return game.loss._sample(points, game._frame.rounding(game._origin, points, game.rounds))
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """The static size of a window. `band` and `region` are in standard deviations along the lattice's axes."""
+
+    lattice: Lattice
+    rounds: int
+    band: float
+    region: float
+
+    @property
+    def unit(self) -> np.ndarray:
+        return cells_per_deviation(self.lattice, self.rounds)
+
+    @property
+    def margin(self) -> np.ndarray:
+        """The cells beyond those that sheep can reach, on each side, that the region needs."""
+        return np.ceil(self.region * self.unit).astype(int)
+
+    def exact_shape(self, played: int) -> np.ndarray:
+        """The cells that the start and the region depend on, after this many rounds."""
+        return played * self.lattice.span + 1 + 2 * self.margin
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        half = np.maximum(np.ceil(self.band * self.unit), self.lattice.span) + self.lattice.span
+        return tuple(int(size) for size in np.minimum(2 * half + 1, self.exact_shape(self.rounds)))
+
+    @property
+    def is_whole(self) -> bool:
+        return self.shape == tuple(self.exact_shape(self.rounds))
+
+    def corner(self, centre: Point, played: int | Array, shape: tuple[int, ...]) -> Cell:
+        """The corner of a block of this shape, as near to centred on `centre` as the cells that matter allow."""
+        last = played * self.lattice.span + 1 + self.margin - np.array(shape)
+        wanted = jnp.round(centre - (np.array(shape) - 1) / 2).astype(int)
+        return jnp.maximum(jnp.minimum(wanted, last), -self.margin)
+
+
+def moved(window: Window, corner: Cell, shape: tuple[int, ...]) -> Window:
+    """Another block of the same round. Cells that the window lacks repeat its nearest."""
+    potential = window.potential
+    for axis, size in enumerate(shape):
+        potential = jnp.take(potential, jnp.arange(size) + corner[axis] - window.corner[axis], axis, mode="clip")
+    return Window(potential, corner)

@@ -1,0 +1,92 @@
+"""Converting input to arrays, and reading arrays that may be traced."""
+
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+Scalar = Float[Array, ""]
+Point = Float[Array, " d"]
+Matrix = Float[Array, "d d"]
+
+
+def float_type() -> np.dtype:
+    """The working precision, which follows JAX's x64 switch."""
+    return jnp.result_type(float)
+
+
+def epsilon() -> float:
+    """The relative spacing of numbers in the working precision."""
+    return float(jnp.finfo(float_type()).eps)
+
+
+def known(array: Any) -> np.ndarray | None:
+    """The array's value, or None while it is traced. Differentiation alone does not hide a value."""
+    if isinstance(array, jax.core.Tracer):
+        array = array.to_concrete_value()
+    return None if array is None else np.asarray(array)
+
+
+def all_known(tree: Any) -> Any | None:
+    """The pytree with NumPy leaves, or None if any leaf is traced."""
+    leaves, structure = jax.tree.flatten(tree)
+    values = [known(leaf) for leaf in leaves]
+    return None if any(value is None for value in values) else structure.unflatten(values)
+
+
+def peek(array: Any) -> Any:
+    """The array for a check to read: NumPy where it is known, so that the verdict is known too."""
+    value = known(array)
+    return jax.lax.stop_gradient(array) if value is None else value
+
+
+def as_float(value: Any, name: str, *, ndim: tuple[int, ...] | None = None) -> Float[Array, "..."]:
+    """Convert the argument `name` to the working precision. What is known stays known, even under `jit`."""
+    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+    try:
+        array = jnp.asarray(value) if traced else np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must be a number or a rectangular array of numbers, not {value!r}") from error
+    if array.dtype.kind not in "fiub":
+        raise ValueError(f"{name} must hold real numbers, not {value!r}")
+    if ndim is not None and array.ndim not in ndim:
+        wanted = " or ".join(("a single number", "a list of numbers", "a matrix")[n] for n in ndim)
+        hint = "; to solve many games use jax.vmap or jaxdrift.sweep" if array.ndim > max(ndim) else ""
+        raise ValueError(f"{name} must be {wanted}, but has shape {array.shape}{hint}")
+    with jax.ensure_compile_time_eval():
+        return jnp.asarray(array.astype(float_type()))
+
+
+def as_count(value: Any, name: str, *, least: int = 1) -> int:
+    """Convert the argument `name` to a static whole number."""
+    if isinstance(value, jax.core.Tracer):
+        raise ValueError(f"{name} sets the size of arrays, so it cannot be traced; pass a Python int")
+    number = value.item() if getattr(value, "shape", None) == () else value
+    if isinstance(number, bool) or not isinstance(number, numbers.Real) or not float(number).is_integer():
+        raise ValueError(f"{name} must be a whole number, not {value!r}")
+    if number < least:
+        raise ValueError(f"{name} must be at least {least}, not {int(float(number))}")
+    return int(float(number))
+
+
+def as_size(value: Any, name: str, *, zero: bool = False, infinite: bool = False) -> float:
+    """Convert the argument `name` to a static positive number."""
+    if isinstance(value, jax.core.Tracer):
+        raise ValueError(f"{name} is static, so it cannot be traced; pass a Python number")
+    number = value.item() if getattr(value, "shape", None) == () else value
+    size = float(number) if isinstance(number, numbers.Real) else np.nan
+    if not (size > 0 or (zero and size == 0)) or (size == np.inf and not infinite):
+        raise ValueError(f"{name} must be a {'non-negative' if zero else 'positive'} number, not {value!r}")
+    return size
+
+
+def show(array: Any) -> str:
+    """A short text for a number or an array, for messages and printing."""
+    value = known(array)
+    if value is None or value.dtype.kind not in "fiub":
+        return str(array)
+    text = np.array2string(value, separator=", ", threshold=12, formatter={"float_kind": "{:.7g}".format})
+    return " ".join(text.split())

@@ -1,0 +1,60 @@
+"""Failing one member of a batch without touching the derivatives of the others.
+
+`where(ok, value, nan)` gives a failed game a gradient of zero, which looks right. `value * nan` spoils the gradient of
+every shared parameter, even when the game is masked out. So the inputs are cut off with `guard`, and `taint` puts a
+NaN wherever a non-zero tangent or cotangent reaches a failed game.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from jaxdrift._numerics.arrays import Scalar, float_type
+
+Flag = Bool[Array, ""]
+
+
+def guard(ok: Flag, tree: Any) -> Any:
+    """The same pytree, through which no derivative passes unless `ok`."""
+    return jax.tree.map(lambda leaf: _guard_leaf(ok, leaf), tree)
+
+
+@jax.custom_jvp
+def _guard_leaf(ok: Flag, leaf: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    # A plain `where` would also do, but under vmap it would batch every leaf and repeat work that games share.
+    return leaf
+
+
+@_guard_leaf.defjvp
+def _guard_tangent(primals: tuple[Flag, Array], tangents: tuple[Any, Array]) -> tuple[Array, Array]:
+    ok, leaf = primals
+    return _guard_leaf(ok, leaf), jnp.where(ok, tangents[1], 0)
+
+
+@jax.custom_jvp
+def taint(ok: Flag, tree: Any) -> Scalar:
+    """Zero. Its derivative in the pytree is zero if `ok`, and otherwise NaN."""
+    return jnp.zeros((), float_type())
+
+
+@taint.defjvp
+def _taint_tangent(primals: tuple[Flag, Any], tangents: tuple[Any, Any]) -> tuple[Scalar, Scalar]:
+    ok, tree = primals
+    moved = jnp.concatenate([jnp.zeros(1), *(jnp.ravel(leaf) for leaf in jax.tree.leaves(tangents[1]))])
+    # A linear solve is the one public way to give both a map and its transpose, and so to serve both modes.
+    spoiled = jax.lax.custom_linear_solve(
+        lambda x: x, jnp.where(ok, 0, moved), lambda _, b: jnp.where(ok | (b == 0), b, jnp.nan), symmetric=True
+    )
+    return taint(ok, tree), spoiled.sum()
+
+
+def unless_failed(ok: Flag, value: Float[Array, "*shape"], stain: Scalar) -> Float[Array, "*shape"]:
+    """`value` if `ok` and otherwise NaN, with the derivatives of the `taint` called `stain`."""
+    return jnp.where(ok, value, jnp.nan) + stain
+
+
+def instead(value: Float[Array, "*shape"], original: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """`value` with the derivatives of `original`, for corrections at the level of rounding or of the grid's error."""
+    return jax.lax.stop_gradient(value) + (original - jax.lax.stop_gradient(original))

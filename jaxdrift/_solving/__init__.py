@@ -1,0 +1,1 @@
+"""`solve`, `value` and the `Solution`."""

@@ -1,0 +1,138 @@
+"""The solution of a game."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
+
+from jaxdrift._numerics.arrays import Point, Scalar, all_known, as_float, known
+from jaxdrift._numerics.checks import Status, enforce, first_failure
+from jaxdrift._numerics.failures import taint, unless_failed
+from jaxdrift._numerics.printing import printed
+from jaxdrift.solvers._base import Field
+
+Points = Float[ArrayLike, "*points"]
+Times = Float[ArrayLike, "*#points"]
+
+# Each query gathers a patch of up to 6⁴ numbers, so a whole grid of them is answered in batches.
+_QUERIES_AT_ONCE = 2**14
+
+
+class Solution(eqx.Module):
+    """What `solve` returns.
+
+    Queries take many points `s`: any array for d = 1, and `(..., d)` otherwise. `t` is a kept τ, or a kept round of a
+    discrete game, and broadcasts against the points. Both may be traced. A discrete solution answers on round t's
+    lattice only. A query that cannot be answered raises `ValueError`, or is NaN where it is traced.
+
+    Attributes:
+        value: The potential at the start: the minimax loss.
+        error_estimate: A bound, in all but rare cases, on the error of `value`; None if the solver has none.
+        status: A code of `Status`; 0 is `OK`.
+    """
+
+    value: Scalar
+    error_estimate: Scalar | None
+    status: Int[Array, ""]
+    _field: Field
+    _stain: Scalar
+
+    def __repr__(self) -> str:
+        code = known(self.status)
+        status = Status(int(code)).name if code is not None and code.ndim == 0 else self.status
+        fields = {"value": self.value, "error_estimate": self.error_estimate, "status": status, "times": self.times}
+        return printed("Solution", fields)
+
+    @property
+    def times(self) -> np.ndarray:
+        """The kept times. For a continuous game solved with `times="all"`, the two ends of the range."""
+        return np.array(self._field.kept_times())
+
+    def potential(self, s: Points, t: Times = 0) -> Float[Array, "*points"]:
+        """φ at time t, or after t rounds: the minimax loss of a sheep at s."""
+        return self._ask("potential", s, t)
+
+    def weights(self, s: Points, t: Times = 0) -> Float[Array, "*points"]:
+        """The shepherd's best weights w* = −∇φ, for the round about to be played. They have the shape of `s`."""
+        return self._as_points(self._ask("weights", s, t))
+
+    def drift(self, s: Points, t: Times = 0) -> Float[Array, "*points"]:
+        """The adversary's best drift, δ times a subgradient of the norm at w*. It has the shape of `s`."""
+        return self._as_points(self._ask("drift", s, t))
+
+    def probabilities(self, s: Points, t: Times = 0) -> Float[Array, "*points k"]:
+        """The adversary's best chance of taking each of the `steps` of a discrete game, along a last axis."""
+        return self._ask("probabilities", s, t)
+
+    def on_grid(self, t: ArrayLike = 0) -> tuple[Float[Array, "*grid"], Float[Array, "*grid"]]:
+        """Nodes, and the potential on them. For d ≥ 2 the nodes have a last axis of coordinates.
+
+        A discrete game's nodes are its lattice. A continuous game's span the region, `points` to an axis.
+        """
+        self._check_single()
+        time = as_float(t, "t", ndim=(0,))
+        nodes = self._as_points(self._field.nodes(time))
+        if self._dimension == 1:
+            nodes = jnp.sort(nodes)
+        return nodes, self.potential(nodes, time)
+
+    @property
+    def _dimension(self) -> int:
+        return self._field.game.dimension
+
+    def _as_points(self, vectors: Float[Array, "*points d"]) -> Array:
+        return vectors[..., 0] if self._dimension == 1 else vectors
+
+    def _check_single(self) -> None:
+        if self.status.ndim:
+            raise ValueError("this is a batch of solutions; query it under jax.vmap, as it was made")
+
+    def _ask(self, question: str, s: Any, t: Any) -> Array:
+        self._check_single()
+        points, times = as_float(s, "s"), as_float(t, "t")
+        if self._dimension > 1 and points.shape[-1:] != (self._dimension,):
+            raise ValueError(f"s must have a last axis of {self._dimension} coordinates, but has shape {points.shape}")
+        answers, answered = _answer(self, question, points, times)
+        if (verdicts := known(answered)) is not None and not verdicts.all():
+            self._explain(question, points, times, int(np.argmin(verdicts)))
+        return answers
+
+    def _explain(self, question: str, points: Array, times: Array, index: int) -> None:
+        if (values := all_known((self._field, points, times))) is None:
+            return
+        field, points, times = values
+        with jax.ensure_compile_time_eval():
+            points, times, _ = _flatten(self._dimension, points, times)
+            enforce(field.query_checks(points[index], times[index], move=question != "potential"))
+
+
+def _flatten(dimension: int, points: Array, times: Array) -> tuple[Array, Array, tuple[int, ...]]:
+    vectors = points[..., None] if dimension == 1 else points
+    shape = jnp.broadcast_shapes(vectors.shape[:-1], times.shape)
+    vectors = jnp.broadcast_to(vectors, (*shape, dimension))
+    return vectors.reshape(-1, dimension), jnp.broadcast_to(times, shape).ravel(), shape
+
+
+@jax.jit(static_argnums=1)
+def _answer(solution: Solution, question: str, points: Array, times: Array) -> tuple[Array, Bool[Array, " count"]]:
+    """The answers, and whether each query was a fair one."""
+    field, solved = solution._field, solution.status == Status.OK
+
+    def answer(query: tuple[Point, Scalar]) -> tuple[Array, Bool[Array, ""]]:
+        checks = jax.lax.stop_gradient(field).query_checks(*jax.lax.stop_gradient(query), move=question != "potential")
+        fair = first_failure(checks) == Status.OK
+        # Stand-ins keep a NaN or an infinity in one query out of the gradient that all queries share.
+        point, time = (jnp.where(fair, asked, safe) for asked, safe in zip(query, (field.game._origin, 0), strict=True))
+        result = getattr(field, question)(point, time)
+        stain = solution._stain + taint(fair & solved, (query, result))
+        return unless_failed(fair & solved, result, stain), fair | ~solved
+
+    vectors, times, shape = _flatten(solution._dimension, points, times)
+    if len(times) <= _QUERIES_AT_ONCE:
+        results, fair = jax.vmap(answer)((vectors, times))
+    else:
+        results, fair = jax.lax.map(answer, (vectors, times), batch_size=_QUERIES_AT_ONCE)
+    return results.reshape(shape + results.shape[1:]), fair

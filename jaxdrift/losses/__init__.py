@@ -1,0 +1,26 @@
+"""Losses L(s). Each is called on one point, a scalar for d = 1 and `(d,)` otherwise, and returns a scalar."""
+
+from jaxdrift.losses._curves import Absolute, ClippedSquare, Exponential, Hinge, Logistic, Pinball, Square
+from jaxdrift.losses._custom import Custom
+from jaxdrift.losses._jumps import Interval, PiecewiseConstant, ZeroOne
+from jaxdrift.losses._polylines import PiecewiseLinear
+from jaxdrift.losses._regions import Ball, Box, HalfSpace, Plurality
+
+__all__ = [
+    "Absolute",
+    "Ball",
+    "Box",
+    "ClippedSquare",
+    "Custom",
+    "Exponential",
+    "HalfSpace",
+    "Hinge",
+    "Interval",
+    "Logistic",
+    "PiecewiseConstant",
+    "PiecewiseLinear",
+    "Pinball",
+    "Plurality",
+    "Square",
+    "ZeroOne",
+]

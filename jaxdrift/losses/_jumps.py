@@ -1,0 +1,111 @@
+"""Piecewise constant losses in one dimension."""
+
+import abc
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+from jax.scipy.special import ndtr
+from jaxtyping import Array, ArrayLike, Float
+
+from jaxdrift._numerics.arrays import Matrix, Point, Scalar, as_float, peek, show
+from jaxdrift._numerics.checks import Check, require
+from jaxdrift.losses._base import Loss, Shape, indicator
+
+
+class Staircase(Loss):
+    """A loss that is constant between its breakpoints."""
+
+    @abc.abstractmethod
+    def _levels(self) -> Float[Array, " breaks+1"]: ...
+
+    def _flat_radius(self, dimension: int) -> Scalar:
+        return abs(self._breakpoints()).max(initial=0)
+
+    def _blurred(self, point: Point, spread: Matrix) -> Scalar:
+        distances = (self._breakpoints() - point[0]) / abs(spread[0, 0])
+        levels = self._levels()
+        # Adding the tails of the jumps to the level underfoot keeps the relative accuracy of small values.
+        passed = distances < 0
+        tails = jnp.where(passed, -1, 1) * ndtr(jnp.where(passed, distances, -distances))
+        return levels[passed.sum()] + (jnp.diff(levels) * tails).sum()
+
+
+class ZeroOne(Staircase):
+    """1 below the `threshold` and 0 above it: the loss of boost-by-majority. `tie` is the loss exactly on it."""
+
+    threshold: Scalar
+    tie: Scalar
+    _shape: ClassVar[Shape] = Shape.MONOTONE
+
+    def __init__(self, threshold: ArrayLike = 0.0, tie: ArrayLike = 0.0):
+        self.threshold = as_float(threshold, "threshold", ndim=(0,))
+        self.tie = as_float(tie, "tie", ndim=(0,))
+
+    def _at(self, point: Point, slack: Scalar | float) -> Scalar:
+        excess = self.threshold - point[0]
+        return jnp.where(abs(excess) <= slack, self.tie, indicator(excess > 0))
+
+    def _breakpoints(self) -> Float[Array, " breaks"]:
+        return self.threshold[None]
+
+    def _levels(self) -> Float[Array, " breaks+1"]:
+        return jnp.array([1.0, 0.0])
+
+
+class Interval(Staircase):
+    """1 where |s| exceeds the `half_width`, and 0 within it. `tie` is the loss exactly on an end."""
+
+    half_width: Scalar
+    tie: Scalar
+    _shape: ClassVar[Shape] = Shape.RISES_WITH_DISTANCE
+
+    def __init__(self, half_width: ArrayLike, tie: ArrayLike = 0.0):
+        self.half_width = as_float(half_width, "half_width", ndim=(0,))
+        self.tie = as_float(tie, "tie", ndim=(0,))
+
+    def _checks(self) -> Iterator[Check]:
+        yield from super()._checks()
+        yield require("half_width", self.half_width, lambda x: x >= 0, "at least 0")
+
+    def _at(self, point: Point, slack: Scalar | float) -> Scalar:
+        excess = abs(point[0]) - self.half_width
+        return jnp.where(abs(excess) <= slack, self.tie, indicator(excess > 0))
+
+    def _breakpoints(self) -> Float[Array, " breaks"]:
+        return jnp.stack([-self.half_width, self.half_width])
+
+    def _levels(self) -> Float[Array, " breaks+1"]:
+        return jnp.array([1.0, 0.0, 1.0])
+
+
+class PiecewiseConstant(Staircase):
+    """`values[i]` between `edges[i − 1]` and `edges[i]`; on an edge, the lower of the two values beside it."""
+
+    edges: Float[Array, " breaks"]
+    values: Float[Array, " breaks+1"]
+
+    def __init__(self, edges: Any, values: Any):
+        self.edges = as_float(edges, "edges", ndim=(1,))
+        self.values = as_float(values, "values", ndim=(1,))
+        if len(self.values) != len(self.edges) + 1:
+            raise ValueError(f"values needs one more entry than the {len(self.edges)} edges, not {len(self.values)}")
+
+    def _checks(self) -> Iterator[Check]:
+        yield from super()._checks()
+        yield ascending("edges", self.edges)
+
+    def _at(self, point: Point, slack: Scalar | float) -> Scalar:
+        below, above = (self.edges < point[0] - slack).sum(), (self.edges <= point[0] + slack).sum()
+        return jnp.minimum(self.values[below], self.values[above])
+
+    def _breakpoints(self) -> Float[Array, " breaks"]:
+        return self.edges
+
+    def _levels(self) -> Float[Array, " breaks+1"]:
+        return self.values
+
+
+def ascending(name: str, positions: Float[Array, " count"]) -> Check:
+    values = peek(positions)
+    return Check((values[1:] > values[:-1]).all(), lambda: f"{name} must increase strictly, but is {show(positions)}")

@@ -1,0 +1,64 @@
+"""Piecewise linear losses in one dimension."""
+
+import abc
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxdrift._numerics.arrays import Point, Scalar, as_float
+from jaxdrift._numerics.checks import Check
+from jaxdrift.losses._base import Loss
+from jaxdrift.losses._jumps import ascending
+
+Knots = Float[Array, " knots"]
+
+
+def as_knots(knots: Any) -> Knots:
+    array = as_float(knots, "knots", ndim=(1,))
+    if len(array) < 2:
+        raise ValueError(f"knots needs at least 2 entries, not {len(array)}")
+    return array
+
+
+def interpolate(knots: Knots, values: Knots, s: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """The broken line through the values, with its end slopes continued."""
+    piece = jnp.searchsorted(jax.lax.stop_gradient(knots[1:-1]), jax.lax.stop_gradient(s), method="scan_unrolled")
+    slopes = jnp.diff(values) / jnp.diff(knots)
+    return values[piece] + slopes[piece] * (s - knots[piece])
+
+
+class Polyline(Loss):
+    """A loss that is linear between its `knots`."""
+
+    knots: Knots
+
+    @abc.abstractmethod
+    def _heights(self) -> Knots: ...
+
+    def _checks(self) -> Iterator[Check]:
+        yield from super()._checks()
+        yield ascending("knots", self.knots)
+
+    def _at(self, point: Point, slack: Scalar | float) -> Scalar:
+        return interpolate(self._breakpoints(), self._heights(), point[0])
+
+    def _breakpoints(self) -> Knots:
+        return self.knots
+
+
+class PiecewiseLinear(Polyline):
+    """The broken line through `values` at `knots`, with its end slopes continued."""
+
+    values: Knots
+
+    def __init__(self, knots: Any, values: Any):
+        self.knots = as_knots(knots)
+        self.values = as_float(values, "values", ndim=(1,))
+        if len(self.values) != len(self.knots):
+            raise ValueError(f"values needs an entry for each of the {len(self.knots)} knots, not {len(self.values)}")
+
+    def _heights(self) -> Knots:
+        return self.values

@@ -1,0 +1,163 @@
+"""Losses that are 0 in a region of space and 1 outside it."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.special import ndtr
+from jaxtyping import Array, ArrayLike, Float
+
+from jaxdrift._numerics.arrays import Matrix, Point, Scalar, as_float, peek, show
+from jaxdrift._numerics.checks import Check, require
+from jaxdrift._numerics.kinks import root
+from jaxdrift._numerics.linear import dot
+from jaxdrift.losses._base import Loss, Shape, indicator
+
+
+def _widths(normals: Float[Array, "*count d"], spread: Matrix) -> Float[Array, "*count"]:
+    """The standard deviation of normal·s under the blur."""
+    return jnp.linalg.norm(dot(normals, spread), axis=-1)
+
+
+def _outside_slab(distance: Array, half_width: Scalar, width: Array) -> Array:
+    return ndtr((distance - half_width) / width) + ndtr((-distance - half_width) / width)
+
+
+def _outside_any(chances: Float[Array, " count"]) -> Scalar:
+    """Treats the sides as independent, which is wrong only within a few cells of a corner: an error of order h²."""
+    outside = chances[0]
+    for chance in chances[1:]:
+        outside = outside + chance * (1 - outside)
+    return outside
+
+
+class Ball(Loss):
+    """1 where the 2-norm of s exceeds the `radius`, in any dimension."""
+
+    radius: Scalar
+    _shape: ClassVar[Shape] = Shape.RISES_WITH_DISTANCE
+
+    def __init__(self, radius: ArrayLike):
+        self.radius = as_float(radius, "radius", ndim=(0,))
+
+    @property
+    def _dimension(self) -> None:
+        return None
+
+    def _checks(self) -> Iterator[Check]:
+        yield from super()._checks()
+        yield require("radius", self.radius, lambda x: x >= 0, "at least 0")
+
+    def _at(self, point: Point, slack: Scalar | float) -> Scalar:
+        return indicator(root((point * point).sum()) > self.radius + slack)
+
+    def _breakpoints(self) -> Float[Array, " breaks"]:
+        return self.radius * np.array([-1.0, 1.0])
+
+    def _flat_radius(self, dimension: int) -> Scalar:
+        return self.radius
+
+    def _blurred(self, point: Point, spread: Matrix) -> Scalar:
+        distance = root((point * point).sum())
+        outward = jnp.where(distance > 0, point / jnp.where(distance > 0, distance, 1), len(point) ** -0.5)
+        return _outside_slab(distance, self.radius, _widths(outward, spread))
+
+
+class Box(Loss):
+    """1 where any coordinate of s exceeds the `half_width` in size, in any dimension."""
+
+    half_width: Scalar
+    _shape: ClassVar[Shape] = Shape.RISES_WITH_DISTANCE
+
+    def __init__(self, half_width: ArrayLike):
+        self.half_width = as_float(half_width, "half_width", ndim=(0,))
+
+    @property
+    def _dimension(self) -> None:
+        return None
+
+    def _checks(self) -> Iterator[Check]:
+        yield from super()._checks()
+        yield require("half_width", self.half_width, lambda x: x >= 0, "at least 0")
+
+    def _at(self, point: Point, slack: Scalar | float) -> Scalar:
+        return indicator(abs(point).max() > self.half_width + slack)
+
+    def _breakpoints(self) -> Float[Array, " breaks"]:
+        return self.half_width * np.array([-1.0, 1.0])
+
+    def _flat_radius(self, dimension: int) -> Scalar:
+        return self.half_width * math.sqrt(dimension)
+
+    def _blurred(self, point: Point, spread: Matrix) -> Scalar:
+        return _outside_any(_outside_slab(point, self.half_width, jnp.linalg.norm(spread, axis=1)))
+
+
+class HalfSpace(Loss):
+    """1 where normal·s < offset."""
+
+    normal: Float[Array, "*d"]
+    offset: Scalar
+    _shape: ClassVar[Shape] = Shape.MONOTONE
+
+    def __init__(self, normal: Any, offset: ArrayLike = 0.0):
+        self.normal = as_float(normal, "normal", ndim=(0, 1))
+        self.offset = as_float(offset, "offset", ndim=(0,))
+
+    @property
+    def _dimension(self) -> int:
+        return self.normal.size
+
+    def _checks(self) -> Iterator[Check]:
+        yield from super()._checks()
+        yield Check((peek(self.normal) != 0).any(), lambda: "normal must not be zero")
+
+    def _at(self, point: Point, slack: Scalar | float) -> Scalar:
+        return indicator((self.normal * point).sum() < self.offset - slack * abs(self.normal).sum())
+
+    def _breakpoints(self) -> Float[Array, " breaks"]:
+        return self.offset / self.normal.reshape(1)
+
+    def _blurred(self, point: Point, spread: Matrix) -> Scalar:
+        return ndtr((self.offset - (self.normal * point).sum()) / _widths(self.normal.ravel(), spread))
+
+
+class Plurality(Loss):
+    """1 unless the first of the `directions`, an array `(classes, d)`, has the strictly largest inner product with s."""
+
+    directions: Float[Array, "classes d"]
+
+    def __init__(self, directions: Any):
+        array = as_float(directions, "directions", ndim=(1, 2))
+        if len(array) < 2:
+            raise ValueError(f"directions needs a row for each of at least 2 classes, not {len(array)}")
+        with jax.ensure_compile_time_eval():
+            self.directions = array.reshape(len(array), -1)
+
+    @property
+    def _dimension(self) -> int:
+        return self.directions.shape[1]
+
+    @property
+    def _normals(self) -> Float[Array, "classes-1 d"]:
+        return self.directions[0] - self.directions[1:]
+
+    def _checks(self) -> Iterator[Check]:
+        yield from super()._checks()
+        rows = peek(self.directions)
+        yield Check(
+            (rows[1:] != rows[0]).any(1).all(),
+            lambda: f"the first of the directions must differ from the others, but they are {show(self.directions)}",
+        )
+
+    def _at(self, point: Point, slack: Scalar | float) -> Scalar:
+        return indicator(((self._normals * point).sum(1) <= slack * abs(self._normals).sum(1)).any())
+
+    def _breakpoints(self) -> Float[Array, " breaks"]:
+        return jnp.zeros(1)
+
+    def _blurred(self, point: Point, spread: Matrix) -> Scalar:
+        return _outside_any(ndtr(-dot(self._normals, point) / _widths(self._normals, spread)))

@@ -1,0 +1,130 @@
+"""Queries on a solved discrete game."""
+
+from collections.abc import Iterator
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxdrift._games.discrete import DiscreteGame
+from jaxdrift._grids.baseline import Baseline
+from jaxdrift._grids.grid import mesh, shifted
+from jaxdrift._grids.reach import Reach, finite_loss
+from jaxdrift._grids.rounds import PerStep, Round
+from jaxdrift._grids.window import Cell, Layout, Window, positions, sampled_loss
+from jaxdrift._numerics.arrays import Point, Scalar, known, show
+from jaxdrift._numerics.checks import Check
+from jaxdrift.solvers._base import Field
+
+
+class LatticeField(Field):
+    """Windows one or two rounds after each kept round. A query plays back the last of them itself."""
+
+    game: DiscreteGame
+    windows: Window
+    baseline: Baseline
+    reach: Reach
+    room: Point
+    loss_is_finite: Bool[Array, ""]
+    layout: Layout = eqx.field(static=True)
+    kept_rounds: tuple[int, ...] | None = eqx.field(static=True)
+    kept_pairs: tuple[int, ...] = eqx.field(static=True)
+
+    def checks(self) -> Iterator[Check]:
+        yield finite_loss(self.loss_is_finite)
+
+    def kept_times(self) -> tuple[int, ...]:
+        return self.kept_rounds or tuple(range(self.game.rounds + 1))
+
+    def after(self, played: int | Int[Array, ""], corner: Cell, shape: tuple[int, ...]) -> Float[Array, "*block"]:
+        """The potential after round `played` + 1, less its baseline, wherever a block of round `played` can step to."""
+        span, to_go = self.layout.lattice.span, self.game.rounds - 1 - played
+        slot = to_go // 2 if self.kept_rounds is None else (np.array(self.kept_pairs[:-1]) < to_go // 2).sum()
+        first = corner - self.windows.corner[slot]
+        cells = [first[axis] + jnp.arange(size) for axis, size in enumerate(shape + 2 * span)]
+        patch = self.windows.potential.at[(slot, *jnp.ix_(*cells))].get(mode="clip", wrap_negative_indices=False)
+        return jnp.where(to_go % 2 == 1, Round(self.game).back(patch), shifted(patch, 0 * span, span))
+
+    def _following(self, cell: Cell, played: int | Int[Array, ""]) -> PerStep:
+        block = self.after(played, cell, (1,) * len(cell))
+        return [block[tuple(offset)] for offset in self.layout.lattice.offsets]
+
+    def _locate(self, point: Point, time: Scalar) -> tuple[Cell, Int[Array, ""]]:
+        played = jnp.round(time).astype(int)
+        return jnp.round(self.game._frame.cells(point - self.game._origin, played)).astype(int), played
+
+    def value(self) -> Scalar:
+        return self.baseline.restore(Round(self.game).value(self._following(jnp.zeros(self.game.dimension, int), 0)))
+
+    def potential(self, point: Point, time: Scalar) -> Scalar:
+        cell, played = self._locate(point, time)
+        potential = self.baseline.restore(Round(self.game).value(self._following(cell, played)))
+        if self.kept_times()[-1] < self.game.rounds:
+            return potential
+        final = sampled_loss(self.game, positions(self.game, cell, (1,) * len(cell), self.game.rounds))
+        return jnp.where(played == self.game.rounds, final.reshape(()), potential)
+
+    def weights(self, point: Point, time: Scalar) -> Point:
+        return self.baseline.scale * jnp.stack(Round(self.game).weights(self._following(*self._locate(point, time))))
+
+    def drift(self, point: Point, time: Scalar) -> Point:
+        rule = Round(self.game)
+        return jnp.stack(rule.drift(rule.weights(self._following(*self._locate(point, time)))))
+
+    def probabilities(self, point: Point, time: Scalar) -> Float[Array, " k"]:
+        rule, following = Round(self.game), self._following(*self._locate(point, time))
+        return jnp.stack(rule.probabilities(following, rule.weights(following)))
+
+    def answers(self, cells: Int[Array, "*batch d"], played: int | Int[Array, ""]) -> Bool[Array, "*batch"]:
+        """Whether the potential is exact in these cells."""
+        layout = self.layout
+        inside = (cells >= -layout.margin) & (cells <= played * layout.lattice.span + layout.margin)
+        if not layout.is_whole:
+            distance = abs(cells - played * self.game._frame.standstill) / layout.unit
+            inside &= self.reach.half_width(distance) <= self.room
+        return inside.all(-1)
+
+    def query_checks(self, point: Point, time: Scalar, *, move: bool) -> Iterator[Check]:
+        game, frame = self.game, self.game._frame
+        cell, played = self._locate(point, time)
+        kept = (played >= 0) & (played <= game.rounds)
+        if self.kept_rounds is not None:
+            kept = (np.array(self.kept_rounds) == played).any()
+        yield Check(
+            kept & (abs(time - played) < 1e-6),
+            lambda: (
+                f"t = {show(time)} is not a kept round, which are {show(np.array(self.kept_times()))}; "
+                "pass times=[...] or times='all' to solve"
+            ),
+        )
+        if move:
+            yield Check(played < game.rounds, lambda: f"no move follows the last round; t must be below {game.rounds}")
+        nearest = game._origin + frame.displacement(cell, played)
+        tolerance = 1e-5 * abs(frame.basis).max() + 4 * frame.rounding(game._origin, nearest, played)
+        yield Check(
+            (abs(point - nearest) <= tolerance).all(),
+            lambda: (
+                f"s = {show(point.squeeze())} is not on the lattice of round {show(played)}, where the nearest point "
+                f"is {show(nearest.squeeze())}; on_grid(t) lists the points"
+            ),
+        )
+        yield Check(
+            self.answers(cell, played) | (played == game.rounds),
+            lambda: (
+                f"s = {show(point.squeeze())} is outside the part of the lattice that was solved; "
+                "pass a larger region to solve" + ("" if self.layout.is_whole else ", or a larger band to Recursion")
+            ),
+        )
+
+    def nodes(self, time: Scalar) -> Float[Array, "*grid d"]:
+        if (value := known(time)) is None:
+            raise ValueError("the size of a discrete game's grid depends on t, so on_grid needs a t that is not traced")
+        played = int(np.clip(np.round(np.nan_to_num(value)), 0, self.game.rounds))
+        shape = tuple(int(size) for size in np.minimum(self.layout.exact_shape(played), self.layout.shape))
+        corner = self.layout.corner(played * jax.lax.stop_gradient(self.game._frame.standstill), played, shape)
+        nodes = positions(self.game, corner, shape, played)
+        # A band's outer cells feel its edge. They are left out where that is known, and are NaN where it is traced.
+        exact = known(self.answers(corner + mesh([jnp.arange(size) for size in shape]), played))
+        return nodes if exact is None or not exact.any() else nodes[tuple(slice(i.min(), i.max() + 1) for i in exact.nonzero())]

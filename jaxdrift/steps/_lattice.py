@@ -1,0 +1,128 @@
+"""The integer coordinates of a step set, and what follows from them alone."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from fractions import Fraction
+
+import numpy as np
+import scipy.linalg
+
+MOST_SUBSETS = 5000
+
+
+@dataclasses.dataclass(frozen=True)
+class Lattice:
+    """Step j is corner + basis @ coordinates[j]. The coordinates are static; the corner and basis may be traced."""
+
+    coordinates: tuple[tuple[int, ...], ...]
+
+    @property
+    def dimension(self) -> int:
+        return len(self.coordinates[0])
+
+    @property
+    def is_simplex(self) -> bool:
+        return len(self.coordinates) == self.dimension + 1
+
+    @functools.cached_property
+    def offsets(self) -> np.ndarray:
+        """The coordinates as an array `(k, d)`. Each axis starts at 0."""
+        return np.array(self.coordinates)
+
+    @functools.cached_property
+    def span(self) -> np.ndarray:
+        """How many cells the reachable lattice grows by in a round, along each axis."""
+        return self.offsets.max(0)
+
+    @functools.cached_property
+    def _affine(self) -> np.ndarray:
+        return np.column_stack([np.ones(len(self.offsets)), self.offsets])
+
+    @functools.cached_property
+    def fit(self) -> np.ndarray:
+        """The matrix `(1 + d, k)` that takes steps to the corner and the basis, by least squares."""
+        return np.linalg.inv(self._affine) if self.is_simplex else np.linalg.pinv(self._affine)
+
+    @functools.cached_property
+    def planes(self) -> np.ndarray:
+        """For each affinely independent subset of d + 1 steps, the matrix `(1 + d, k)` that takes values at the steps
+        to the intercept and slopes of the plane through the subset. Its transpose gives barycentric coordinates."""
+        planes = []
+        for subset in map(list, itertools.combinations(range(len(self.offsets)), self.dimension + 1)):
+            if abs(np.linalg.det(self._affine[subset])) > 0.5:
+                planes.append(np.zeros(self._affine.T.shape))
+                planes[-1][:, subset] = np.linalg.inv(self._affine[subset])
+        return np.array(planes)
+
+    @functools.cached_property
+    def facets(self) -> np.ndarray:
+        """Rows (b, a) such that the convex hull of the coordinates is where every b + a·c ≥ 0."""
+        # Each facet is where a barycentric coordinate of some subset vanishes.
+        rows = self.planes.transpose(0, 2, 1).reshape(-1, self.dimension + 1)
+        rows = rows[((rows @ self._affine.T) > -1e-9).all(1) & rows.any(1)]
+        _, first = np.unique(np.round(rows / abs(rows).max(1, keepdims=True), 9), axis=0, return_index=True)
+        return rows[np.sort(first)]
+
+
+@functools.cache
+def simplex(dimension: int) -> Lattice:
+    """The lattice that any d + 1 affinely independent steps share: it counts the uses of each step but the first."""
+    return Lattice(tuple(map(tuple, np.eye(dimension + 1, dimension, -1, dtype=int).tolist())))
+
+
+def find_lattice(steps: np.ndarray) -> Lattice:
+    """The coarsest lattice that holds these steps, more than d + 1 of them, which span their space."""
+    count, dimension = steps.shape
+    subsets = math.comb(count, dimension + 1)
+    if subsets > MOST_SUBSETS:
+        raise ValueError(
+            f"steps has {subsets:,} subsets of {dimension + 1} steps, and each round tries them all; "
+            f"the limit is {MOST_SUBSETS:,}, so use fewer steps"
+        )
+    differences = steps.astype(float) - steps[0]
+    pivots = scipy.linalg.qr(differences.T, pivoting=True)[2][:dimension]
+    ratios = differences @ np.linalg.inv(differences[pivots])
+    # Steps are often rounded to float32 on the way here, and float32 cannot tell finer fractions from irrationals.
+    rounding = np.finfo(steps.dtype).eps
+    finest = 1000 if rounding < 1e-10 else 100
+    fractions = np.vectorize(lambda ratio: Fraction(ratio).limit_denominator(finest), otypes=[object])(ratios)
+    denominator = math.lcm(*(fraction.denominator for fraction in fractions.flat))
+    if denominator > finest or abs(fractions.astype(float) - ratios).max() > 32 * rounding:
+        raise ValueError(
+            f"steps lie on no lattice: their differences are not whole multiples of {dimension} vector(s), with at "
+            f"most {finest} cells to a step, so paths never meet again. Give the steps to full precision, or round "
+            "them to a common grid"
+        )
+    whole = (fractions * denominator).astype(int)
+    coordinates = _compact(np.rint(whole @ np.linalg.inv(_row_basis(whole))).astype(int))
+    return Lattice(tuple(map(tuple, (coordinates - coordinates.min(0)).tolist())))
+
+
+def _row_basis(rows: np.ndarray) -> np.ndarray:
+    """A basis of the integer combinations of the rows, by Euclid's algorithm on each column in turn."""
+    rows, basis = rows.astype(object), []
+    for column in range(rows.shape[1]):
+        while np.count_nonzero(rows[:, column]) > 1:
+            smallest = min(np.flatnonzero(rows[:, column]), key=lambda row: abs(rows[row, column]))
+            multiples = rows[:, column] // rows[smallest, column]
+            multiples[smallest] = 0
+            rows = rows - np.outer(multiples, rows[smallest])
+        pivot = np.flatnonzero(rows[:, column])[0]
+        basis.append(rows[pivot])
+        rows = np.delete(rows, pivot, 0)
+    return np.array(basis, float)
+
+
+def _compact(coordinates: np.ndarray) -> np.ndarray:
+    """Shear the axes until none can be shortened by another, since memory goes with the product of their spans."""
+    while True:
+        before = coordinates.copy()
+        for target, source in itertools.permutations(range(coordinates.shape[1]), 2):
+            covariance = np.cov(coordinates[:, target], coordinates[:, source])
+            ratio = covariance[0, 1] / covariance[1, 1]
+            if abs(ratio) > 0.5 + 1e-9:
+                coordinates[:, target] -= round(ratio) * coordinates[:, source]
+        if (coordinates == before).all():
+            return coordinates

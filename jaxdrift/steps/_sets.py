@@ -1,0 +1,89 @@
+"""Making and checking step sets."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxdrift._numerics.arrays import Scalar, as_count, as_float, epsilon, known, peek, show
+from jaxdrift._numerics.checks import Check, enforce, finite
+from jaxdrift.norms._gauges import as_norm
+from jaxdrift.steps._frame import Frame, Steps
+from jaxdrift.steps._lattice import Lattice, find_lattice, simplex
+
+
+def regular(d: int) -> Steps:
+    """The paper's regular set: d + 1 unit steps with equal angles between them, and D = I/d."""
+    d = as_count(d, "d")
+    others = math.sqrt((d + 1) / d) * np.eye(d) - (math.sqrt(d + 1) - 1) / d**1.5
+    return as_float(np.vstack([np.full(d, -(d**-0.5)), others]), "steps")
+
+
+def triangle() -> Steps:
+    """The paper's set (4). It is `regular(2)` rotated, so the two give different games."""
+    return as_float([[0, 1], [math.sqrt(3) / 2, -0.5], [-math.sqrt(3) / 2, -0.5]], "steps")
+
+
+def max_delta(steps: Any, norm: Any = 2) -> Scalar:
+    """The exact δ₀: the largest drift per round that these steps can always deliver.
+
+    Above it the recursion (2) is −∞. A `Game` therefore needs at least (δ/δ₀)² rounds.
+    """
+    steps = as_steps(steps)
+    _, largest = Frame(lattice_of(steps), steps).drift_limits(as_norm(norm, steps.shape[1]))
+    enforce([Check(peek(largest) >= 0, lambda: surround_message(steps))])
+    return largest
+
+
+def surround_message(steps: Steps) -> str:
+    return f"steps must surround the origin, but the convex hull of {show(steps)} misses it; add an opposing step"
+
+
+def as_steps(steps: Any) -> Steps:
+    """Convert and check the argument `steps`."""
+    array = as_float(steps, "steps", ndim=(1, 2))
+    if array.size == 0:
+        raise ValueError("steps is empty; give at least d + 1 steps")
+    with jax.ensure_compile_time_eval():
+        array = array.reshape(len(array), -1)
+    count, dimension = array.shape
+    if count <= dimension:
+        raise ValueError(
+            f"steps must span the space: d={dimension} needs at least {dimension + 1} steps, one a row, not {count}"
+        )
+    enforce(step_checks(array))
+    return array
+
+
+def step_checks(steps: Steps) -> Iterator[Check]:
+    yield from finite(steps=steps)
+    values = peek(steps)
+    yield Check(
+        has_full_rank(values[1:] - values[0]),
+        lambda: f"steps must span the space, but {show(steps)} lie in a lower dimension; add or move a step",
+    )
+
+
+def has_full_rank(rows: Any) -> Any:
+    """Whether the rows span their space, well clear of rounding, whatever the scale of each coordinate."""
+    scales = abs(rows).max(0)
+    if rows.shape[1] == 1:
+        return scales[0] > 0
+    singular_values = rows.__array_namespace__().linalg.svdvals(rows / (scales + (scales == 0)))
+    return singular_values[-1] > 64 * epsilon() * singular_values[0]
+
+
+def lattice_of(steps: Steps) -> Lattice:
+    """The static lattice of checked steps."""
+    count, dimension = steps.shape
+    if count == dimension + 1:
+        return simplex(dimension)
+    values = known(steps)
+    if values is None:
+        raise ValueError(
+            f"more than d + 1 = {dimension + 1} steps must be concrete when the game is built, to find their lattice; "
+            "build the game outside jit or vmap and pass it in"
+        )
+    return find_lattice(values)
