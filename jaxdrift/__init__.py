@@ -6,7 +6,23 @@ from jaxdrift._games.discrete import DiscreteGame
 from jaxdrift._numerics.checks import Status
 from jaxdrift._solving.driver import solve, value
 from jaxdrift._solving.solution import Solution
+from jaxdrift._storage.files import load, save
+from jaxdrift._studies.tuning import tune
+from jaxdrift._sweeps.sweeping import sweep
 
-__version__ = "0.1.0"
-
-__all__ = ["DiscreteGame", "Game", "Solution", "Status", "losses", "norms", "solve", "solvers", "steps", "value"]
+__all__ = [
+    "DiscreteGame",
+    "Game",
+    "Solution",
+    "Status",
+    "load",
+    "losses",
+    "norms",
+    "save",
+    "solve",
+    "solvers",
+    "steps",
+    "sweep",
+    "tune",
+    "value",
+]

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-import jax
 import numpy as np
 from jaxtyping import Array, Float
 
@@ -29,11 +28,10 @@ class AbstractGame(Printable):
         self.loss = as_loss(loss, dimension)
         self.delta = as_float(delta, "delta", ndim=(0,))
         self.norm = as_norm(norm, dimension)
-        position = as_float(np.zeros(dimension) if start is None else start, "start", ndim=(0, 1))
-        if position.size != dimension:
-            raise ValueError(f"start has {position.size} coordinate(s), but the game has d={dimension}")
-        with jax.ensure_compile_time_eval():
-            self.start = position.reshape(() if dimension == 1 else dimension)
+        position = np.zeros(dimension) if start is None else start
+        self.start = as_float(position, "start", ndim=(0, 1), shape=lambda shape: () if shape == (1,) else shape)
+        if self.start.size != dimension:
+            raise ValueError(f"start has {self.start.size} coordinate(s), but the game has d={dimension}")
 
     @property
     def dimension(self) -> int:

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike
 
 from jaxdrift._games.common import UNIT_STEPS, AbstractGame
 from jaxdrift._games.discrete import DiscreteGame, measure_steps, within_limit
-from jaxdrift._numerics.arrays import Matrix, as_count, as_float, epsilon, peek, show
-from jaxdrift._numerics.checks import Check, Status, enforce, finite, first_failure
+from jaxdrift._numerics.arrays import Matrix, as_count, as_float, eagerly, epsilon, peek, show
+from jaxdrift._numerics.checks import Check, Status, enforce, finite
 from jaxdrift._numerics.failures import guard, taint, unless_failed
 from jaxdrift._numerics.linear import cholesky, dot
 from jaxdrift.steps._frame import Steps
@@ -49,18 +50,12 @@ class Game(AbstractGame):
         Given `diffusion`, the steps are `steps.regular(d)` mapped by the Cholesky factor of d·D.
         """
         rounds = as_count(rounds, "rounds")
-        with jax.ensure_compile_time_eval():
-            enforce(self._checks())
-            steps = self._normal_set()
-            enforce([self._enough(rounds, steps)])
-            return DiscreteGame(
-                loss=self.loss,
-                delta=self.delta / rounds,
-                rounds=rounds,
-                steps=steps / math.sqrt(rounds),
-                norm=self.norm,
-                start=self.start,
-            )
+        enforce(self._checks())
+        sound = [check.passed for check in self._noise_checks()]
+        steps, scaled = eagerly(_normal_set, self.steps, self.diffusion, sound, math.sqrt(rounds))
+        enforce([self._enough(rounds, steps)])
+        delta = (self.delta if isinstance(self.delta, jax.core.Tracer) else np.asarray(self.delta)) / rounds
+        return DiscreteGame(loss=self.loss, delta=delta, rounds=rounds, steps=scaled, norm=self.norm, start=self.start)
 
     def _enough(self, rounds: int, steps: Steps) -> Check:
         _, limit, _ = measure_steps(simplex(self.dimension), steps, self.norm)
@@ -74,17 +69,6 @@ class Game(AbstractGame):
             )
 
         return Check(within_limit(delta, limit * math.sqrt(rounds)), message, Status.TOO_FEW_ROUNDS)
-
-    def _normal_set(self) -> Steps:
-        """The steps, or NaN if they are traced and bad: centring or symmetrising would otherwise hide the fault."""
-        given = self.diffusion if self.steps is None else self.steps
-        ok = first_failure(self._noise_checks()) == Status.OK
-        source = guard(ok, given)
-        if self.steps is None:
-            steps = dot(regular(self.dimension), cholesky(self.dimension * source).T)
-        else:
-            steps = source - source.mean(0)
-        return unless_failed(ok, steps, taint(ok, given))
 
     @property
     def _spread(self) -> Matrix:
@@ -112,6 +96,16 @@ class Game(AbstractGame):
         )
 
 
+@jax.jit
+def _normal_set(steps: Steps | None, diffusion: Matrix | None, sound: list[Any], root: float) -> tuple[Steps, Steps]:
+    """The steps, and the same divided by `root`. Unless all is `sound` they are NaN: centring would hide the fault."""
+    ok = jnp.stack(sound).all()
+    stain = taint(ok, (steps, diffusion))
+    given = guard(ok, diffusion if steps is None else steps)
+    centred = dot(regular(len(given)), cholesky(len(given) * given).T) if steps is None else given - given.mean(0)
+    return unless_failed(ok, centred, stain), unless_failed(ok, centred / root, stain)
+
+
 # Input that passed through float32, or was typed to seven digits, is still meant to be symmetric or to sum to zero.
 _TYPING_ERROR = 1e-6
 
@@ -128,11 +122,10 @@ def _as_normal_set(steps: Any) -> Steps:
 
 
 def _as_diffusion(diffusion: Any) -> Matrix:
-    array = as_float(diffusion, "diffusion", ndim=(0, 2))
+    array = as_float(diffusion, "diffusion", ndim=(0, 2), shape=lambda shape: shape or (1, 1))
     if array.size == 0 or array.shape[:1] != array.shape[1:]:
         raise ValueError(f"diffusion must be a square matrix, but has shape {array.shape}")
-    with jax.ensure_compile_time_eval():
-        return array.reshape(array.shape or (1, 1))
+    return array
 
 
 def _diffusion_checks(diffusion: Matrix) -> Iterator[Check]:

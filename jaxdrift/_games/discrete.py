@@ -1,5 +1,6 @@
 """The game of T rounds."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,7 +9,7 @@ import jax
 from jaxtyping import ArrayLike
 
 from jaxdrift._games.common import UNIT_STEPS, AbstractGame
-from jaxdrift._numerics.arrays import Scalar, as_count, epsilon, peek, show
+from jaxdrift._numerics.arrays import Scalar, as_count, eagerly, epsilon, peek, show
 from jaxdrift._numerics.checks import Check, Status, enforce
 from jaxdrift.norms._gauges import Norm
 from jaxdrift.steps._frame import Frame, Steps
@@ -65,8 +66,8 @@ def within_limit(delta: Any, limit: Any) -> Any:
 
 def measure_steps(lattice: Lattice, steps: Steps, norm: Norm) -> tuple[Any, ...]:
     """The least and largest δ, and how far the steps are from their lattice; in NumPy if they are known."""
-    with jax.ensure_compile_time_eval():
-        return tuple(map(peek, _measure_steps(lattice, *jax.tree.map(peek, (steps, norm)))))
+    measure = functools.partial(_measure_steps, lattice)
+    return tuple(map(peek, eagerly(measure, *jax.tree.map(peek, (steps, norm)))))
 
 
 @jax.jit(static_argnums=0)

@@ -1,7 +1,7 @@
 """The loss on a grid, as local averages.
 
 A sampled jump has no gradient in its position, and an error that depends on where it falls in a cell. A Gaussian
-average 0.8 cells wide has neither fault: what it misses of that position is of size exp(−2π²·0.64) = 3e-6.
+average about a cell wide has neither fault, so the error that it leaves can be extrapolated away.
 """
 
 import jax
@@ -19,7 +19,9 @@ from jaxdrift.losses._jumps import Staircase
 
 OnGrid = Float[Array, "*grid"]
 
+# In cells. Narrower leaves a sawtooth that depends on where a jump falls; wider costs accuracy on coarse grids.
 _BLUR = 0.8
+LINE_BLUR = 1.25
 _KERNEL_CELLS = 6
 # A rank-1 lattice rule in the cell: its 16 points are evenly spaced along every axis.
 _CELL_SAMPLES = ((np.arange(16)[:, None] + 0.5) * [1, 7, 5] / 16) % 1 - 0.5
@@ -37,8 +39,8 @@ def average(loss: Loss, grid: Grid, breaks: Breaks | None) -> OnGrid:
         return _smooth(grid, nodes, weights * losses) / _smooth(grid, nodes, weights)
     if breaks is not None:
         return _cell_means(loss, grid, breaks)
-    nodes = grid.nodes()
-    blurred = jax.vmap(loss._blurred, (0, None))(nodes.reshape(-1, dimension), _BLUR * grid.axes)
+    nodes, blur = grid.nodes(), LINE_BLUR if dimension == 1 else _BLUR
+    blurred = jax.vmap(loss._blurred, (0, None))(nodes.reshape(-1, dimension), blur * grid.axes)
     return blurred.reshape(nodes.shape[:-1])
 
 
@@ -48,7 +50,7 @@ def doubt(loss: Loss, grid: Grid, breaks: Breaks) -> OnGrid:
         return roughness(average(loss, grid, breaks)).sum(0) / 96
     # For a jump anywhere in a panel, these two rules differ by at least half of the error of either.
     panels = _panels(loss, grid, breaks)
-    rules = [panels.sample(lambda s: loss._sample(s[..., None]), rule) for rule in (gauss(3), SIMPSON)]
+    rules = [panels.sample(lambda s: loss._sample(s[..., None]), rule) for rule in (gauss(3),  SIMPSON)]
     first, second = ((weights * losses).sum(1, keepdims=True) for _, weights, losses in rules)
     middles = (panels.left + panels.right) / 2
     return _smooth(grid, middles, 2 * abs(first - second)) / _smooth(grid, middles, panels.right - panels.left)

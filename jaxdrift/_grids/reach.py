@@ -3,7 +3,7 @@
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool
+from jaxtyping import Array, Bool, Float
 
 from jaxdrift._games.common import AbstractGame
 from jaxdrift._numerics.arrays import Matrix, Point, Scalar
@@ -24,7 +24,7 @@ class Reach(eqx.Module):
     drift: Point
     growth: Scalar
     features: Point | None
-    scale: Scalar
+    scale: Scalar | None
     defined: Bool[Array, ""]
 
     def half_width(self, region: Point | float) -> Point:
@@ -39,9 +39,10 @@ class Reach(eqx.Module):
         there_and_back = (self.deviations + help_from_drift + net) / 2
         return jnp.minimum(anywhere, jnp.maximum(there_and_back, jnp.maximum(self.features, region) + CLEARANCE))
 
-    def truncation(self) -> Scalar:
+    def truncation(self, loss_range: Float[Array, " 2"]) -> Scalar:
         """The error that the boundary leaves in the value."""
-        return self.scale * np.exp(-(self.deviations**2) / 2) / self.deviations
+        scale = loss_range[1] - loss_range[0] if self.scale is None else self.scale
+        return scale * np.exp(-(self.deviations**2) / 2) / self.deviations
 
 
 def measure_reach(game: AbstractGame, *, to_axes: Matrix, rays: Matrix, total_drift: Scalar, deviations: float) -> Reach:
@@ -49,9 +50,9 @@ def measure_reach(game: AbstractGame, *, to_axes: Matrix, rays: Matrix, total_dr
     displacement that has coordinate k equal to 1."""
     drift = total_drift * game.norm._either_way(to_axes)
     radius = game.loss._flat_radius(game.dimension)
-    features = None
     if radius is not None:
         features = radius * jnp.linalg.norm(to_axes, axis=1) + abs(dot(to_axes, game._origin))
+        return Reach(deviations, drift, growth=jnp.ones(()), features=features, scale=None, defined=jnp.ones((), bool))
 
     # A loss that grows like exp(c·s) moves the paths that matter out by c, from the start or from where they drift to.
     distances = jnp.stack([jnp.zeros(()), drift.max()])[:, None] + np.concatenate([[0], _NEAR, deviations + _BEYOND])
@@ -65,7 +66,7 @@ def measure_reach(game: AbstractGame, *, to_axes: Matrix, rays: Matrix, total_dr
     scales = jnp.where(scales > 0, scales, first_change * np.exp(-(_NEAR[-1] ** 2) / 2))
     matters = jnp.log(far) - _BEYOND * (deviations + _BEYOND / 2) > jnp.log(scales)[:, None]
     growth = jnp.where(matters, np.append(_BEYOND[1:], np.inf), 0).max()
-    return Reach(deviations, drift, growth, features, scales[0], ~jnp.isnan(losses[0, 0]).any())
+    return Reach(deviations, drift, growth, features=None, scale=scales[0], defined=~jnp.isnan(losses[0, 0]).any())
 
 
 def finite_loss(passed: Bool[Array, ""]) -> Check:

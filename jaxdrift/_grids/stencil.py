@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 from jaxdrift._games.continuous import Game
 from jaxdrift._grids.grid import Grid, shifted, with_ghosts
 from jaxdrift._numerics.arrays import Matrix, Point, Scalar
-from jaxdrift._numerics.kinks import magnitude, softened
+from jaxdrift._numerics.kinks import magnitude, overlap, softened
 from jaxdrift._numerics.linear import combine, dot, inverse, total
 from jaxdrift.norms._gauges import Norm, PNorm, Polytope
 
@@ -52,7 +52,8 @@ class Stencil(eqx.Module):
         pull = duration * self.delta
         if padded.ndim == 1:
             odd, even = self.norm._on_line(self.to_weights[0, 0])
-            size = softened(slopes[0], magnitude(bends[0])) if self.soften else magnitude(slopes[0])
+            peclet = self.delta * even / (2 * self.diffusivity[0])
+            size = _softened_slope(slopes[0], bends[0], peclet) if self.soften else magnitude(slopes[0])
             spreading -= pull * even * size
             return spreading - pull * odd * slopes[0] if isinstance(self.norm, Polytope) else spreading
         if self.soften:
@@ -87,6 +88,17 @@ class Stencil(eqx.Module):
 
 def _neighbour(padded: Padded, offset: int | np.ndarray) -> Inner:
     return shifted(padded, np.ones(padded.ndim, int) + offset, 2)
+
+
+def _softened_slope(slope: Inner, bend: Inner, peclet: Scalar) -> Inner:
+    """|slope| averaged over a cell in one dimension, to one more order than `softened` alone.
+
+    Where the slope changes sign the PDE bends it: it goes like x + peclet·x|x|, in cells. The polynomial is what
+    `softened` misses of that curve's average, to first order in the Péclet number.
+    """
+    u = overlap(slope, magnitude(bend))
+    missed = u * u * (-2 / 3 + u * (5 / 3 + u * (-1 / 3 + u * (-1 + u * (4 / 9)))))
+    return softened(slope, magnitude(bend)) + peclet * bend * missed
 
 
 def _largest(fields: list[Inner]) -> Inner:

@@ -1,6 +1,7 @@
 """Converting input to arrays, and reading arrays that may be traced."""
 
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+Shape = tuple[int, ...]
 Scalar = Float[Array, ""]
 Point = Float[Array, " d"]
 Matrix = Float[Array, "d d"]
@@ -37,13 +39,23 @@ def all_known(tree: Any) -> Any | None:
     return None if any(value is None for value in values) else structure.unflatten(values)
 
 
+def eagerly(function: Callable[..., Any], *trees: Any) -> Any:
+    """`function(*trees)`, computed at once if no leaf is traced, even under `jit`, so that its result is known too."""
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees)):
+        return function(*trees)
+    with jax.core.eval_context():
+        return function(*trees)
+
+
 def peek(array: Any) -> Any:
     """The array for a check to read: NumPy where it is known, so that the verdict is known too."""
     value = known(array)
     return jax.lax.stop_gradient(array) if value is None else value
 
 
-def as_float(value: Any, name: str, *, ndim: tuple[int, ...] | None = None) -> Float[Array, "..."]:
+def as_float(
+    value: Any, name: str, *, ndim: tuple[int, ...] | None = None, shape: Callable[[Shape], Shape] | None = None
+) -> Float[Array, "..."]:
     """Convert the argument `name` to the working precision. What is known stays known, even under `jit`."""
     traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
     try:
@@ -56,8 +68,17 @@ def as_float(value: Any, name: str, *, ndim: tuple[int, ...] | None = None) -> F
         wanted = " or ".join(("a single number", "a list of numbers", "a matrix")[n] for n in ndim)
         hint = "; to solve many games use jax.vmap or jaxdrift.sweep" if array.ndim > max(ndim) else ""
         raise ValueError(f"{name} must be {wanted}, but has shape {array.shape}{hint}")
-    with jax.ensure_compile_time_eval():
-        return jnp.asarray(array.astype(float_type()))
+    if shape is not None:
+        array = array.reshape(shape(array.shape))
+    return eagerly(jnp.asarray, array.astype(float_type()))
+
+
+def as_rows(value: Any, name: str) -> Float[Array, "count d"]:
+    """Convert the argument `name`, which has a vector in each row, or is a flat list for d = 1."""
+    rows = as_float(value, name, ndim=(1, 2), shape=lambda shape: (*shape, 1)[:2])
+    if rows.size == 0:
+        raise ValueError(f"{name} is empty")
+    return rows
 
 
 def as_count(value: Any, name: str, *, least: int = 1) -> int:

@@ -36,8 +36,12 @@ def _root_tangent(primals: tuple[Values], tangents: tuple[Values]) -> tuple[Valu
     return result, jnp.where(positive, 0.5 / jnp.where(positive, result, 1), 0) * tangents[0]
 
 
+def overlap(x: Values, width: Values) -> Values:
+    """1 where x = 0, falling to 0 where |x| reaches `width`, which is not negative."""
+    return jnp.maximum(width - magnitude(x), 0) / (width + negligible(x))
+
+
 def softened(x: Values, width: Values) -> Values:
-    """The mean of |x + width·u| for u with the triangular density on [−1, 1]; `width` is not negative."""
-    overlap = jnp.maximum(width - magnitude(x), 0)
-    share = overlap / (width + negligible(x))
-    return magnitude(x) + overlap * share * share * (1 / 3)
+    """The mean of |x + width·u| for u with the triangular density on [−1, 1]."""
+    share = overlap(x, width)
+    return magnitude(x) + width * (share * share) * (share * (1 / 3))

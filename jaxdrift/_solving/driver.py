@@ -101,7 +101,7 @@ def explain(game: Any, plan: Plan, status: Status) -> None:
     """Raise the error for a game that is known to have this failing status."""
     values = all_known(game)
     if values is not None:
-        with jax.ensure_compile_time_eval():
+        with jax.core.eval_context():
             enforce(values._checks())
             enforce(plan.checks(values, jax.jit(plan.survey)(values)))
             solution = _compiled_run(values, plan)

@@ -104,7 +104,7 @@ class Solution(eqx.Module):
         if (values := all_known((self._field, points, times))) is None:
             return
         field, points, times = values
-        with jax.ensure_compile_time_eval():
+        with jax.core.eval_context():
             points, times, _ = _flatten(self._dimension, points, times)
             enforce(field.query_checks(points[index], times[index], move=question != "potential"))
 

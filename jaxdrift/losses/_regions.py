@@ -4,13 +4,12 @@ import math
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import ndtr
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxdrift._numerics.arrays import Matrix, Point, Scalar, as_float, peek, show
+from jaxdrift._numerics.arrays import Matrix, Point, Scalar, as_float, as_rows, peek, show
 from jaxdrift._numerics.checks import Check, require
 from jaxdrift._numerics.kinks import root
 from jaxdrift._numerics.linear import dot
@@ -131,11 +130,9 @@ class Plurality(Loss):
     directions: Float[Array, "classes d"]
 
     def __init__(self, directions: Any):
-        array = as_float(directions, "directions", ndim=(1, 2))
-        if len(array) < 2:
-            raise ValueError(f"directions needs a row for each of at least 2 classes, not {len(array)}")
-        with jax.ensure_compile_time_eval():
-            self.directions = array.reshape(len(array), -1)
+        self.directions = as_rows(directions, "directions")
+        if len(self.directions) < 2:
+            raise ValueError("directions needs a row for each of at least 2 classes")
 
     @property
     def _dimension(self) -> int:

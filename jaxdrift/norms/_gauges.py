@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxdrift._numerics.arrays import Scalar, as_float
+from jaxdrift._numerics.arrays import Scalar, as_float, as_rows
 from jaxdrift._numerics.checks import Check, enforce, finite
 from jaxdrift._numerics.kinks import magnitude, negligible, root
 from jaxdrift._numerics.linear import combine, total
@@ -83,11 +83,7 @@ class Polytope(Norm):
     vertices: Float[Array, "count d"]
 
     def __init__(self, vertices: Any):
-        array = as_float(vertices, "vertices", ndim=(1, 2))
-        if array.size == 0:
-            raise ValueError("vertices must hold at least one vertex")
-        with jax.ensure_compile_time_eval():
-            self.vertices = array.reshape(len(array), -1)
+        self.vertices = as_rows(vertices, "vertices")
         enforce(self._checks())
 
     def _checks(self) -> Iterator[Check]:

@@ -91,18 +91,24 @@ class GridPlan(Plan):
         gaps = np.diff(self.thetas, prepend=0)
         return np.where(gaps > 0, np.maximum(np.ceil(gaps * per_unit_time - 1e-9), 1), 0).astype(int)
 
-    def through_time(self, step: Callable[[State, Any], State], state: State, counts: np.ndarray) -> State:
-        """The state at each snapshot, by `step(state, duration)`."""
-        durations = np.diff(self.thetas, prepend=0) / np.maximum(counts, 1)
+    def through_time(
+        self, step: Callable[[State, Any], State], state: State, counts: np.ndarray, elapsed: Scalar | float = 0.0
+    ) -> State:
+        """The state at each snapshot, by `step(state, duration)`, from a state that has `elapsed` behind it."""
         keep = np.cumsum(counts).tolist()
         if len(counts) == 1:
-            return march(lambda state, _: step(state, float(durations[0])), state, keep)
-        schedule = jnp.asarray(np.repeat(durations, counts))
+            return march(lambda state, _: step(state, (1 - elapsed) / keep[0]), state, keep)
+        durations = np.repeat(np.diff(self.thetas, prepend=0) / np.maximum(counts, 1), counts)
+        schedule = jnp.clip(np.cumsum(durations) - elapsed, 0, durations)
         return march(lambda state, done: step(state, schedule[done]), state, keep)
+
+    def first_grid(self, game: Game, grid: Grid) -> Grid:
+        """The grid on which the loss is averaged, for a level that ends on this one."""
+        return grid
 
     @abc.abstractmethod
     def evolve(self, game: Game, grid: Grid, losses: Float[Array, "*outer"]) -> tuple[Snapshots, Bool[Array, ""]]:
-        """The snapshots from this loss on this grid, and whether every step converged."""
+        """The snapshots on this grid from the loss on its first grid, and whether every step converged."""
 
     def survey(self, game: Game) -> Reach:
         return self.domain.measure(game)
@@ -122,12 +128,12 @@ class GridPlan(Plan):
         """The parts of a `GridField`, the breaks found in the loss, and the loss on the coarsest grid."""
         half_width = self.domain.half_width(game, survey)
         grids = [Grid(game, half_width, round(self.half_cells * fraction)) for fraction in self.fractions]
-        breaks = undeclared_breaks(game.loss, grids[-1])
-        averages = [average(game.loss, grid, breaks) for grid in grids]
+        breaks = undeclared_breaks(game.loss, self.first_grid(game, grids[-1]))
+        averages = [average(game.loss, self.first_grid(game, grid), breaks) for grid in grids]
         defined = jnp.stack([jnp.isfinite(losses).all() for losses in averages]).all()
         averages = [jnp.where(jnp.isfinite(losses), losses, 0) for losses in averages]
         finest = jax.lax.stop_gradient(averages[-1])
-        baseline = Baseline(finest, finest[(slice(self.half_cells // 2, 3 * self.half_cells // 2 + 1),) * finest.ndim])
+        baseline = Baseline(finest, finest[(slice(len(finest) // 4, 3 * len(finest) // 4 + 1),) * finest.ndim])
         runs = [
             self.evolve(game, grid, with_ghosts(baseline.remove(losses)))
             for grid, losses in zip(grids, averages, strict=True)
@@ -138,7 +144,7 @@ class GridPlan(Plan):
             "points": 2 * self.half_cells + 1,
             "levels": tuple(Level(grid, snapshots) for grid, (snapshots, _) in zip(grids, runs, strict=True)),
             "baseline": baseline,
-            "loss_range": _loss_range(game, grids[-1], finest),
+            "loss_range": jnp.stack([finest.min(), finest.max()]),
             "loss_is_finite": defined,
             "converged": runs[-1][1],
             "has_jump": jnp.zeros((), bool) if breaks is None else breaks.has_jump,
@@ -146,12 +152,6 @@ class GridPlan(Plan):
             "thetas": self.thetas,
         }
         return parts, breaks, averages[0]
-
-
-def _loss_range(game: Game, grid: Grid, averages: Float[Array, "*grid"]) -> Float[Array, " 2"]:
-    """The least and largest loss on the grid. Averages alone would miss the tip of a kink."""
-    samples = jax.lax.stop_gradient(game.loss)._sample(jax.lax.stop_gradient(grid).nodes())
-    return jnp.stack([jnp.fmin(samples, averages).min(), jnp.fmax(samples, averages).max()])
 
 
 def monotone_domain(request: Request) -> Domain:

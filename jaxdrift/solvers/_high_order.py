@@ -1,4 +1,4 @@
-"""The extrapolated scheme, and its error estimate."""
+"""The extrapolated scheme."""
 
 import dataclasses
 import math
@@ -10,25 +10,22 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxdrift._games.continuous import Game
-from jaxdrift._grids.averaging import doubt
+from jaxdrift._grids.averaging import LINE_BLUR, average, doubt
 from jaxdrift._grids.grid import Domain, Grid, with_ghosts
 from jaxdrift._grids.reach import Reach
 from jaxdrift._grids.stencil import Stencil
 from jaxdrift._numerics.arrays import Point, Scalar, epsilon
 from jaxdrift._numerics.checks import Check, Status
 from jaxdrift._numerics.linear import dot
+from jaxdrift.losses._jumps import Staircase
 from jaxdrift.solvers._base import DEFAULT_MEMORY_LIMIT, Request
-from jaxdrift.solvers._grid_field import GridField, Level
+from jaxdrift.solvers._grid_field import Level
+from jaxdrift.solvers._high_order_field import LEVELS, HighOrderField, extrapolation
 from jaxdrift.solvers._grid_plan import GridPlan, GridSolver, Snapshots, always_converged, default_half_cells
 
-_LEVELS = np.array([2, 3, 4])
-
-
-def _extrapolation(*powers: int) -> np.ndarray:
-    """The shares of the levels that cancel errors in these powers of the spacing, using the finest levels."""
-    used = _LEVELS[-1 - len(powers) :]
-    shares = np.linalg.inv([used ** -float(power) for power in (0, *powers)])[:, 0]
-    return np.pad(shares, (len(_LEVELS) - len(used), 0))
+_REFINEMENT = 4
+# Euler steps are stable while dt·Σ1/h² ≤ 1. The margin damps the sawtooth, which is neutral at that limit.
+_MARGIN = 1.08
 
 
 class HighOrder(GridSolver):
@@ -47,7 +44,7 @@ class HighOrder(GridSolver):
     def _fit(self, game: Game, request: Request) -> "HighOrderPlan":
         flat = jax.eval_shape(lambda loss: loss._flat_radius(game.dimension), game.loss) is not None
         if self.points is None:
-            per_deviation = {1: (44, 64), 2: (12, 16), 3: (6, 8)}[game.dimension][flat]
+            per_deviation = {1: (60, 64), 2: (12, 16), 3: (6, 8)}[game.dimension][flat]
             cells = default_half_cells(Domain(request.region, 7 - game.dimension / 1.5, flat), per_deviation)
         else:
             cells = 4 * max(2, math.ceil((self.points - 1) / 8))
@@ -58,13 +55,12 @@ class HighOrder(GridSolver):
 
 @dataclasses.dataclass(frozen=True)
 class HighOrderPlan(GridPlan):
-    fractions = tuple((_LEVELS / _LEVELS[-1]).tolist())
-    shares = tuple(_extrapolation(2, 4).tolist())
+    fractions = tuple((LEVELS[1:] / LEVELS[-1]).tolist())
+    shares = tuple(extrapolation(2, 4).tolist())
 
     @property
     def time_steps(self) -> int:
-        """Euler steps are stable while dt·Σ1/h² ≤ 1. The margin damps the sawtooth, which is neutral at the limit."""
-        return math.ceil(1.08 * self.dimension * (self.half_cells / self.domain.least_half_width) ** 2)
+        return math.ceil(_MARGIN * self.dimension * (self.half_cells / self.domain.least_half_width) ** 2)
 
     def _peclet(self, game: Game, survey: Reach) -> Scalar:
         """The cell Péclet number of the finest grid."""
@@ -84,50 +80,47 @@ class HighOrderPlan(GridPlan):
             Status.GRID_TOO_COARSE,
         )
 
+    def first_grid(self, game: Game, grid: Grid) -> Grid:
+        # Averaging a loss is diffusing it with no drift. Where a kink of the loss is a minimum, that leaves an error of
+        # order h³ which does not extrapolate. So the first instants are solved on a finer grid, where that is cheap.
+        if self.dimension > 1 or isinstance(game.loss, Staircase):
+            return grid
+        return Grid(game, grid.spacing * grid.cells, _REFINEMENT * grid.cells)
+
     def evolve(self, game: Game, grid: Grid, losses: Float[Array, "*outer"]) -> tuple[Snapshots, Bool[Array, ""]]:
+        first, elapsed = self.first_grid(game, grid), 0.0
+        if first is not grid:
+            # Short steps wipe out the sawtooth, which taking every fourth node would turn into a bias.
+            steps = math.ceil(1.5 * (LINE_BLUR * _REFINEMENT) ** 2)
+            elapsed, euler = (LINE_BLUR * grid.spacing[0]) ** 2, Stencil(game, first, soften=True).euler
+            losses = jax.lax.scan(lambda potential, _: (euler(potential, elapsed / steps), None), losses, length=steps)[0]
+            losses = with_ghosts(losses[1:-1:_REFINEMENT])
         # With dt in proportion to h² on every level, one extrapolation removes the errors of both.
-        level = grid.cells * _LEVELS[-1] // self.half_cells
-        counts = self.step_counts(self.time_steps / _LEVELS[-1] ** 2) * level**2
-        return always_converged(self.through_time(Stencil(game, grid, soften=True).euler, losses, counts))
+        level = grid.cells * LEVELS[-1] // self.half_cells
+        counts = self.step_counts(self.time_steps / LEVELS[-1] ** 2) * level**2
+        return always_converged(self.through_time(Stencil(game, grid, soften=True).euler, losses, counts, elapsed))
 
-    def run(self, game: Game, survey: Reach) -> "HighOrderField":
+    def run(self, game: Game, survey: Reach) -> HighOrderField:
         parts, breaks, coarsest = self.solve_levels(game, survey)
-        doubted = None
+        still, coarsest, coarse = jax.lax.stop_gradient((game, coarsest, parts["levels"][0].grid))
+
+        def level(grid: Grid, losses: Float[Array, "*grid"]) -> Level:
+            return Level(grid, self.evolve(still, grid, with_ghosts(parts["baseline"].remove(losses)))[0])
+
+        scout, doubted, turns = None, None, jnp.ones((), bool)
+        if self.dimension == 1:
+            grid = Grid(still, coarse.spacing * coarse.cells, self.half_cells // LEVELS[-1].item())
+            scout = level(grid, average(still.loss, self.first_grid(still, grid), breaks))
+            rises, noise = jnp.diff(coarsest), 16 * epsilon() * abs(coarsest[1:])
+            turns = (rises > noise).any() & (rises < -noise).any()
         if breaks is not None:
-            still, grid, losses = jax.lax.stop_gradient((game, parts["levels"][0].grid, coarsest))
-            raised = parts["baseline"].remove(losses + jnp.nan_to_num(doubt(still.loss, grid, breaks)))
-            doubted = Level(grid, self.evolve(still, grid, with_ghosts(raised))[0])
-        peclet = self._peclet(game, survey)
-        rounding = jnp.asarray(epsilon() * math.sqrt(self.time_steps))
-        return HighOrderField(**parts, doubted=doubted, truncation=survey.truncation(), peclet=peclet, rounding=rounding)
-
-
-class HighOrderField(GridField):
-    """`doubted` is the coarsest level again, from a loss raised by all that its averages may have missed."""
-
-    doubted: Level | None
-    truncation: Scalar
-    peclet: Scalar
-    rounding: Scalar
-
-    def error(self, point: Point, time: Scalar) -> Scalar:
-        theta = jnp.maximum(1 - time, epsilon())
-        finest = self.levels[-1].grid
-        # Two answers can agree by chance at one point, but seldom at its neighbours too.
-        offsets = np.concatenate([np.zeros((1, len(point))), 4 * np.eye(len(point)), -4 * np.eye(len(point))])
-        nearby = point + dot(offsets, finest.axes.T)
-        values = jnp.stack([jax.vmap(self.on_level, (None, 0, None))(level, nearby, theta) for level in self.levels])
-        best = dot(np.array(self.shares), values)
-        next_best = abs(dot(_extrapolation(2), values) - best).max()
-        # A kink of the norm leaves an error of order h³ that depends on where it falls, and does not extrapolate.
-        # Nor does anything, once the coarsest grid is past a Péclet number of 1.
-        irregular = _IRREGULAR * finest.spacing.max() * (1 + self.peclet / finest.spacing.max()) + (self.peclet > 0.5)
-        error = _SAFETY * next_best + irregular * abs(values[-1] - best).max() + self.rounding * abs(values).max()
-        if self.doubted is not None:
-            error += abs(np.array(self.shares)).sum() / 2 * abs(self.on_level(self.doubted, point, theta) - values[0, 0])
-        error = error * self.baseline.scale + self.truncation + epsilon() * abs(self.baseline.restore(best[0]))
-        return jnp.where(time >= 1, 0, error)
-
-
-_SAFETY = 1.5
-_IRREGULAR = 0.02
+            doubted = level(coarse, coarsest + jnp.nan_to_num(doubt(still.loss, self.first_grid(still, coarse), breaks)))
+        return HighOrderField(
+            **parts,
+            scout=scout,
+            doubted=doubted,
+            weights_turn=turns,
+            truncation=survey.truncation(parts["loss_range"]),
+            peclet=self._peclet(still, survey),
+            time_steps=self.time_steps,
+        )

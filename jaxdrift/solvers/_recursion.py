@@ -18,7 +18,7 @@ from jaxdrift._grids.grid import with_ghosts
 from jaxdrift._grids.reach import Reach, finite_loss
 from jaxdrift._grids.rounds import Round
 from jaxdrift._grids.window import DEVIATIONS, Layout, Window, measure_lattice_reach, moved, positions, sampled_loss
-from jaxdrift._numerics.arrays import Point, Scalar, all_known, as_size, known
+from jaxdrift._numerics.arrays import Point, Scalar, all_known, as_size, eagerly, known
 from jaxdrift._numerics.checks import Check, Status, first_failure
 from jaxdrift.norms._gauges import PNorm
 from jaxdrift.solvers._base import DEFAULT_MEMORY_LIMIT, Plan, Request, Solver, check_memory
@@ -68,8 +68,7 @@ class Recursion(Solver):
         if values is None:
             return affordable(roomy)
         affordable(with_band(region + DEVIATIONS / 2))
-        with jax.ensure_compile_time_eval():
-            needed = float(_needed_band(values, region, later))
+        needed = float(eagerly(_needed_band, values, region, later))
         if needed <= roomy.layout.band and roomy.is_cheap(self.memory_limit):
             return roomy
         return affordable(with_band(rounded_up(needed)))

@@ -4,10 +4,9 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-import jax
 import numpy as np
 
-from jaxdrift._numerics.arrays import Scalar, as_count, as_float, epsilon, known, peek, show
+from jaxdrift._numerics.arrays import Scalar, as_count, as_float, as_rows, epsilon, known, peek, show
 from jaxdrift._numerics.checks import Check, enforce, finite
 from jaxdrift.norms._gauges import as_norm
 from jaxdrift.steps._frame import Frame, Steps
@@ -43,11 +42,7 @@ def surround_message(steps: Steps) -> str:
 
 def as_steps(steps: Any) -> Steps:
     """Convert and check the argument `steps`."""
-    array = as_float(steps, "steps", ndim=(1, 2))
-    if array.size == 0:
-        raise ValueError("steps is empty; give at least d + 1 steps")
-    with jax.ensure_compile_time_eval():
-        array = array.reshape(len(array), -1)
+    array = as_rows(steps, "steps")
     count, dimension = array.shape
     if count <= dimension:
         raise ValueError(

@@ -1,0 +1,1 @@
+"""Plain versioned data, and the files that hold it."""

@@ -1,0 +1,95 @@
+"""The axes of a sweep."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxdrift._games.common import AbstractGame
+from jaxdrift._games.continuous import Game
+from jaxdrift._numerics.arrays import show
+from jaxdrift._storage.plain import from_plain, to_plain
+from jaxdrift.losses._custom import as_loss
+
+MOST_GAMES = 10**8
+
+
+@dataclasses.dataclass(frozen=True)
+class Axis:
+    """`values` is an array for a parameter, whose games share a compilation, and a list where they may not."""
+
+    path: str
+    labels: np.ndarray
+    values: np.ndarray | list[Any]
+
+    @property
+    def is_parameter(self) -> bool:
+        return isinstance(self.values, np.ndarray)
+
+    def to_plain(self) -> dict[str, Any]:
+        """Without the values where they are the labels, which the result holds already."""
+        if self.values is self.labels:
+            return {"path": self.path}
+        labels = {} if self.is_parameter else {"labels": to_plain(self.labels)}
+        return {"path": self.path, **labels, "values": to_plain(self.values)}
+
+
+def axis_from_plain(data: dict[str, Any], coordinate: np.ndarray) -> Any:
+    """The value of `sweep`'s `axes` that gives this axis again."""
+    if "values" not in data:
+        return coordinate
+    values = from_plain(data["values"])
+    return dict(zip(from_plain(data["labels"]), values, strict=True)) if "labels" in data else values
+
+
+def read_axes(game: AbstractGame, axes: Any) -> list[Axis]:
+    if not isinstance(axes, Mapping):
+        raise ValueError(f"axes must map paths to values, such as {{'delta': [0.5, 1]}}, not {axes!r}")
+    if "steps" in axes and "diffusion" in axes:
+        raise ValueError("axes can have steps or diffusion, not both: the steps fix the diffusion")
+    if "diffusion" in axes and not isinstance(game, Game):
+        raise ValueError("path 'diffusion': a DiscreteGame has none; sweep a Game, with a 'rounds' axis")
+    read = [_read_axis(game, path, values) for path, values in axes.items()]
+    count = math.prod(len(axis.labels) for axis in read)
+    if count > MOST_GAMES:
+        raise ValueError(f"axes make {count:,} games, and the limit is {MOST_GAMES:,}; split the sweep")
+    return read
+
+
+def _read_axis(game: AbstractGame, path: str, given: Any) -> Axis:
+    is_single = isinstance(given, str) or not isinstance(given, Iterable) or getattr(given, "ndim", 1) == 0
+    values = [given] if is_single else list(given.values()) if isinstance(given, Mapping) else given
+    values = np.asarray(values) if hasattr(values, "shape") else list(values)
+    if len(values) == 0:
+        raise ValueError(f"axis {path!r} has no values")
+    labels = _as_labels(path, list(given)) if isinstance(given, Mapping) else None
+
+    if path == "loss":
+        losses = [as_loss(loss) for loss in values]
+        return Axis(path, _as_labels(path, [repr(loss) for loss in losses]) if labels is None else labels, losses)
+    # A list of steps or diffusions is a parameter if it can take the place of the game's own.
+    replaceable = isinstance(game, Game) and getattr(game, path, None) is not None if isinstance(path, str) else False
+    if path in ("steps", "diffusion") and labels is None and replaceable:
+        replaceable = all(np.size(value) == getattr(game, path).size for value in values)
+    if path in ("norm", "rounds") or (path in ("steps", "diffusion") and (labels is not None or not replaceable)):
+        values = [math.inf if isinstance(value, str) and value == "inf" else value for value in values]
+        names = [value if np.ndim(value) == 0 else show(np.asarray(value)) for value in values]
+        return Axis(path, _as_labels(path, names) if labels is None else labels, values)
+    try:
+        array = np.asarray(values, float)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"axis {path!r} must hold numbers, or arrays of one shape: {error}") from error
+    if labels is None:
+        labels = array if array.ndim == 1 else np.array([str(value.tolist()) for value in array])
+    return Axis(path, labels, array)
+
+
+def _as_labels(path: str, names: list[Any]) -> np.ndarray:
+    labels = np.asarray(names) if all(np.ndim(name) == 0 for name in names) else np.array([], object)
+    if labels.dtype.kind not in "fiu":
+        labels = np.array([str(name) for name in names])
+    if labels.dtype.kind == "U" and len(set(labels)) < len(labels):
+        raise ValueError(f"axis {path!r} has values that print alike; pass a mapping from labels to values")
+    return labels

@@ -1,0 +1,98 @@
+"""The results of a sweep as they come in: in memory, on the disk, and across hosts."""
+
+import shutil
+import time
+import uuid
+import zipfile
+from pathlib import Path
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from jaxdrift._numerics.arrays import float_type
+from jaxdrift._numerics.checks import Status
+from jaxdrift._storage.atomic import replacing
+from jaxdrift._sweeps.blocks import Places
+from jaxdrift._sweeps.evaluation import Results
+
+JOURNAL_VERSION = 1
+_UNSOLVED = -1
+_SECONDS_BETWEEN_SAVES = 0.25
+
+
+class Ledger:
+    """An array for each variable, with an entry for each game of the flattened sweep."""
+
+    def __init__(self, games: int, shapes: dict[str, tuple[int, ...]]):
+        self.status = np.full(games, _UNSOLVED, np.int32)
+        self.numbers = {name: np.full((games, *shape), np.nan, float_type()) for name, shape in shapes.items()}
+
+    def unsolved(self, places: Places) -> Places:
+        return places[self.status[places] == _UNSOLVED]
+
+    def enter(self, places: Places, results: Results) -> None:
+        self.status[places] = results["status"]
+        solved = results["status"] == Status.OK
+        for name in self.numbers.keys() & results.keys():
+            self.numbers[name][places[solved]] = results[name][solved]
+
+    def entries(self, places: Places) -> Results:
+        return {"status": self.status[places]} | {name: values[places] for name, values in self.numbers.items()}
+
+    def share_between_hosts(self) -> None:
+        """Give every process the results of all. Each game comes from the process that owns it."""
+        count, rank = jax.process_count(), jax.process_index()
+        if count == 1:
+            return
+        owned = [np.arange(process, len(self.status), count) for process in range(count)]
+        gathered = multihost_utils.process_allgather(self.entries(np.resize(owned[rank], len(owned[0]))))
+        for process, places in enumerate(owned):
+            self.enter(places, {name: values[process, : len(places)] for name, values in gathered.items()})
+
+
+def owned_here(places: Places) -> Places:
+    return places[places % jax.process_count() == jax.process_index()]
+
+
+class Journal:
+    """Solved blocks, in a folder beside the output. Each file is written whole, and is named for its sweep."""
+
+    def __init__(self, output: Path, fingerprint: str, ledger: Ledger, *, overwrite: bool):
+        self.folder = output.with_name(output.name + ".partial")
+        self._prefix = f"v{JOURNAL_VERSION}-{fingerprint}-"
+        self._ledger = ledger
+        self._unsaved: list[Places] = []
+        self._last_save = -np.inf
+        for file in sorted(self.folder.glob("*.npz")):
+            if file.name.startswith(self._prefix):
+                self._read(file)
+            elif not overwrite:
+                raise FileExistsError(
+                    f"{self.folder} holds part of a different sweep, so this one cannot resume it; choose another "
+                    "output, or pass overwrite=True (--overwrite)"
+                )
+        self.folder.mkdir(parents=True, exist_ok=True)
+
+    def _read(self, file: Path) -> None:
+        try:
+            with np.load(file) as block:
+                self._ledger.enter(block["places"], dict(block))
+        except (zipfile.BadZipFile, EOFError, KeyError, ValueError) as error:
+            raise ValueError(f"{file} is damaged; delete it, and its games will be solved again") from error
+
+    def note(self, places: Places) -> None:
+        self._unsaved.append(places)
+        if time.monotonic() - self._last_save > _SECONDS_BETWEEN_SAVES:
+            self.save()
+
+    def save(self) -> None:
+        places, self._unsaved = np.concatenate([np.zeros(0, int), *self._unsaved]), []
+        if len(places):
+            file = self.folder / f"{self._prefix}{uuid.uuid4().hex}.npz"
+            with replacing(file, overwrite=False) as temporary, temporary.open("wb") as stream:
+                np.savez(stream, allow_pickle=False, places=places, **self._ledger.entries(places))
+            self._last_save = time.monotonic()
+
+    def remove(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)

@@ -1,0 +1,195 @@
+"""The `sweep` function."""
+
+import contextlib
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from jaxdrift._games import paths
+from jaxdrift._games.common import AbstractGame
+from jaxdrift._numerics.arrays import all_known, as_size, epsilon
+from jaxdrift._numerics.checks import Status
+from jaxdrift._numerics.progress import progress_bar
+from jaxdrift._solving.arguments import as_game, check_solver
+from jaxdrift._solving.driver import value
+from jaxdrift._storage.atomic import refuse_to_replace
+from jaxdrift._storage.files import load, result_path, save
+from jaxdrift._studies.tuning import below_rounding
+from jaxdrift._sweeps.axes import read_axes
+from jaxdrift._sweeps.blocks import Places
+from jaxdrift._sweeps.evaluation import Results, gradient_name, solve_group
+from jaxdrift._sweeps.groups import Group, make_groups, solver_for
+from jaxdrift._sweeps.ledger import Journal, Ledger, owned_here
+from jaxdrift._sweeps.record import Description
+from jaxdrift.solvers import HighOrder
+from jaxdrift.solvers._base import Solver
+from jaxdrift.solvers._grid_plan import GridSolver
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+
+def sweep(
+    game: AbstractGame,
+    axes: Mapping[str, Any],
+    *,
+    solver: Solver | Sequence[Solver] | None = None,
+    atol: float | None = None,
+    gradients: str | Sequence[str] = (),
+    output: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
+    progress: bool | None = None,
+) -> "xr.Dataset":
+    """Solve the game at every combination of the axes' values, on all cores, devices and hosts.
+
+    Args:
+        game: The game that the axes change.
+        axes: Values for dotted paths, such as `"delta"` or `"loss.half_width"`. `"loss"`, `"norm"`, `"steps"` and
+            `"diffusion"` also take a mapping from labels to values of any types. On a `Game`, `"rounds"` discretizes
+            last, so δ and gradients stay unscaled, and `inf` is the continuous game.
+        solver: A solver, or several. Each game takes the first that applies, or its default if none is for its kind.
+        atol: The error to meet. Each game that misses it is solved again on finer grids.
+        gradients: Paths to differentiate the value in.
+        output: A `.nc` or `.csv` file to save to. Blocks are saved as they finish, so the same call resumes.
+        overwrite: Whether to replace an output that holds something else.
+        progress: Whether to show a bar; by default, once the sweep has run for two seconds.
+
+    Returns:
+        A dataset with `value`, `status`, `error_estimate` where a solver has one, and `d_<path>` for each gradient.
+        A wrong path raises. A bad value gets a failing status and NaN, and `attrs["failures"]` gives the causes.
+    """
+    description = _describe(game, axes, solver, atol, gradients)
+    groups = make_groups(description.game, description.axes)
+    solvers = _assign_solvers(groups, description.solvers)
+    games = math.prod(len(axis.labels) for axis in description.axes)
+    ledger = Ledger(games, _variable_shapes(groups, solvers, description))
+    path = None if output is None else result_path(output)
+    finished = None if path is None else _finished_before(path, description, overwrite)
+    journal = None if path is None else Journal(path, description.fingerprint, ledger, overwrite=overwrite)
+    if finished is not None and journal is not None:
+        journal.remove()
+        return finished
+
+    everyone = owned_here(np.arange(games))
+    with progress_bar("Solving", len(everyone), progress if jax.process_index() == 0 else False) as advance:
+        advance(len(everyone) - len(ledger.unsolved(everyone)))
+        faults = _solve_all(groups, solvers, description, ledger, journal, advance)
+    ledger.share_between_hosts()
+    dataset = description.dataset(ledger, _explain(groups, solvers, faults, ledger))
+    if path is not None and journal is not None and jax.process_index() == 0:
+        save(dataset, path, overwrite=overwrite)
+        journal.remove()
+    return dataset
+
+
+def _describe(game: Any, axes: Any, solver: Any, atol: float | None, gradients: Any) -> Description:
+    if all_known(game := as_game(game)) is None:
+        raise ValueError("sweep runs eagerly; under jit, use jax.vmap(jaxdrift.value)")
+    solvers = () if solver is None else tuple(solver) if isinstance(solver, list | tuple) else (solver,)
+    for each in solvers:
+        check_solver(each)
+    if atol is not None and (atol := as_size(atol, "atol")) < epsilon():
+        raise below_rounding(atol)
+    wanted = (gradients,) if isinstance(gradients, str) else tuple(dict.fromkeys(gradients))
+    return Description(game, tuple(read_axes(game, axes)), solvers, atol, wanted)
+
+
+def _assign_solvers(groups: list[Group], given: tuple[Solver, ...]) -> list[Solver | None]:
+    solvers: list[Solver | None] = []
+    for group in groups:
+        try:
+            solvers.append(None if group.fault else solver_for(group.stand_in(), given))
+        except ValueError:
+            solvers.append(None)
+    if given and any(solvers) and not any(solver in given for solver in solvers):
+        raise ValueError(f"solver {given[0]!r} is for a {given[0]._solves.__name__}, and this sweep has none")
+    return solvers
+
+
+def _variable_shapes(
+    groups: list[Group], solvers: list[Solver | None], description: Description
+) -> dict[str, tuple[int, ...]]:
+    shapes: dict[str, tuple[int, ...]] = {"value": ()}
+    if any(isinstance(solver, HighOrder if description.atol is None else GridSolver) for solver in solvers):
+        shapes["error_estimate"] = ()
+    for path in description.gradients:
+        found = {paths.read(group.template, path).shape for group in groups if not group.fault}
+        if len(found) > 1:
+            raise ValueError(f"gradient {path!r} has different shapes in different games, {found}; split the sweep")
+        shapes[gradient_name(path)] = next(iter(found), ())
+    return shapes
+
+
+def _finished_before(path: Path, description: Description, overwrite: bool) -> "xr.Dataset | None":
+    """The result, if a run of this very sweep already saved it."""
+    if path.is_file() and not overwrite:
+        with contextlib.suppress(ValueError):
+            if (saved := load(path)).attrs.get("fingerprint") == description.fingerprint:
+                return saved
+    refuse_to_replace(path, overwrite)
+    return None
+
+
+def _solve_all(
+    groups: list[Group],
+    solvers: list[Solver | None],
+    description: Description,
+    ledger: Ledger,
+    journal: Journal | None,
+    advance: Callable[[int], None],
+) -> dict[Status, str]:
+    """Fill this process's part of the ledger. Returns the causes that failed many games at once."""
+    faults: dict[Status, str] = {}
+
+    def blocks(group: Group, solver: Solver | None) -> Iterator[tuple[Places, Results]]:
+        if not len(places := ledger.unsolved(owned_here(group.members()))):
+            return
+        try:
+            if group.fault:
+                raise group.fault
+            yield from solve_group(
+                group, places, solver or solver_for(group.stand_in(), ()), description.gradients, description.atol
+            )
+        except ValueError as fault:
+            # These are not journalled: a resumed sweep meets the same fault, and so can name it.
+            status, rest = getattr(fault, "status", Status.BAD_INPUT), ledger.unsolved(places)
+            faults.setdefault(status, str(fault))
+            ledger.enter(rest, {"status": np.full(len(rest), status)})
+            advance(len(rest))
+
+    try:
+        for group, solver in zip(groups, solvers, strict=True):
+            for places, results in blocks(group, solver):
+                ledger.enter(places, results)
+                advance(len(places))
+                if journal is not None:
+                    journal.note(places)
+    finally:
+        if journal is not None:
+            journal.save()
+    return faults
+
+
+def _explain(groups: list[Group], solvers: list[Solver | None], faults: dict[Status, str], ledger: Ledger) -> list[str]:
+    """A line for each kind of failure, with the error that its first game raises on its own."""
+    causes = {
+        Status.BAD_LOSS: "the gradient is not finite, or the loss has a jump that it does not declare",
+        Status.TOLERANCE_NOT_MET: "the tolerance is below the rounding error of the value",
+    } | faults
+    lines = []
+    for status in map(Status, np.unique(ledger.status[ledger.status != Status.OK])):
+        for group, solver in zip(groups, solvers, strict=True):
+            members = group.members()
+            if status not in faults and solver and len(failed := members[ledger.status[members] == status]):
+                try:
+                    value(group.game_at(failed[0]), solver)
+                except ValueError as error:
+                    causes[status] = str(error)
+                break
+        lines.append(f"{status.name} in {(ledger.status == status).sum():,} game(s): {causes.get(status, 'see Status')}")
+    return lines
