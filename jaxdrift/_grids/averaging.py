@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 from jaxdrift._grids.breaks import Breaks, find_breaks, roughness
 from jaxdrift._grids.grid import Grid
 from jaxdrift._numerics.linear import combine, dot, inverse
-from jaxdrift._numerics.quadrature import SIMPSON, Panels, gauss, split
+from jaxdrift._numerics.quadrature import Panels, gauss, simpson, split
 from jaxdrift.losses._base import Loss
 from jaxdrift.losses._custom import Custom
 from jaxdrift.losses._jumps import Staircase
@@ -50,7 +50,7 @@ def doubt(loss: Loss, grid: Grid, breaks: Breaks) -> OnGrid:
         return roughness(average(loss, grid, breaks)).sum(0) / 96
     # For a jump anywhere in a panel, these two rules differ by at least half of the error of either.
     panels = _panels(loss, grid, breaks)
-    rules = [panels.sample(lambda s: loss._sample(s[..., None]), rule) for rule in (gauss(3),  SIMPSON)]
+    rules = [panels.sample(lambda s: loss._sample(s[..., None]), rule) for rule in (gauss(3), simpson())]
     first, second = ((weights * losses).sum(1, keepdims=True) for _, weights, losses in rules)
     middles = (panels.left + panels.right) / 2
     return _smooth(grid, middles, 2 * abs(first - second)) / _smooth(grid, middles, panels.right - panels.left)

@@ -24,7 +24,7 @@ Formula = Callable[[Game, Point, Scalar], Scalar]
 
 _DEVIATIONS = 12
 _PANELS = 16
-_RULE = gauss(10)
+_ORDER = 10
 
 
 def formula_for(game: Game) -> Formula | None:
@@ -102,5 +102,5 @@ def _expected_loss(
 ) -> Scalar:
     low, high, cuts = jax.lax.stop_gradient((low, high, cuts))
     panels = split(jnp.linspace(low, high, _PANELS + 1), jnp.concatenate([game.loss._breakpoints(), cuts]))
-    nodes, weights, losses = panels.sample(lambda s: game.loss._sample(s[..., None]), _RULE)
+    nodes, weights, losses = panels.sample(lambda s: game.loss._sample(s[..., None]), gauss(_ORDER))
     return (weights * density(nodes) * losses).sum()

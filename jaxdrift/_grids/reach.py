@@ -13,8 +13,6 @@ from jaxdrift._numerics.linear import dot
 # The boundary stays this far from any query, and from any feature of a loss that is flat beyond it.
 CLEARANCE = 1.5
 
-_NEAR = np.arange(0.5, 4.5, 0.5)
-_BEYOND = np.arange(0, 16.5, 0.5)
 
 
 class Reach(eqx.Module):
@@ -55,17 +53,18 @@ def measure_reach(game: AbstractGame, *, to_axes: Matrix, rays: Matrix, total_dr
         return Reach(deviations, drift, growth=jnp.ones(()), features=features, scale=None, defined=jnp.ones((), bool))
 
     # A loss that grows like exp(c·s) moves the paths that matter out by c, from the start or from where they drift to.
-    distances = jnp.stack([jnp.zeros(()), drift.max()])[:, None] + np.concatenate([[0], _NEAR, deviations + _BEYOND])
+    inner, outer = np.arange(0.5, 4.5, 0.5), np.arange(0, 16.5, 0.5)
+    distances = jnp.stack([jnp.zeros(()), drift.max()])[:, None] + np.concatenate([[0], inner, deviations + outer])
     if len(rays) > 1:
         rays = jnp.concatenate([rays, rays.sum(0, keepdims=True) / np.sqrt(len(rays))])
     losses = game.loss._sample(game._origin + distances[..., None, None] * jnp.concatenate([rays, -rays]))
     change = jnp.nan_to_num(abs(losses - losses[0, 0, 0]), nan=0, posinf=0).max(-1)
-    near, far = change[:, 1 : 1 + len(_NEAR)], change[:, 1 + len(_NEAR) :]
+    near, far = change[:, 1 : 1 + len(inner)], change[:, 1 + len(inner) :]
     first_change = jnp.where(far > 0, far, far.max(1, keepdims=True)).min(1)
-    scales = (near * np.exp(-(_NEAR**2) / 2)).max(1)
-    scales = jnp.where(scales > 0, scales, first_change * np.exp(-(_NEAR[-1] ** 2) / 2))
-    matters = jnp.log(far) - _BEYOND * (deviations + _BEYOND / 2) > jnp.log(scales)[:, None]
-    growth = jnp.where(matters, np.append(_BEYOND[1:], np.inf), 0).max()
+    scales = (near * np.exp(-(inner**2) / 2)).max(1)
+    scales = jnp.where(scales > 0, scales, first_change * np.exp(-(inner[-1] ** 2) / 2))
+    matters = jnp.log(far) - outer * (deviations + outer / 2) > jnp.log(scales)[:, None]
+    growth = jnp.where(matters, np.append(outer[1:], np.inf), 0).max()
     return Reach(deviations, drift, growth, features=None, scale=scales[0], defined=~jnp.isnan(losses[0, 0]).any())
 
 

@@ -90,7 +90,7 @@ class Layout:
     def corner(self, centre: Point, played: int | Array, shape: tuple[int, ...]) -> Cell:
         """The corner of a block of this shape, as near to centred on `centre` as the cells that matter allow."""
         last = played * self.lattice.span + 1 + self.margin - np.array(shape)
-        wanted = jnp.round(centre - (np.array(shape) - 1) / 2).astype(int)
+        wanted = jnp.floor(centre - (np.array(shape) - 1) / 2 + 0.51).astype(int)
         return jnp.maximum(jnp.minimum(wanted, last), -self.margin)
 
 

@@ -13,7 +13,9 @@ from jaxdrift._numerics.failures import instead
 
 Rule = tuple[np.ndarray, np.ndarray]
 
-SIMPSON: Rule = (np.array([0, 0.5, 1]), np.array([1, 4, 1]) / 6)
+
+def simpson() -> Rule:
+    return np.array([0, 0.5, 1]), np.array([1, 4, 1]) / 6
 
 
 def gauss(order: int) -> Rule:

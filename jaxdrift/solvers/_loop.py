@@ -26,13 +26,16 @@ def march(
     state: State,
     keep: Sequence[int],
     before_stage: Callable[[State, Index], State] = lambda state, _: state,
+    leap: Callable[[State, int], State] | None = None,
 ) -> State:
     """Apply `advance(state, steps_done)` again and again, and stack the states after each number of steps in `keep`.
 
     `keep` ascends, and its last entry is the number of steps. Reverse mode stores one state for each stage of about
-    √steps, and recomputes the rest.
+    √steps, and recomputes the rest. `leap(state, steps)` does a whole stage at once, where no state within it is kept.
     """
     count = keep[-1]
+    # Recomputing a step is faster than storing all of its intermediate arrays.
+    advance = jax.checkpoint(advance, prevent_cse=False)
     keep_every, keep_some = len(keep) == count + 1, 1 < len(keep) <= count
     # Every step writes to the slot of the next state to keep, so the last write to a slot is the right one.
     slots = np.searchsorted(keep, np.arange(1, count + 1)) if keep_some else None
@@ -46,7 +49,10 @@ def march(
     def stages(carry: tuple[State, Any], firsts: np.ndarray, length: int) -> tuple[tuple[State, Any], Any]:
         @functools.partial(jax.checkpoint, prevent_cse=False)
         def stage(carry: tuple[State, Any], first: Index) -> tuple[tuple[State, Any], Any]:
-            return jax.lax.scan(step, (before_stage(carry[0], first), carry[1]), first + jnp.arange(length))
+            state = before_stage(carry[0], first)
+            if leap is not None and len(keep) == 1:
+                return (leap(state, length), None), None
+            return jax.lax.scan(step, (state, carry[1]), first + jnp.arange(length))
 
         carry, states = jax.lax.scan(stage, carry, firsts)
         return carry, jax.tree.map(lambda stack: stack.reshape(-1, *stack.shape[2:]), states)

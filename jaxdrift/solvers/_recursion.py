@@ -23,6 +23,7 @@ from jaxdrift._numerics.checks import Check, Status, first_failure
 from jaxdrift.norms._gauges import PNorm
 from jaxdrift.solvers._base import DEFAULT_MEMORY_LIMIT, Plan, Request, Solver, check_memory
 from jaxdrift.solvers._lattice_field import LatticeField
+from jaxdrift.solvers._line import spread_over, two_rounds
 from jaxdrift.solvers._loop import march, stage_length
 
 # Below this many cell updates, a narrower band saves less time than compiling for it would cost.
@@ -35,13 +36,18 @@ class Recursion(Solver):
     `band` is the half-width of the lattice that is kept, in standard deviations of the final position; `inf` keeps it
     all. By default it follows from the game where its values are known, and covers a total drift δT of 8 standard
     deviations where they are traced. A game that outgrows its band fails. `memory_limit` is in GB.
+
+    `fused` plays games of two steps in a Pallas kernel that is meant for an NVIDIA Hopper GPU; elsewhere the kernel is
+    interpreted, which is slow. It has not yet been run on a GPU. Derivatives and kept `times` take the plain path.
     """
 
     band: float | None = eqx.field(static=True)
+    fused: bool = eqx.field(static=True)
     memory_limit: float = eqx.field(static=True)
     _solves: ClassVar = DiscreteGame
 
-    def __init__(self, band: float | None = None, *, memory_limit: float = DEFAULT_MEMORY_LIMIT):
+    def __init__(self, band: float | None = None, *, fused: bool = False, memory_limit: float = DEFAULT_MEMORY_LIMIT):
+        self.fused = bool(fused)
         self.band = None if band is None else as_size(band, "band", infinite=True)
         self.memory_limit = as_size(memory_limit, "memory_limit", infinite=True)
 
@@ -50,7 +56,7 @@ class Recursion(Solver):
         rounds = None if request.times == "all" else tuple(map(int, request.times))
 
         def with_band(band: float) -> RecursionPlan:
-            return RecursionPlan(Layout(game._lattice, game.rounds, band, region), rounds)
+            return RecursionPlan(Layout(game._lattice, game.rounds, band, region), rounds, self.fused)
 
         def affordable(plan: RecursionPlan) -> RecursionPlan:
             check_memory(plan, self.memory_limit, "use fewer rounds or times, or a smaller region")
@@ -121,6 +127,7 @@ class RecursionPlan(Plan):
 
     layout: Layout
     kept_rounds: tuple[int, ...] | None
+    fused: bool
 
     @functools.cached_property
     def kept_pairs(self) -> tuple[int, ...]:
@@ -172,13 +179,24 @@ class RecursionPlan(Plan):
             return layout.corner(played * standstill + lead, played, shape)
 
         def recentre(window: Window, pairs_done: Array) -> Window:
-            return window if layout.is_whole else moved(window, corner_for_stage(game.rounds - 2 * pairs_done), shape)
+            if layout.is_whole:
+                return window
+            corner = corner_for_stage(game.rounds - 2 * pairs_done)
+            # Steps ±1 never leave the centre, and a gather at every stage would cost them a tenth of their time.
+            return jax.lax.cond((corner == window.corner).all(), lambda: window, lambda: moved(window, corner, shape))
 
-        def two_rounds(potential: Array) -> Array:
-            if len(layout.lattice.offsets) == 2:
-                # Fusing both rounds repeats some arithmetic, which costs less here than a second pass over memory.
-                return rule.back(rule.back(with_ghosts(potential)))
-            return with_ghosts(rule.back(with_ghosts(rule.back(potential), 0, span)), span, 0)
+        line = spread_over(shape[0], *rule.line_coefficients()) if len(layout.lattice.offsets) == 2 else None
+
+        def play_pair(window: Window, _: Array) -> Window:
+            if line is not None:
+                return Window(two_rounds(window.potential, line), window.corner - span)
+            halfway = with_ghosts(rule.back(window.potential), 0, span)
+            return Window(with_ghosts(rule.back(halfway), span, 0), window.corner - span)
+
+        def play_fused(window: Window, pairs: int) -> Window:
+            from jaxdrift.solvers._fused import many_rounds  # Pallas takes a while to import.
+
+            return Window(many_rounds(window.potential, line, pairs), window.corner - pairs * span)
 
         corner = -jnp.asarray(layout.margin) if layout.is_whole else corner_for_stage(game.rounds)
         losses = sampled_loss(game, positions(game, corner, shape, game.rounds))
@@ -188,10 +206,11 @@ class RecursionPlan(Plan):
         central = moved(Window(losses, corner), layout.corner(game.rounds * standstill, game.rounds, core), core)
         baseline = Baseline(losses, central.potential)
         windows = march(
-            lambda window, _: Window(two_rounds(window.potential), window.corner - span),
+            play_pair,
             Window(baseline.remove(losses), corner + jnp.zeros_like(standstill, int)),
             self.kept_pairs,
             recentre,
+            play_fused if self.fused and line is not None else None,
         )
         room = layout.band - jax.lax.stop_gradient(_wander(game))
         return LatticeField(

@@ -4,12 +4,21 @@ import dataclasses
 import functools
 import itertools
 import math
+from collections.abc import Callable
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 import scipy.linalg
 
 MOST_SUBSETS = 5000
+
+
+def _computed_once(compute: Callable[[Any], np.ndarray]) -> Any:
+    """A cached property that hands out copies. JAX remembers the precision that it first converted a NumPy array to,
+    so an array that outlives a change of the x64 switch would come back in the wrong one."""
+    cached = functools.lru_cache(maxsize=64)(compute)
+    return property(lambda lattice: cached(lattice).copy(), doc=compute.__doc__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,26 +35,26 @@ class Lattice:
     def is_simplex(self) -> bool:
         return len(self.coordinates) == self.dimension + 1
 
-    @functools.cached_property
+    @property
     def offsets(self) -> np.ndarray:
         """The coordinates as an array `(k, d)`. Each axis starts at 0."""
         return np.array(self.coordinates)
 
-    @functools.cached_property
+    @property
     def span(self) -> np.ndarray:
         """How many cells the reachable lattice grows by in a round, along each axis."""
         return self.offsets.max(0)
 
-    @functools.cached_property
+    @property
     def _affine(self) -> np.ndarray:
         return np.column_stack([np.ones(len(self.offsets)), self.offsets])
 
-    @functools.cached_property
+    @_computed_once
     def fit(self) -> np.ndarray:
         """The matrix `(1 + d, k)` that takes steps to the corner and the basis, by least squares."""
         return np.linalg.inv(self._affine) if self.is_simplex else np.linalg.pinv(self._affine)
 
-    @functools.cached_property
+    @_computed_once
     def planes(self) -> np.ndarray:
         """For each affinely independent subset of d + 1 steps, the matrix `(1 + d, k)` that takes values at the steps
         to the intercept and slopes of the plane through the subset. Its transpose gives barycentric coordinates."""
@@ -56,7 +65,7 @@ class Lattice:
                 planes[-1][:, subset] = np.linalg.inv(self._affine[subset])
         return np.array(planes)
 
-    @functools.cached_property
+    @_computed_once
     def facets(self) -> np.ndarray:
         """Rows (b, a) such that the convex hull of the coordinates is where every b + a·c ≥ 0."""
         # Each facet is where a barycentric coordinate of some subset vanishes.
