@@ -44,21 +44,19 @@ class Stencil(eqx.Module):
 
     def rate(self, padded: Padded, duration: Scalar | float = 1.0) -> Inner:
         """`duration` times ∂φ/∂θ, at all but the outer layer of cells."""
-        centre = _neighbour(padded, 0)
-        pairs = [(_neighbour(padded, unit), _neighbour(padded, -unit)) for unit in np.eye(padded.ndim, dtype=int)]
-        slopes = [(ahead - behind) / 2 for ahead, behind in pairs]
-        bends = [(ahead + behind) - 2 * centre for ahead, behind in pairs]
-        spreading = combine(duration * self.diffusivity, bends)
-        pull = duration * self.delta
+        slopes, bends = differences(padded)
         if padded.ndim == 1:
-            odd, even = self.norm._on_line(self.to_weights[0, 0])
-            peclet = self.delta * even / (2 * self.diffusivity[0])
-            size = _softened_slope(slopes[0], bends[0], peclet) if self.soften else magnitude(slopes[0])
-            spreading -= pull * even * size
-            return spreading - pull * odd * slopes[0] if isinstance(self.norm, Polytope) else spreading
+            speeds = self.line_speeds()
+            return line_rate(slopes[0], bends[0], self.diffusivity[0], *speeds, duration=duration, soften=self.soften)
+        spreading, pull = combine(duration * self.diffusivity, bends), duration * self.delta
         if self.soften:
             return spreading - pull * self._softened_norm(padded, slopes, bends)
         return spreading - pull * self.norm._of([combine(row, slopes) for row in self.to_weights])
+
+    def line_speeds(self) -> tuple[Scalar, ...]:
+        """In one dimension, the speed in cells at which sheep drift downhill, and then any steady speed besides."""
+        odd, even = self.norm._on_line(self.to_weights[0, 0])
+        return (self.delta * even, self.delta * odd) if isinstance(self.norm, Polytope) else (self.delta * even,)
 
     def euler(self, padded: Padded, duration: Scalar | float) -> Padded:
         """One explicit step back in time."""
@@ -84,6 +82,28 @@ class Stencil(eqx.Module):
         else:
             forms = [sign * row for row in self.to_weights for sign in (1, -1)]
         return functools.reduce(_softened_maximum, map(with_changes, forms))[0]
+
+
+def differences(padded: Padded) -> tuple[list[Inner], list[Inner]]:
+    """The centred first and second differences along each axis."""
+    centre = _neighbour(padded, 0)
+    pairs = [(_neighbour(padded, unit), _neighbour(padded, -unit)) for unit in np.eye(padded.ndim, dtype=int)]
+    return [(ahead - behind) / 2 for ahead, behind in pairs], [(ahead + behind) - 2 * centre for ahead, behind in pairs]
+
+
+def line_rate(
+    slope: Inner,
+    bend: Inner,
+    diffusivity: Scalar,
+    downhill: Array,
+    steady: Array | None = None,
+    *,
+    duration: Scalar | float,
+    soften: bool,
+) -> Inner:
+    size = _softened_slope(slope, bend, downhill / (2 * diffusivity)) if soften else magnitude(slope)
+    rate = duration * diffusivity * bend - duration * downhill * size
+    return rate if steady is None else rate - duration * steady * slope
 
 
 def _neighbour(padded: Padded, offset: int | np.ndarray) -> Inner:

@@ -86,6 +86,10 @@ class GridPlan(Plan):
             return tuple((np.linspace(0, 1, _SNAPSHOTS[self.dimension] + 1) ** 2).tolist())
         return tuple(1 - time for time in reversed(self.request.times) if time < 1)
 
+    @property
+    def recomputes_steps(self) -> bool:
+        return True
+
     def step_counts(self, per_unit_time: float) -> np.ndarray:
         """The steps from each snapshot to the next, at no fewer than this rate."""
         gaps = np.diff(self.thetas, prepend=0)
@@ -95,12 +99,12 @@ class GridPlan(Plan):
         self, step: Callable[[State, Any], State], state: State, counts: np.ndarray, elapsed: Scalar | float = 0.0
     ) -> State:
         """The state at each snapshot, by `step(state, duration)`, from a state that has `elapsed` behind it."""
-        keep = np.cumsum(counts).tolist()
+        loop = functools.partial(march, state=state, keep=np.cumsum(counts).tolist(), recompute=self.recomputes_steps)
         if len(counts) == 1:
-            return march(lambda state, _: step(state, (1 - elapsed) / keep[0]), state, keep)
+            return loop(lambda state, _: step(state, (1 - elapsed) / int(counts[0])))
         durations = np.repeat(np.diff(self.thetas, prepend=0) / np.maximum(counts, 1), counts)
         schedule = jnp.clip(np.cumsum(durations) - elapsed, 0, durations)
-        return march(lambda state, done: step(state, schedule[done]), state, keep)
+        return loop(lambda state, done: step(state, schedule[done]))
 
     def first_grid(self, game: Game, grid: Grid) -> Grid:
         """The grid on which the loss is averaged, for a level that ends on this one."""

@@ -19,6 +19,8 @@ from jaxdrift._numerics.checks import Check, Status
 from jaxdrift._numerics.linear import dot
 from jaxdrift.losses._jumps import Staircase
 from jaxdrift.solvers._base import DEFAULT_MEMORY_LIMIT, Request
+from jaxdrift.solvers._euler import euler_step
+from jaxdrift.solvers._loop import staged
 from jaxdrift.solvers._grid_field import Level
 from jaxdrift.solvers._high_order_field import LEVELS, HighOrderField, extrapolation
 from jaxdrift.solvers._grid_plan import GridPlan, GridSolver, Snapshots, always_converged, default_half_cells
@@ -62,6 +64,10 @@ class HighOrderPlan(GridPlan):
     def time_steps(self) -> int:
         return math.ceil(_MARGIN * self.dimension * (self.half_cells / self.domain.least_half_width) ** 2)
 
+    @property
+    def recomputes_steps(self) -> bool:
+        return self.dimension > 1
+
     def _peclet(self, game: Game, survey: Reach) -> Scalar:
         """The cell Péclet number of the finest grid."""
         return (survey.drift * self.domain.half_width(game, survey)).max() / self.half_cells
@@ -92,13 +98,14 @@ class HighOrderPlan(GridPlan):
         if first is not grid:
             # Short steps wipe out the sawtooth, which taking every fourth node would turn into a bias.
             steps = math.ceil(1.5 * (LINE_BLUR * _REFINEMENT) ** 2)
-            elapsed, euler = (LINE_BLUR * grid.spacing[0]) ** 2, Stencil(game, first, soften=True).euler
-            losses = jax.lax.scan(lambda potential, _: (euler(potential, elapsed / steps), None), losses, length=steps)[0]
+            elapsed, euler = (LINE_BLUR * grid.spacing[0]) ** 2, euler_step(Stencil(game, first, soften=True), losses)
+            losses, _ = jax.lax.scan(lambda line, _: (euler(line, elapsed / steps), None), losses, length=steps)
             losses = with_ghosts(losses[1:-1:_REFINEMENT])
         # With dt in proportion to h² on every level, one extrapolation removes the errors of both.
         level = grid.cells * LEVELS[-1] // self.half_cells
-        counts = self.step_counts(self.time_steps / LEVELS[-1] ** 2) * level**2
-        return always_converged(self.through_time(Stencil(game, grid, soften=True).euler, losses, counts, elapsed))
+        counts = self.step_counts(staged(math.ceil(self.time_steps / LEVELS[-1] ** 2))) * level**2
+        euler = euler_step(Stencil(game, grid, soften=True), losses)
+        return always_converged(self.through_time(euler, losses, counts, elapsed))
 
     def run(self, game: Game, survey: Reach) -> HighOrderField:
         parts, breaks, coarsest = self.solve_levels(game, survey)

@@ -70,6 +70,10 @@ class ImplicitPlan(GridPlan):
     def arrays(self) -> float:
         return super().arrays + 16
 
+    @property
+    def recomputes_steps(self) -> bool:
+        return False
+
     def evolve(self, game: Game, grid: Grid, losses: Float[Array, "*outer"]) -> tuple[Snapshots, Bool[Array, ""]]:
         stencil = Stencil(game, grid, upwind=True)
 

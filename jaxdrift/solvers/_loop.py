@@ -1,6 +1,7 @@
 """The time loop that all solvers share."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -21,21 +22,28 @@ def stage_length(count: int) -> int:
     return min(divisors, key=lambda length: abs(length - ideal), default=ideal)
 
 
+def staged(count: int) -> int:
+    """The least number of steps, from `count` up, that splits into equal stages."""
+    return next(steps for steps in itertools.count(count) if steps % stage_length(steps) == 0)
+
+
 def march(
     advance: Callable[[State, Index], State],
     state: State,
     keep: Sequence[int],
     before_stage: Callable[[State, Index], State] = lambda state, _: state,
     leap: Callable[[State, int], State] | None = None,
+    recompute: bool = True,
 ) -> State:
     """Apply `advance(state, steps_done)` again and again, and stack the states after each number of steps in `keep`.
 
     `keep` ascends, and its last entry is the number of steps. Reverse mode stores one state for each stage of about
     √steps, and recomputes the rest. `leap(state, steps)` does a whole stage at once, where no state within it is kept.
+    With `recompute`, reverse mode also recomputes each step, which is faster than storing many intermediate arrays.
     """
     count = keep[-1]
-    # Recomputing a step is faster than storing all of its intermediate arrays.
-    advance = jax.checkpoint(advance, prevent_cse=False)
+    if recompute:
+        advance = jax.checkpoint(advance, prevent_cse=False)
     keep_every, keep_some = len(keep) == count + 1, 1 < len(keep) <= count
     # Every step writes to the slot of the next state to keep, so the last write to a slot is the right one.
     slots = np.searchsorted(keep, np.arange(1, count + 1)) if keep_some else None
