@@ -7,6 +7,10 @@ from jaxdrift._numerics.checks import Status
 from jaxdrift._solving.driver import solve, value
 from jaxdrift._solving.solution import Solution
 from jaxdrift._storage.files import load, save
+from jaxdrift._studies.calibration import calibrate
+from jaxdrift._studies.designing import design
+from jaxdrift._studies.distribution import density
+from jaxdrift._studies.playing import play
 from jaxdrift._studies.tuning import tune
 from jaxdrift._sweeps.sweeping import sweep
 
@@ -15,9 +19,13 @@ __all__ = [
     "Game",
     "Solution",
     "Status",
+    "calibrate",
+    "density",
+    "design",
     "load",
     "losses",
     "norms",
+    "play",
     "save",
     "solve",
     "solvers",

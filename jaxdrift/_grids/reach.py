@@ -1,5 +1,7 @@
 """How much space a solver must keep. All lengths are in standard deviations of the final position, per axis."""
 
+from collections.abc import Iterator
+
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
@@ -66,6 +68,15 @@ def measure_reach(game: AbstractGame, *, to_axes: Matrix, rays: Matrix, total_dr
     matters = jnp.log(far) - outer * (deviations + outer / 2) > jnp.log(scales)[:, None]
     growth = jnp.where(matters, np.append(outer[1:], np.inf), 0).max()
     return Reach(deviations, drift, growth, features=None, scale=scales[0], defined=~jnp.isnan(losses[0, 0]).any())
+
+
+def loss_checks(reach: Reach) -> Iterator[Check]:
+    yield finite_loss(reach.defined)
+    yield Check(
+        reach.growth < np.inf,
+        lambda: "loss grows too fast for any grid to hold the paths that matter: faster than about exp(15·s/σ)",
+        Status.BAD_LOSS,
+    )
 
 
 def finite_loss(passed: Bool[Array, ""]) -> Check:

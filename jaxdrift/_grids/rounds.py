@@ -21,6 +21,7 @@ from jaxdrift.norms._gauges import Components, Norm
 from jaxdrift.steps._lattice import Lattice
 
 Values = Float[Array, "*points"]
+Stacked = Float[Array, "rows *points"]
 PerStep = Sequence[Values]
 
 
@@ -71,7 +72,7 @@ class Round(eqx.Module):
             return self._weights(_rises(following))
         # At δ = 0 planes that meet above the origin tie. The steepest gives the derivative in δ from the right.
         delta = jnp.where(self.delta == 0, epsilon() ** 0.5 / abs(self.to_weights).max(), self.delta)
-        return self._best_plane(lambda plane: self._bound(plane, following, delta))[1]
+        return list(self._best_plane(lambda plane: self._bound(plane, following, delta)))
 
     def drift(self, weights: Components) -> Components:
         """The mean step with which the adversary just meets constraint (1)."""
@@ -82,38 +83,46 @@ class Round(eqx.Module):
         drift = self.drift(weights)
         target = [rest - combine(row, drift) for rest, row in zip(self.standstill, self.to_weights.T, strict=True)]
 
-        def candidate(plane: Array) -> tuple[Values, PerStep]:
-            chances = [column[0] + combine(column[1:], target) for column in plane.T]
-            legal = jnp.stack(chances).min(0) > -256 * epsilon()
-            mean_rise = total(chance * rise for chance, rise in zip(chances[1:], _rises(following), strict=True))
-            return jnp.where(legal, -mean_rise, jnp.inf), chances
+        def candidate(plane: Array) -> tuple[Values, Stacked]:
+            chances = _times(plane.T, [jnp.ones_like(target[0]), *target])
+            mean_rise = combine(chances[1:], _rises(following))
+            return jnp.where(chances.min(0) > -256 * epsilon(), -mean_rise, jnp.inf), chances
 
-        return [instead(jnp.maximum(chance, 0), chance) for chance in self._best_plane(candidate)[1]]
+        chances = self._best_plane(candidate)
+        return list(instead(jnp.maximum(chances, 0), chances))
 
     def _weights(self, slopes: Components) -> Components:
         return [combine(row, slopes) for row in self.to_weights]
 
-    def _bound(self, plane: Array, following: PerStep, delta: Scalar) -> tuple[Values, Components]:
+    def _bound(self, plane: Array, following: PerStep, delta: Scalar) -> tuple[Values, Stacked]:
         """What the shepherd secures, less following[0], with the slope of the plane through one subset of the steps."""
         rises = _rises(following)
         slopes = [combine(row[1:], rises) for row in plane[1:]]
         worst = -combine(self.lattice.offsets[0] - self.standstill, slopes)
         for rise, offset in zip(rises, self.lattice.offsets[1:], strict=True):
             worst = jnp.maximum(worst, rise - combine(offset - self.standstill, slopes))
-        weights = self._weights(slopes)
-        return worst - delta * self.norm._of(weights), weights
+        return worst - delta * self.norm._of(self._weights(slopes)), _times(self.to_weights, slopes)
 
-    def _best_plane(self, candidate: Callable[[Array], tuple[Values, Any]]) -> tuple[Values, Any]:
-        """The least score that `candidate` gives any subset of the steps, and what came with it."""
+    def _best_plane(self, candidate: Callable[[Array], tuple[Values, Stacked]]) -> Stacked:
+        """What comes with the least score that `candidate` gives any subset of the steps.
 
-        def keep_better(best: tuple[Values, Any], plane: Array) -> tuple[tuple[Values, Any], None]:
-            other = candidate(plane)
-            # Written so that a NaN wins.
-            return jax.tree.map(lambda old, new: jnp.where(best[0] <= other[0], old, new), best, other), None
+        It is one array, chosen in a real loop. Given separate arrays, XLA computes the scores again for each, rounds
+        them differently, and at a tie mixes two subsets.
+        """
+
+        def keep_better(best: tuple[Values, Stacked], plane: Array) -> tuple[tuple[Values, Stacked], None]:
+            score, other = candidate(plane)
+            return (jnp.minimum(best[0], score), jnp.where(best[0] <= score, best[1], other)), None
 
         planes = jnp.asarray(self.lattice.planes)
-        first = candidate(planes[0])
-        return jax.lax.scan(keep_better, first, planes[1:], unroll=3)[0] if len(planes) > 1 else first
+        score, first = candidate(planes[0])
+        if len(planes) == 1:
+            return first
+        return jax.lax.scan(keep_better, (jnp.full_like(score, jnp.inf), jnp.full_like(first, jnp.nan)), planes)[0][1]
+
+
+def _times(matrix: Float[Array, "rows columns"], fields: Sequence[Values]) -> Stacked:
+    return combine(matrix.T.reshape(matrix.T.shape + (1,) * fields[0].ndim), fields)
 
 
 def _rises(following: PerStep) -> list[Values]:
@@ -123,7 +132,13 @@ def _rises(following: PerStep) -> list[Values]:
 @jax.custom_jvp
 def _least_bound(rule: Round, following: list[Values]) -> Values:
     """(2) for any step set. Every plane's slope is a legal choice of weights, and the best choice is among them."""
-    return following[0] + rule._best_plane(lambda plane: (rule._bound(plane, following, rule.delta)[0], None))[0]
+    planes = jnp.asarray(rule.lattice.planes)
+
+    def bound(plane: Array) -> Values:
+        return rule._bound(plane, following, rule.delta)[0]
+
+    least, _ = jax.lax.scan(lambda least, plane: (jnp.minimum(least, bound(plane)), None), bound(planes[0]), planes[1:], unroll=3)
+    return following[0] + least
 
 
 @_least_bound.defjvp

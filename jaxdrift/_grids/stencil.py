@@ -5,14 +5,15 @@ import itertools
 import math
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
 from jaxdrift._games.continuous import Game
 from jaxdrift._grids.grid import Grid, shifted, with_ghosts
-from jaxdrift._numerics.arrays import Matrix, Point, Scalar
-from jaxdrift._numerics.kinks import magnitude, overlap, softened
+from jaxdrift._numerics.arrays import Matrix, Point, Scalar, epsilon
+from jaxdrift._numerics.kinks import largest, magnitude, overlap, softened
 from jaxdrift._numerics.linear import combine, dot, inverse, total
 from jaxdrift.norms._gauges import Norm, PNorm, Polytope
 
@@ -75,13 +76,23 @@ class Stencil(eqx.Module):
         def with_changes(form: Point) -> list[Inner]:
             return [combine(form, fields) for fields in (slopes, *hessian)]
 
-        if isinstance(self.norm, PNorm) and self.norm.p == 1:
-            return total(softened(form[0], _largest(form[1:])) for form in map(with_changes, self.to_weights))
+        is_sum = isinstance(self.norm, PNorm) and self.norm.p == 1
         if isinstance(self.norm, Polytope):
-            forms = list(dot(self.norm.vertices, self.to_weights))
+            forms = dot(self.norm.vertices, self.to_weights)
         else:
-            forms = [sign * row for row in self.to_weights for sign in (1, -1)]
-        return functools.reduce(_softened_maximum, map(with_changes, forms))[0]
+            forms = self.to_weights if is_sum else jnp.concatenate([self.to_weights, -self.to_weights])
+        # On such a region the form and its changes are rounding errors, whose ratio would make derivatives erratic.
+        sizes = total(map(abs, [*slopes, *bends]))
+        floor = jax.lax.stop_gradient(epsilon() ** (2 / 3) * abs(forms).max() * sizes)
+
+        def softened_maximum(first: list[Inner], second: list[Inner]) -> list[Inner]:
+            gap, *gap_changes = (a - b for a, b in zip(first, second, strict=True))
+            changes = [jnp.where(gap > floor, a, b) for a, b in zip(first[1:], second[1:], strict=True)]
+            return [(first[0] + second[0] + softened(gap, _largest([floor, *gap_changes]))) / 2, *changes]
+
+        if is_sum:
+            return total(softened(form[0], _largest([floor, *form[1:]])) for form in map(with_changes, forms))
+        return functools.reduce(softened_maximum, map(with_changes, forms))[0]
 
 
 def differences(padded: Padded) -> tuple[list[Inner], list[Inner]]:
@@ -122,7 +133,7 @@ def _softened_slope(slope: Inner, bend: Inner, peclet: Scalar) -> Inner:
 
 
 def _largest(fields: list[Inner]) -> Inner:
-    return functools.reduce(jnp.maximum, map(magnitude, fields))
+    return largest([magnitude(field) for field in fields])
 
 
 def _hessian(padded: Padded, bends: list[Inner]) -> list[list[Inner]]:
@@ -132,10 +143,3 @@ def _hessian(padded: Padded, bends: list[Inner]) -> list[list[Inner]]:
         along, across = (_neighbour(padded, v) + _neighbour(padded, -v) for v in (units[i] + units[j], units[i] - units[j]))
         rows[i][j] = rows[j][i] = (along - across) / 4
     return rows
-
-
-def _softened_maximum(first: list[Inner], second: list[Inner]) -> list[Inner]:
-    """The larger of two forms, each given as its value and then its change along each axis."""
-    gap, *gap_changes = (a - b for a, b in zip(first, second, strict=True))
-    changes = [jnp.where(gap > 0, a, b) for a, b in zip(first[1:], second[1:], strict=True)]
-    return [(first[0] + second[0] + softened(gap, _largest(gap_changes))) / 2, *changes]

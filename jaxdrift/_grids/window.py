@@ -22,9 +22,9 @@ DEVIATIONS = 8.0
 
 
 class Window(NamedTuple):
-    """The potential on a block of cells. A cell is the sum of the lattice coordinates of a sheep's steps."""
+    """The potential, or the mass, on a block of cells. A cell is the sum of the lattice coordinates of a sheep's steps."""
 
-    potential: Float[Array, "*block"]
+    values: Float[Array, "*block"]
     corner: Cell
 
 
@@ -94,9 +94,10 @@ class Layout:
         return jnp.maximum(jnp.minimum(wanted, last), -self.margin)
 
 
-def moved(window: Window, corner: Cell, shape: tuple[int, ...]) -> Window:
-    """Another block of the same round. Cells that the window lacks repeat its nearest."""
-    potential = window.potential
+def moved(window: Window, corner: Cell, shape: tuple[int, ...], fill: float | None = None) -> Window:
+    """Another block of the same round. Cells that the window lacks hold `fill`, or else repeat its nearest."""
+    values, mode = window.values, "clip" if fill is None else "fill"
     for axis, size in enumerate(shape):
-        potential = jnp.take(potential, jnp.arange(size) + corner[axis] - window.corner[axis], axis, mode="clip")
-    return Window(potential, corner)
+        cells = jnp.arange(size) + corner[axis] - window.corner[axis]
+        values = values.at[(slice(None),) * axis + (cells,)].get(mode=mode, fill_value=fill, wrap_negative_indices=False)
+    return Window(values, corner)

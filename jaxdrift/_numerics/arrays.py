@@ -25,6 +25,11 @@ def epsilon() -> float:
     return float(jnp.finfo(float_type()).eps)
 
 
+def gigabytes_of(numbers: float) -> float:
+    """The memory that this many numbers take in the working precision."""
+    return numbers * float_type().itemsize / 1e9
+
+
 def known(array: Any) -> np.ndarray | None:
     """The array's value, or None while it is traced. Differentiation alone does not hide a value."""
     if isinstance(array, jax.core.Tracer):

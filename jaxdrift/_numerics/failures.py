@@ -18,25 +18,14 @@ Flag = Bool[Array, ""]
 
 def guard(ok: Flag, tree: Any) -> Any:
     """The same pytree, through which no derivative passes unless `ok`."""
-    return jax.tree.map(lambda leaf: _guard_leaf(ok, leaf), tree)
-
-
-@jax.custom_jvp
-def _guard_leaf(ok: Flag, leaf: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-    # A plain `where` would also do, but under vmap it would batch every leaf and repeat work that games share.
-    return leaf
-
-
-@_guard_leaf.defjvp
-def _guard_tangent(primals: tuple[Flag, Array], tangents: tuple[Any, Array]) -> tuple[Array, Array]:
-    ok, leaf = primals
-    return _guard_leaf(ok, leaf), jnp.where(ok, tangents[1], 0)
+    return jax.tree.map(lambda leaf: jnp.where(ok, leaf, jax.lax.stop_gradient(leaf)), tree)
 
 
 @jax.custom_jvp
 def taint(ok: Flag, tree: Any) -> Scalar:
     """Zero. Its derivative in the pytree is zero if `ok`, and otherwise NaN."""
-    return jnp.zeros((), float_type())
+    # Under vmap, a custom derivative may be batched only where the function is, so the zero mentions every input.
+    return jnp.where(ok | True, jnp.zeros((), float_type()), sum(jnp.sum(leaf) for leaf in jax.tree.leaves(tree)))
 
 
 @taint.defjvp

@@ -1,8 +1,12 @@
 """Functions with kinks, written so that their derivatives are finite and keep symmetry."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
+
+from jaxdrift._numerics.linear import combine, total
 
 Values = Float[Array, "*shape"]
 
@@ -16,6 +20,37 @@ def magnitude(x: Values) -> Values:
 @magnitude.defjvp
 def _magnitude_tangent(primals: tuple[Values], tangents: tuple[Values]) -> tuple[Values, Values]:
     return magnitude(primals[0]), jnp.sign(primals[0]) * tangents[0]
+
+
+def _slack(terms: list[Values]) -> Values:
+    """Terms this close are tied. XLA repeats a term's arithmetic wherever it is used, and may round each copy its own
+    way. If the copies disagreed about which side of a kink they are on, a gradient would lose mass."""
+    return float(jnp.finfo(terms[0].dtype).eps) ** 0.75 * functools.reduce(jnp.maximum, map(jnp.abs, terms))
+
+
+@jax.custom_jvp
+def largest(terms: list[Values]) -> Values:
+    """The maximum. Tied terms share its derivative equally."""
+    return functools.reduce(jnp.maximum, terms)
+
+
+@largest.defjvp
+def _largest_tangent(primals: tuple[list[Values]], tangents: tuple[list[Values]]) -> tuple[Values, Values]:
+    result = largest(*primals)
+    tied = [(term >= result - _slack(*primals)).astype(result.dtype) for term in primals[0]]
+    return result, combine(tied, tangents[0]) / jnp.maximum(total(tied), 1)
+
+
+@jax.custom_jvp
+def total_magnitude(terms: list[Values]) -> Values:
+    """The sum of the magnitudes. A term that is a rounding error beside the others has no derivative."""
+    return total(map(jnp.abs, terms))
+
+
+@total_magnitude.defjvp
+def _total_magnitude_tangent(primals: tuple[list[Values]], tangents: tuple[list[Values]]) -> tuple[Values, Values]:
+    signs = [jnp.where(abs(term) <= _slack(*primals), 0, jnp.sign(term)) for term in primals[0]]
+    return total_magnitude(*primals), combine(signs, tangents[0])
 
 
 def negligible(x: Values) -> float:

@@ -2,6 +2,7 @@
 
 from jaxdrift.losses._curves import Absolute, ClippedSquare, Exponential, Hinge, Logistic, Pinball, Square
 from jaxdrift.losses._custom import Custom
+from jaxdrift.losses._families import ConvexMajorant, Lipschitz, Monotone
 from jaxdrift.losses._jumps import Interval, PiecewiseConstant, ZeroOne
 from jaxdrift.losses._polylines import PiecewiseLinear
 from jaxdrift.losses._regions import Ball, Box, HalfSpace, Plurality
@@ -11,12 +12,15 @@ __all__ = [
     "Ball",
     "Box",
     "ClippedSquare",
+    "ConvexMajorant",
     "Custom",
     "Exponential",
     "HalfSpace",
     "Hinge",
     "Interval",
+    "Lipschitz",
     "Logistic",
+    "Monotone",
     "PiecewiseConstant",
     "PiecewiseLinear",
     "Pinball",

@@ -16,10 +16,10 @@ from jaxdrift.losses._jumps import ascending
 Knots = Float[Array, " knots"]
 
 
-def as_knots(knots: Any) -> Knots:
+def as_knots(knots: Any, least: int = 2) -> Knots:
     array = as_float(knots, "knots", ndim=(1,))
-    if len(array) < 2:
-        raise ValueError(f"knots needs at least 2 entries, not {len(array)}")
+    if len(array) < least:
+        raise ValueError(f"knots needs at least {least} entries, not {len(array)}")
     return array
 
 

@@ -1,7 +1,6 @@
 """The function ‖w‖ in constraint (1): a p-norm, or the support function of a polytope."""
 
 import abc
-import functools
 import math
 import numbers
 from collections.abc import Iterator, Sequence
@@ -14,7 +13,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from jaxdrift._numerics.arrays import Scalar, as_float, as_rows
 from jaxdrift._numerics.checks import Check, enforce, finite
-from jaxdrift._numerics.kinks import magnitude, negligible, root
+from jaxdrift._numerics.kinks import largest, magnitude, negligible, root, total_magnitude
 from jaxdrift._numerics.linear import combine, total
 from jaxdrift._numerics.printing import Printable
 
@@ -60,14 +59,13 @@ class PNorm(Norm):
     def _of(self, weights: Components) -> Float[Array, "*grid"]:
         if self.p == 2 and len(weights) > 1:
             return root(total(w * w for w in weights))
-        sizes = [magnitude(w) for w in weights]
         if self.p == 1 or len(weights) == 1:
-            return total(sizes)
-        largest = functools.reduce(jnp.maximum, sizes)
+            return total_magnitude(list(weights))
+        sizes = [magnitude(w) for w in weights]
         if self.p == math.inf:
-            return largest
+            return largest(sizes)
         # Dividing by the largest keeps high powers in range. The floor keeps derivatives finite at zero.
-        scale = jax.lax.stop_gradient(largest)
+        scale = jax.lax.stop_gradient(largest(sizes))
         floor = negligible(scale)
         powers = total(jnp.maximum(size / jnp.maximum(scale, floor), floor) ** self.p for size in sizes)
         return scale * jnp.where(scale > floor, powers, 1) ** (1 / self.p)
@@ -92,7 +90,7 @@ class Polytope(Norm):
     def _of(self, weights: Components) -> Float[Array, "*grid"]:
         if len(weights) != self.vertices.shape[1]:
             raise ValueError(f"the norm's vertices have dimension {self.vertices.shape[1]}, not {len(weights)}")
-        return functools.reduce(jnp.maximum, (combine(vertex, weights) for vertex in self.vertices))
+        return largest([combine(vertex, weights) for vertex in self.vertices])
 
 
 def as_norm(norm: Any, dimension: int) -> Norm:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxdrift._games.common import AbstractGame
-from jaxdrift._numerics.arrays import Point, Scalar, float_type
+from jaxdrift._numerics.arrays import Point, Scalar, gigabytes_of
 from jaxdrift._numerics.checks import Check, GameError, Status
 from jaxdrift._numerics.printing import Printable
 
@@ -86,7 +86,7 @@ class Plan(abc.ABC):
 
     @property
     def gigabytes(self) -> float:
-        return self.cells * self.arrays * float_type().itemsize / 1e9
+        return gigabytes_of(self.cells * self.arrays)
 
     def survey(self, game: Any) -> Any:
         """What the plan needs to know of the game's values before it runs; never differentiated."""
@@ -106,10 +106,10 @@ class Solver(Printable):
     def _plan(self, game: Any, request: Request) -> Plan: ...
 
 
-def check_memory(plan: Plan, limit: float, remedy: str) -> None:
-    if plan.gigabytes > limit:
+def check_memory(gigabytes: float, limit: float, remedy: str) -> None:
+    if gigabytes > limit:
         raise GameError(
-            f"this game needs at least {plan.gigabytes:,.3g} GB of memory, over the solver's memory_limit of "
+            f"this game needs at least {gigabytes:,.3g} GB of memory, over the solver's memory_limit of "
             f"{limit:g} GB; {remedy}, or raise memory_limit",
             Status.TOO_LARGE,
         )

@@ -18,9 +18,9 @@ from jaxdrift._grids.averaging import average, undeclared_breaks
 from jaxdrift._grids.baseline import Baseline
 from jaxdrift._grids.breaks import Breaks
 from jaxdrift._grids.grid import Domain, Grid, with_ghosts
-from jaxdrift._grids.reach import Reach, finite_loss
+from jaxdrift._grids.reach import Reach, loss_checks
 from jaxdrift._numerics.arrays import Scalar, as_count, as_size
-from jaxdrift._numerics.checks import Check, Status
+from jaxdrift._numerics.checks import Check
 from jaxdrift.solvers._base import Plan, Request, Solver, check_memory
 from jaxdrift.solvers._grid_field import GridField, Level
 from jaxdrift.solvers._loop import State, march
@@ -50,7 +50,7 @@ class GridSolver(Solver):
                 f"{type(self).__name__} solves d = 1, 2 or 3, not d={game.dimension}; try game.discretize(rounds)"
             )
         plan = self._fit(game, request)
-        check_memory(plan, self.memory_limit, "use fewer points or times")
+        check_memory(plan.gigabytes, self.memory_limit, "use fewer points or times")
         return plan
 
     def _refined(self, plan: "GridPlan", factor: float) -> "GridSolver":
@@ -118,12 +118,7 @@ class GridPlan(Plan):
         return self.domain.measure(game)
 
     def checks(self, game: Game, survey: Reach) -> Iterator[Check]:
-        yield finite_loss(survey.defined)
-        yield Check(
-            survey.growth < np.inf,
-            lambda: "loss grows too fast for any grid to hold the paths that matter: faster than about exp(15·s/σ)",
-            Status.BAD_LOSS,
-        )
+        return loss_checks(survey)
 
     def run(self, game: Game, survey: Reach) -> GridField:
         return GridField(**self.solve_levels(game, survey)[0])

@@ -38,13 +38,18 @@ class LatticeField(Field):
     def kept_times(self) -> tuple[int, ...]:
         return self.kept_rounds or tuple(range(self.game.rounds + 1))
 
+    def corner(self, played: int | Int[Array, ""], shape: tuple[int, ...] | None = None) -> Cell:
+        """The corner of a block, by default of the windows' shape, around the sheep after this many rounds."""
+        centre = played * jax.lax.stop_gradient(self.game._frame.standstill)
+        return self.layout.corner(centre, played, shape or self.layout.shape)
+
     def after(self, played: int | Int[Array, ""], corner: Cell, shape: tuple[int, ...]) -> Float[Array, "*block"]:
         """The potential after round `played` + 1, less its baseline, wherever a block of round `played` can step to."""
         span, to_go = self.layout.lattice.span, self.game.rounds - 1 - played
         slot = to_go // 2 if self.kept_rounds is None else (np.array(self.kept_pairs[:-1]) < to_go // 2).sum()
         first = corner - self.windows.corner[slot]
         cells = [first[axis] + jnp.arange(size) for axis, size in enumerate(shape + 2 * span)]
-        patch = self.windows.potential.at[(slot, *jnp.ix_(*cells))].get(mode="clip", wrap_negative_indices=False)
+        patch = self.windows.values.at[(slot, *jnp.ix_(*cells))].get(mode="clip", wrap_negative_indices=False)
         return jnp.where(to_go % 2 == 1, Round(self.game).back(patch), shifted(patch, 0 * span, span))
 
     def _following(self, cell: Cell, played: int | Int[Array, ""]) -> PerStep:
@@ -123,8 +128,10 @@ class LatticeField(Field):
             raise ValueError("the size of a discrete game's grid depends on t, so on_grid needs a t that is not traced")
         played = int(np.clip(np.round(np.nan_to_num(value)), 0, self.game.rounds))
         shape = tuple(int(size) for size in np.minimum(self.layout.exact_shape(played), self.layout.shape))
-        corner = self.layout.corner(played * jax.lax.stop_gradient(self.game._frame.standstill), played, shape)
+        corner = self.corner(played, shape)
         nodes = positions(self.game, corner, shape, played)
         # A band's outer cells feel its edge. They are left out where that is known, and are NaN where it is traced.
         exact = known(self.answers(corner + mesh([jnp.arange(size) for size in shape]), played))
-        return nodes if exact is None or not exact.any() else nodes[tuple(slice(i.min(), i.max() + 1) for i in exact.nonzero())]
+        if exact is None or not exact.any():
+            return nodes
+        return nodes[tuple(slice(i.min(), i.max() + 1) for i in exact.nonzero())]

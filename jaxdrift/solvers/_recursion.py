@@ -59,7 +59,7 @@ class Recursion(Solver):
             return RecursionPlan(Layout(game._lattice, game.rounds, band, region), rounds, self.fused)
 
         def affordable(plan: RecursionPlan) -> RecursionPlan:
-            check_memory(plan, self.memory_limit, "use fewer rounds or times, or a smaller region")
+            check_memory(plan.gigabytes, self.memory_limit, "use fewer rounds or times, or a smaller region")
             return plan
 
         if self.band is not None:
@@ -189,14 +189,14 @@ class RecursionPlan(Plan):
 
         def play_pair(window: Window, _: Array) -> Window:
             if line is not None:
-                return Window(two_rounds(window.potential, line), window.corner - span)
-            halfway = with_ghosts(rule.back(window.potential), 0, span)
+                return Window(two_rounds(window.values, line), window.corner - span)
+            halfway = with_ghosts(rule.back(window.values), 0, span)
             return Window(with_ghosts(rule.back(halfway), span, 0), window.corner - span)
 
         def play_fused(window: Window, pairs: int) -> Window:
             from jaxdrift.solvers._fused import many_rounds  # Pallas takes a while to import.
 
-            return Window(many_rounds(window.potential, line, pairs), window.corner - pairs * span)
+            return Window(many_rounds(window.values, line, pairs), window.corner - pairs * span)
 
         corner = -jnp.asarray(layout.margin) if layout.is_whole else corner_for_stage(game.rounds)
         losses = sampled_loss(game, positions(game, corner, shape, game.rounds))
@@ -204,7 +204,7 @@ class RecursionPlan(Plan):
         losses = jnp.where(defined, losses, 0)
         core = tuple(int(size) for size in np.minimum(6 * layout.unit + 1, shape))
         central = moved(Window(losses, corner), layout.corner(game.rounds * standstill, game.rounds, core), core)
-        baseline = Baseline(losses, central.potential)
+        baseline = Baseline(losses, central.values)
         windows = march(
             play_pair,
             Window(baseline.remove(losses), corner + jnp.zeros_like(standstill, int)),

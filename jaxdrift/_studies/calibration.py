@@ -1,0 +1,80 @@
+"""The `calibrate` function."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import ArrayLike
+
+from jaxdrift._games import paths
+from jaxdrift._games.common import AbstractGame
+from jaxdrift._numerics.arrays import Scalar, all_known, as_float, epsilon, show
+from jaxdrift._numerics.checks import Check, Status, enforce, finite, first_failure
+from jaxdrift._numerics.failures import guard, taint, unless_failed
+from jaxdrift._numerics.roots import Bracket, Pair, narrow
+from jaxdrift._solving.arguments import as_game, choose_solver
+from jaxdrift._solving.driver import value
+from jaxdrift.solvers._base import Solver
+
+
+def calibrate(game: AbstractGame, path: str, *, target: ArrayLike, bracket: Any, solver: Solver | None = None) -> Scalar:
+    """The number at the dotted `path` for which the game's value equals `target`, between the ends of `bracket`.
+
+    It works under `jit` and `vmap`, and is differentiable in the game and the target by the implicit function theorem.
+    If the value does not cross the target in the bracket, or jumps over it, the `ValueError` gives the values; where
+    that is traced, the result is NaN.
+    """
+    game = as_game(game)
+    if paths.read(game, path).size != 1:
+        raise ValueError(f"path {path!r} names an array; calibrate one entry, such as '{path}.0'")
+    target, ends = as_float(target, "target", ndim=(0,)), as_float(bracket, "bracket", ndim=(1,))
+    if len(ends) != 2:
+        raise ValueError(f"bracket must be two numbers, not {bracket!r}")
+    enforce(finite(target=target, bracket=ends))
+    solver = choose_solver(game, solver)
+    root, found = _calibrate(game, path, target, ends, solver)
+    if (outcome := all_known((game, target, ends, found))) is not None:
+        game, target, ends, found = outcome
+        with jax.core.eval_context():
+            for point in found.points[:2][jnp.isnan(found.values[:2])]:
+                value(_with(game, path, point), solver)  # It raises with the cause.
+            enforce(_checks(path, target, ends, found))
+    return root
+
+
+def _with(game: Any, path: str, number: Scalar) -> Any:
+    return paths.write(game, path, number.reshape(paths.read(game, path).shape))
+
+
+@jax.jit(static_argnums=(1, 4))
+def _calibrate(game: Any, path: str, target: Scalar, ends: Pair, solver: Solver) -> tuple[Scalar, Bracket]:
+    def excess_of(game: Any, target: Scalar) -> Any:
+        return lambda number: value(_with(game, path, number), solver) - target
+
+    found = narrow(excess_of(*jax.lax.stop_gradient((game, target))), jax.lax.stop_gradient(ends))
+    ok = first_failure(_checks(path, target, ends, found)) == Status.OK
+    excess = excess_of(*guard(ok, (game, target)))
+    root = jax.lax.custom_root(excess, found.root, lambda _, root: root, lambda slope, y: y / slope(jnp.ones_like(y)))
+    return unless_failed(ok, root, taint(ok, (game, target))), found
+
+
+def _checks(path: str, target: Scalar, ends: Pair, found: Bracket) -> Iterator[Check]:
+    yield Check(
+        jnp.sign(found.at_ends).prod() <= 0,
+        lambda: (
+            f"the value does not cross the target {show(target)} in the bracket: it is "
+            f"{show(found.at_ends[0] + target)} at {path} = {show(ends[0])}, and {show(found.at_ends[1] + target)} at "
+            f"{path} = {show(ends[1])}; widen or move the bracket"
+        ),
+    )
+    # A grid's width moves in steps, which leaves jumps of the size of the solver's error.
+    allowed = 1e-4 * abs(target) + 1e3 * epsilon() * abs(found.at_ends).min()
+    yield Check(
+        abs(found.values[:2]).min() <= allowed,
+        lambda: (
+            f"the value jumps over the target {show(target)} at {path} = {show(found.root)}, between "
+            f"{show(found.values[:2] + target)}; a discrete game's value is a staircase in the position of a jump"
+        ),
+        Status.NOT_CONVERGED,
+    )

@@ -1,0 +1,121 @@
+"""The `density` function."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxdrift._games.common import AbstractGame
+from jaxdrift._games.discrete import DiscreteGame
+from jaxdrift._numerics.arrays import Scalar, all_known, as_float, epsilon, known, show
+from jaxdrift._numerics.checks import Status, enforce, first_failure
+from jaxdrift._numerics.failures import taint, unless_failed
+from jaxdrift._numerics.printing import printed
+from jaxdrift._solving.arguments import as_game, as_request, check_solver
+from jaxdrift._solving.driver import solve
+from jaxdrift._studies.flows import Flow, lattice_flow
+from jaxdrift._studies.fokker_planck import fokker_planck, plan_flow
+from jaxdrift.losses._base import Loss
+from jaxdrift.losses._custom import Custom, as_loss
+from jaxdrift.solvers import HighOrder
+from jaxdrift.solvers._base import Solver
+
+# With times="all", a continuous game keeps this many equal intervals.
+_INTERVALS = 50
+
+
+class Density(eqx.Module):
+    """What `density` returns: where the sheep are under optimal play. `t` is one of `times`, and by default the last.
+
+    Attributes:
+        status: A code of `Status`; 0 is `OK`.
+    """
+
+    status: Int[Array, ""]
+    _flow: Flow
+    _stain: Scalar
+    _times: tuple[float, ...] = eqx.field(static=True)
+
+    def __repr__(self) -> str:
+        return printed("Density", {"times": self.times})
+
+    @property
+    def times(self) -> np.ndarray:
+        """The kept τ, or rounds."""
+        return np.array(self._times)
+
+    def expect(self, f: Callable[[Any], Any], t: float | None = None) -> Float[Array, "..."]:
+        """The mean of `f` over the sheep. `f` is a loss, or a function of one point that returns a number or an array."""
+        dimension, slot = self._flow.game.dimension, self._slot(t)
+        if callable(f) and not isinstance(f, Loss | type):
+            shape = jax.eval_shape(lambda s: jnp.asarray(f(s)), self._flow.game.start).shape
+            if shape:
+                entries = [self.expect(lambda s, i=index: jnp.asarray(f(s))[i], t) for index in np.ndindex(shape)]  # type: ignore[misc]
+                return jnp.stack(entries).reshape(shape)
+        loss = as_loss(f, dimension)
+        return _expect(self, loss._without_closure(dimension) if isinstance(loss, Custom) else loss, slot)
+
+    def on_grid(self, t: float | None = None) -> tuple[Float[Array, "*grid"], Float[Array, "*grid"]]:
+        """Nodes, and the probability of each in a discrete game, or the density at each in a continuous one.
+
+        For d ≥ 2 the nodes have a last axis of coordinates.
+        """
+        nodes, values = self._flow.on_grid(self._slot(t))
+        values = unless_failed(self.status == Status.OK, values, self._stain)
+        if nodes.shape[-1] > 1:
+            return nodes, values
+        order = jnp.argsort(nodes[:, 0])
+        return nodes[order, 0], values[order]
+
+    def _slot(self, t: float | None) -> int:
+        if self.status.ndim:
+            raise ValueError("this is a batch of densities; query it under jax.vmap, as it was made")
+        time = self._times[-1] if t is None else known(as_float(t, "t", ndim=(0,)))
+        if time is None or not abs(self.times - time).min() <= 4 * epsilon():
+            raise ValueError(f"t = {t} is not among the kept times {show(self.times)}; pass times=[...] to density")
+        return int(np.argmin(abs(self.times - time)))
+
+
+@jax.jit
+def _expect(density: Density, loss: Loss, slot: Any) -> Scalar:
+    return unless_failed(density.status == Status.OK, density._flow.expect(loss, slot), density._stain)
+
+
+def density(game: AbstractGame, solver: Solver | None = None, *, times: Any = None, throw: bool = True) -> Density:
+    """The sheep's distribution when both players are optimal, so that `.expect(game.loss)` is the value (15).
+
+    It is exact for a discrete game. For a continuous one it solves the Fokker–Planck equation (14). Either way it
+    keeps its mass and is never negative.
+
+    Args:
+        game: A `Game` or a `DiscreteGame`.
+        solver: A `Recursion` or a `HighOrder`, for its size and its memory limit.
+        times: The τ, or the rounds, to keep besides the last. `"all"` keeps every round, or every multiple of 0.02.
+        throw: As for `solve`.
+    """
+    game = as_game(game)
+    asked = as_request(game, times, 0).times
+    if isinstance(game, DiscreteGame):
+        kept = tuple(range(game.rounds + 1) if asked == "all" else sorted({*asked, game.rounds}))
+        solution = solve(game, solver, times="all", region=0, throw=throw)
+        flow, status = lattice_flow(solution._field, kept), solution.status
+    else:
+        check_solver(solver := solver or HighOrder())
+        if not isinstance(solver, HighOrder):
+            raise ValueError(f"the density of a Game needs solvers.HighOrder(), not {solver!r}")
+        kept = tuple((np.arange(_INTERVALS + 1) / _INTERVALS).tolist() if asked == "all" else sorted({*asked, 1.0}))
+        flow, status = fokker_planck(game, plan_flow(game, solver, kept, throw))
+    if throw and (values := all_known(flow)) is not None:
+        with jax.core.eval_context():
+            enforce(values.checks())
+    return Density(*_conclude(status, flow, game), kept)
+
+
+@jax.jit
+def _conclude(status: Int[Array, ""], flow: Flow, game: AbstractGame) -> tuple[Int[Array, ""], Flow, Scalar]:
+    status = jnp.where(status == Status.OK, first_failure(flow.checks()), status)
+    return status, flow, taint(status == Status.OK, game)

@@ -1,0 +1,82 @@
+"""The sheep's mass as it flows forward in time, by the transpose of the step that takes the potential back."""
+
+import abc
+from collections.abc import Iterator
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxdrift._games.common import AbstractGame
+from jaxdrift._games.discrete import DiscreteGame
+from jaxdrift._grids.rounds import Round
+from jaxdrift._grids.window import Window, moved, positions, sampled_loss
+from jaxdrift._numerics.arrays import Scalar, epsilon
+from jaxdrift._numerics.checks import Check, Status
+from jaxdrift._numerics.failures import instead
+from jaxdrift.losses._base import Loss
+from jaxdrift.solvers._lattice_field import LatticeField
+from jaxdrift.solvers._loop import march
+
+
+class Flow(eqx.Module):
+    """The mass at each kept time. A `slot` counts those times from the first."""
+
+    game: AbstractGame
+
+    @abc.abstractmethod
+    def expect(self, loss: Loss, slot: Int[Array, ""]) -> Scalar: ...
+
+    @abc.abstractmethod
+    def on_grid(self, slot: int) -> tuple[Float[Array, "*grid d"], Float[Array, "*grid"]]: ...
+
+    @abc.abstractmethod
+    def checks(self) -> Iterator[Check]: ...
+
+
+def non_negative(mass: Float[Array, "*grid"]) -> Float[Array, "*grid"]:
+    """A chance of exactly 0 can come out a rounding error below it."""
+    return instead(jnp.maximum(mass, 0), mass)
+
+
+class LatticeFlow(Flow):
+    game: DiscreteGame
+    masses: Window
+    rounds: tuple[int, ...] = eqx.field(static=True)
+
+    def _at(self, slot: Any) -> tuple[Float[Array, "*grid d"], Float[Array, "*grid"]]:
+        mass, played = self.masses.values[slot], jnp.asarray(self.rounds)[slot]
+        return positions(self.game, self.masses.corner[slot], mass.shape, played), mass
+
+    def expect(self, loss: Loss, slot: Int[Array, ""]) -> Scalar:
+        points, mass = self._at(slot)
+        losses = sampled_loss(eqx.tree_at(lambda game: game.loss, self.game, loss), points)
+        return (mass * jnp.where((mass == 0) & ~jnp.isfinite(losses), 0, losses)).sum()
+
+    def on_grid(self, slot: int) -> tuple[Float[Array, "*grid d"], Float[Array, "*grid"]]:
+        reachable = tuple(slice(self.rounds[slot] * span + 1) for span in self.game._lattice.span)
+        points, mass = self._at(slot)
+        return points[reachable], mass[reachable]
+
+    def checks(self) -> Iterator[Check]:
+        yield Check(
+            abs(1 - self.masses.values[-1].sum()) <= 4 * epsilon() * (self.game.rounds + 16),
+            lambda: "sheep leave the band of the lattice that the solver keeps; pass a larger band to Recursion",
+            Status.BAND_TOO_NARROW,
+        )
+
+
+@jax.jit(static_argnums=1)
+def lattice_flow(field: LatticeField, rounds: tuple[int, ...]) -> LatticeFlow:
+    """The exact distribution after each of these numbers of rounds."""
+    rule, shape = Round(field.game), field.layout.shape
+
+    def play_round(mass: Window, played: Array) -> Window:
+        (spread,) = jax.vjp(rule.back, field.after(played, mass.corner, shape))[1](mass.values)
+        return moved(Window(non_negative(spread), mass.corner), field.corner(played + 1), shape, fill=0)
+
+    corner = field.corner(0)
+    start = Window(jnp.zeros(shape).at[tuple(-corner)].set(1), corner)
+    return LatticeFlow(field.game, march(play_round, start, rounds), rounds)
