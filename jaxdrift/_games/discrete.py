@@ -46,7 +46,9 @@ class DiscreteGame(AbstractGame):
         yield from step_checks(self.steps)
         least, largest, misfit = measure_steps(self._lattice, self.steps, self.norm)
         delta = peek(self.delta)
-        yield Check(misfit <= 64 * epsilon(), lambda: "steps have left the lattice they were built on; build a new game")
+        yield Check(
+            misfit <= 64 * epsilon(), lambda: "steps have left the lattice they were built on; build a new game"
+        )
         yield Check(largest >= 0, lambda: surround_message(self.steps))
         yield Check(within_limit(least, delta), lambda: f"delta must be at least {show(least)} with these steps")
         yield Check(

@@ -2,7 +2,7 @@
 
 import dataclasses
 import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -13,9 +13,18 @@ from jaxtyping import Array, Float
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """The end of a message about an unknown word: the nearest choice if one is near, or else all of them."""
-    choices = list(choices)
-    nearest = difflib.get_close_matches(word, choices, n=1)
-    return f"did you mean {nearest[0]!r}?" if nearest else f"the choices are {', '.join(choices) or 'none'}"
+    spellings = {choice.lower(): choice for choice in choices}
+    nearest = difflib.get_close_matches(word.lower(), spellings, n=1)
+    return (
+        f"did you mean {spellings[nearest[0]]!r}?"
+        if nearest
+        else f"the choices are {', '.join(spellings.values()) or 'none'}"
+    )
+
+
+def fixed_fields(node: Any) -> list[str]:
+    """The fields that define a family of losses. They get zero gradient."""
+    return [field.name for field in dataclasses.fields(node) if field.metadata.get("fixed")]
 
 
 def _children(node: Any) -> dict[str, Any]:
@@ -51,7 +60,9 @@ def _entry(tree: Any, path: str) -> tuple[Array, tuple[int, ...]]:
     if not hasattr(array, "shape"):
         inner = ", ".join(f"{path}.{name}" for name in _children(array))
         raise ValueError(f"path {path!r} is not a number or an array" + (f"; try {inner}" if inner else ""))
-    if len(parts) > array.ndim or not all(p.isdecimal() and int(p) < n for p, n in zip(parts, array.shape, strict=False)):
+    if len(parts) > array.ndim or not all(
+        p.isdecimal() and int(p) < n for p, n in zip(parts, array.shape, strict=False)
+    ):
         raise ValueError(f"path {path!r}: {'.'.join(parts)!r} is not an index into an array of shape {array.shape}")
     return array, tuple(map(int, parts))
 
@@ -75,3 +86,26 @@ def write(tree: Any, path: str, value: Float[jax.typing.ArrayLike, "..."]) -> An
     array, index = _entry(tree, path)
     updated = jnp.asarray(array).at[index].set(value) if index else value
     return eqx.tree_at(lambda root: _walk(root, path)[0], tree, updated)
+
+
+def nudged(tree: Any, paths: Sequence[str], moves: Sequence[Float[Array, "..."]]) -> Any:
+    """The pytree with a move added at each path. Adding lets an array and one of its entries both be differentiated."""
+    for path, move in zip(paths, moves, strict=True):
+        tree = write(tree, path, read(tree, path) + move)
+    return tree
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """How to make a game from a template: set these paths, and then discretize if there are `rounds`."""
+
+    paths: tuple[str, ...]
+    rounds: int | None
+
+    def fill(self, template: Any, values: Sequence[Any]) -> Any:
+        for path, value in zip(self.paths, values, strict=True):
+            template = write(template, path, value)
+        return template
+
+    def finish(self, game: Any) -> Any:
+        return game if self.rounds is None else game.discretize(self.rounds)

@@ -50,7 +50,9 @@ def mesh(lines: list[Array]) -> Float[Array, "*grid d"]:
 def with_ghosts(values: Float[Array, "*inner"], low: int | np.ndarray = 1, high: int | np.ndarray = 1) -> Array:
     """Add cells at the ends of each axis that repeat the cells beside them: a reflecting boundary."""
     # `jnp.pad(mode="edge")` does the same at two thirds of the speed in a time loop on a CPU.
-    for axis, (before, after) in enumerate(np.broadcast_to(np.stack(np.broadcast_arrays(low, high), -1), (values.ndim, 2))):
+    for axis, (before, after) in enumerate(
+        np.broadcast_to(np.stack(np.broadcast_arrays(low, high), -1), (values.ndim, 2))
+    ):
         first, last = (jax.lax.index_in_dim(values, end, axis) for end in (0, values.shape[axis] - 1))
         values = jnp.concatenate([first] * before + [values] + [last] * after, axis)
     return values

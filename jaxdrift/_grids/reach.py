@@ -16,7 +16,6 @@ from jaxdrift._numerics.linear import dot
 CLEARANCE = 1.5
 
 
-
 class Reach(eqx.Module):
     """What decides the width of a domain whose boundary has an effect of exp(−deviations²/2)."""
 
@@ -45,7 +44,9 @@ class Reach(eqx.Module):
         return scale * np.exp(-(self.deviations**2) / 2) / self.deviations
 
 
-def measure_reach(game: AbstractGame, *, to_axes: Matrix, rays: Matrix, total_drift: Scalar, deviations: float) -> Reach:
+def measure_reach(
+    game: AbstractGame, *, to_axes: Matrix, rays: Matrix, total_drift: Scalar, deviations: float
+) -> Reach:
     """Probe the loss. `to_axes` takes a displacement to its coordinates, and row k of `rays` is the likeliest
     displacement that has coordinate k equal to 1."""
     drift = total_drift * game.norm._either_way(to_axes)

@@ -137,7 +137,9 @@ def _least_bound(rule: Round, following: list[Values]) -> Values:
     def bound(plane: Array) -> Values:
         return rule._bound(plane, following, rule.delta)[0]
 
-    least, _ = jax.lax.scan(lambda least, plane: (jnp.minimum(least, bound(plane)), None), bound(planes[0]), planes[1:], unroll=3)
+    least, _ = jax.lax.scan(
+        lambda least, plane: (jnp.minimum(least, bound(plane)), None), bound(planes[0]), planes[1:], unroll=3
+    )
     return following[0] + least
 
 
@@ -152,7 +154,9 @@ def _least_bound_tangent(primals: tuple[Round, list[Values]], tangents: Any) -> 
     def payoff(rule: Round, following: list[Values]) -> Values:
         mean_cell = [combine(axis, chances) for axis in rule.lattice.offsets.T.astype(float).tolist()]
         slopes = [combine(row, weights) for row in inverse(rule.to_weights)]
-        work = total((rest - cell) * slope for rest, cell, slope in zip(rule.standstill, mean_cell, slopes, strict=True))
+        work = total(
+            (rest - cell) * slope for rest, cell, slope in zip(rule.standstill, mean_cell, slopes, strict=True)
+        )
         return combine(chances, following) + work - rule.delta * rule.norm._of(weights)
 
     return _least_bound(rule, following), jax.jvp(payoff, primals, tangents)[1]

@@ -140,6 +140,8 @@ def _hessian(padded: Padded, bends: list[Inner]) -> list[list[Inner]]:
     rows = [[bend] * padded.ndim for bend in bends]
     units = np.eye(padded.ndim, dtype=int)
     for i, j in itertools.combinations(range(padded.ndim), 2):
-        along, across = (_neighbour(padded, v) + _neighbour(padded, -v) for v in (units[i] + units[j], units[i] - units[j]))
+        along, across = (
+            _neighbour(padded, v) + _neighbour(padded, -v) for v in (units[i] + units[j], units[i] - units[j])
+        )
         rows[i][j] = rows[j][i] = (along - across) / 4
     return rows

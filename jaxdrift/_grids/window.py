@@ -46,7 +46,9 @@ def measure_lattice_reach(game: DiscreteGame) -> Reach:
     )
 
 
-def positions(game: DiscreteGame, corner: Cell, shape: tuple[int, ...], played: int | Array) -> Float[Array, "*block d"]:
+def positions(
+    game: DiscreteGame, corner: Cell, shape: tuple[int, ...], played: int | Array
+) -> Float[Array, "*block d"]:
     """Where a block's cells lie after this many rounds."""
     return game._origin + game._frame.displacement(corner + mesh([jnp.arange(size) for size in shape]), played)
 
@@ -99,5 +101,7 @@ def moved(window: Window, corner: Cell, shape: tuple[int, ...], fill: float | No
     values, mode = window.values, "clip" if fill is None else "fill"
     for axis, size in enumerate(shape):
         cells = jnp.arange(size) + corner[axis] - window.corner[axis]
-        values = values.at[(slice(None),) * axis + (cells,)].get(mode=mode, fill_value=fill, wrap_negative_indices=False)
+        values = values.at[(slice(None),) * axis + (cells,)].get(
+            mode=mode, fill_value=fill, wrap_negative_indices=False
+        )
     return Window(values, corner)

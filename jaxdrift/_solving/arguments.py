@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import equinox as eqx
 import jax
 import numpy as np
 
@@ -14,7 +15,6 @@ from jaxdrift.losses._base import Loss
 from jaxdrift.losses._custom import Custom, as_loss
 from jaxdrift.solvers import ClosedForm, HighOrder, Recursion
 from jaxdrift.solvers._base import Request, Solver
-import equinox as eqx
 
 
 def as_game(game: Any) -> Any:
@@ -22,7 +22,9 @@ def as_game(game: Any) -> Any:
     if not isinstance(game, AbstractGame):
         raise ValueError(f"game must be a Game or a DiscreteGame, not {game!r}")
     if np.ndim(game.delta) != 0:
-        raise ValueError(f"game has delta of shape {np.shape(game.delta)}; solve a batch with jax.vmap or jaxdrift.sweep")
+        raise ValueError(
+            f"game has delta of shape {np.shape(game.delta)}; solve a batch with jax.vmap or jaxdrift.sweep"
+        )
     loss = game.loss if isinstance(game.loss, Loss) else as_loss(game.loss, game.dimension)
     if isinstance(loss, Custom):
         loss = loss._without_closure(game.dimension)

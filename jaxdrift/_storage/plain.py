@@ -4,11 +4,12 @@ An object is `{"type": its class, **its constructor's arguments}`. Reading never
 names, so a user's own function is recorded by name and fingerprint, and has to be supplied again.
 """
 
+import functools
 import hashlib
 import inspect
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -57,7 +58,8 @@ def to_plain(value: Any) -> Any:
 
 
 def from_plain(data: Any, like: Any = None) -> Any:
-    """The inverse of `to_plain`. `like` is a loss with the function and the structure of a stored `Custom`."""
+    """The inverse of `to_plain`. `like` is a loss with the function and the structure of a stored `Custom`, or a list
+    of losses among which is the one of the stored name."""
     if isinstance(data, list):
         return [from_plain(entry, like) for entry in data]
     if not isinstance(data, dict):
@@ -65,22 +67,25 @@ def from_plain(data: Any, like: Any = None) -> Any:
     if data.get("type") == "Custom":
         return _custom_from_plain(data, like)
     fields = {key: from_plain(entry, like) for key, entry in data.items() if key != "type"}
-    return construct(data["type"], (), fields) if "type" in data else fields
+    if "type" not in data:
+        return fields
+    if data["type"] not in TYPES:
+        raise ValueError(f"unknown type {data['type']!r}; {suggestion(str(data['type']), TYPES)}")
+    return call(TYPES[data["type"]], (), fields)
 
 
-def construct(name: str, positional: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    """Call the constructor of this name, with a clear message for arguments that it does not take."""
-    if name not in TYPES:
-        raise ValueError(f"unknown type {name!r}; {suggestion(name, TYPES)}")
-    signature = inspect.signature(TYPES[name].__init__)  # type: ignore[misc]
-    accepted = list(signature.parameters)[1:]
-    for key in keywords.keys() - accepted:
-        raise ValueError(f"{name} has no argument {key!r}; {suggestion(key, accepted)}")
+def call(function: Callable[..., Any], positional: Sequence[Any], keywords: dict[str, Any]) -> Any:
+    """Call a function or a constructor, with a clear message for arguments that it does not take."""
+    signature = inspect.signature(
+        functools.partial(function.__init__, None) if isinstance(function, type) else function
+    )  # type: ignore[misc]
+    for key in keywords.keys() - signature.parameters.keys():
+        raise ValueError(f"{function.__name__} has no argument {key!r}; {suggestion(key, signature.parameters)}")
     try:
-        signature.bind(None, *positional, **keywords)
+        signature.bind(*positional, **keywords)
     except TypeError as error:
-        raise ValueError(f"{name}({', '.join(accepted)}): {error}") from error
-    return TYPES[name](*positional, **keywords)
+        raise ValueError(f"{function.__name__}({', '.join(signature.parameters)}): {error}") from error
+    return function(*positional, **keywords)
 
 
 def _custom_to_plain(loss: Custom) -> dict[str, Any]:
@@ -116,13 +121,15 @@ def _fingerprint(loss: Custom) -> str:
 
 
 def _custom_from_plain(data: dict[str, Any], like: Any) -> Loss:
+    if isinstance(like, list):
+        like = next((loss for loss in like if to_plain(loss).get("function") == data["function"]), None)
     if like is None and "mlp" in data:
         activations = {key: _ACTIVATIONS[data["mlp"][key]] for key in ("activation", "final_activation")}
         like = eqx.nn.MLP(**data["mlp"] | activations, key=jax.random.key(0))
     if like is None:
         raise ValueError(
             f"the stored loss is the user's own {data['function']}, and a file holds no code; "
-            "pass a loss of the same structure to jaxdrift.load as like="
+            "pass a loss of the same structure to jaxdrift.load as like=, or to jaxdrift sweep as --loss"
         )
     template = as_loss(like)
     leaves, structure = jax.tree.flatten(template)

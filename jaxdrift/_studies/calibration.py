@@ -9,21 +9,31 @@ from jaxtyping import ArrayLike
 
 from jaxdrift._games import paths
 from jaxdrift._games.common import AbstractGame
-from jaxdrift._numerics.arrays import Scalar, all_known, as_float, epsilon, show
+from jaxdrift._games.continuous import Game
+from jaxdrift._games.paths import Recipe
+from jaxdrift._numerics.arrays import Scalar, all_known, as_count, as_float, epsilon, show
 from jaxdrift._numerics.checks import Check, Status, enforce, finite, first_failure
 from jaxdrift._numerics.failures import guard, taint, unless_failed
 from jaxdrift._numerics.roots import Bracket, Pair, narrow
-from jaxdrift._solving.arguments import as_game, choose_solver
+from jaxdrift._solving.arguments import as_game
 from jaxdrift._solving.driver import value
 from jaxdrift.solvers._base import Solver
 
 
-def calibrate(game: AbstractGame, path: str, *, target: ArrayLike, bracket: Any, solver: Solver | None = None) -> Scalar:
+def calibrate(
+    game: AbstractGame,
+    path: str,
+    *,
+    target: ArrayLike,
+    bracket: Any,
+    rounds: int | None = None,
+    solver: Solver | None = None,
+) -> Scalar:
     """The number at the dotted `path` for which the game's value equals `target`, between the ends of `bracket`.
 
     It works under `jit` and `vmap`, and is differentiable in the game and the target by the implicit function theorem.
     If the value does not cross the target in the bracket, or jumps over it, the `ValueError` gives the values; where
-    that is traced, the result is NaN.
+    that is traced, the result is NaN. Given `rounds`, a `Game` is discretized last, so that its δ stays unscaled.
     """
     game = as_game(game)
     if paths.read(game, path).size != 1:
@@ -32,28 +42,30 @@ def calibrate(game: AbstractGame, path: str, *, target: ArrayLike, bracket: Any,
     if len(ends) != 2:
         raise ValueError(f"bracket must be two numbers, not {bracket!r}")
     enforce(finite(target=target, bracket=ends))
-    solver = choose_solver(game, solver)
-    root, found = _calibrate(game, path, target, ends, solver)
+    if rounds is not None and not isinstance(game, Game):
+        raise ValueError("rounds discretizes a Game; a DiscreteGame has its own")
+    recipe = Recipe((path,), None if rounds is None else as_count(rounds, "rounds"))
+    root, found = _calibrate(game, recipe, target, ends, solver)
     if (outcome := all_known((game, target, ends, found))) is not None:
         game, target, ends, found = outcome
         with jax.core.eval_context():
             for point in found.points[:2][jnp.isnan(found.values[:2])]:
-                value(_with(game, path, point), solver)  # It raises with the cause.
+                value(_with(game, recipe, point), solver)  # It raises with the cause.
             enforce(_checks(path, target, ends, found))
     return root
 
 
-def _with(game: Any, path: str, number: Scalar) -> Any:
-    return paths.write(game, path, number.reshape(paths.read(game, path).shape))
+def _with(game: Any, recipe: Recipe, number: Scalar) -> Any:
+    return recipe.finish(recipe.fill(game, [number.reshape(paths.read(game, recipe.paths[0]).shape)]))
 
 
 @jax.jit(static_argnums=(1, 4))
-def _calibrate(game: Any, path: str, target: Scalar, ends: Pair, solver: Solver) -> tuple[Scalar, Bracket]:
+def _calibrate(game: Any, recipe: Recipe, target: Scalar, ends: Pair, solver: Any) -> tuple[Scalar, Bracket]:
     def excess_of(game: Any, target: Scalar) -> Any:
-        return lambda number: value(_with(game, path, number), solver) - target
+        return lambda number: value(_with(game, recipe, number), solver) - target
 
     found = narrow(excess_of(*jax.lax.stop_gradient((game, target))), jax.lax.stop_gradient(ends))
-    ok = first_failure(_checks(path, target, ends, found)) == Status.OK
+    ok = first_failure(_checks(recipe.paths[0], target, ends, found)) == Status.OK
     excess = excess_of(*guard(ok, (game, target)))
     root = jax.lax.custom_root(excess, found.root, lambda _, root: root, lambda slope, y: y / slope(jnp.ones_like(y)))
     return unless_failed(ok, root, taint(ok, (game, target))), found

@@ -1,6 +1,7 @@
 """The `design` function."""
 
 import dataclasses
+import functools
 import numbers
 import time
 import warnings
@@ -93,7 +94,7 @@ def design(
     if not isinstance(optimizer, optax.GradientTransformation):
         raise ValueError(f"optimizer must be an optax optimiser, such as optax.adam(0.01), not {optimizer!r}")
 
-    def of_free(free: Any) -> Scalar:
+    def of_parts(free: Any, held: Any) -> Scalar:
         result = jnp.asarray(objective(eqx.combine(free, held)), float_type())
         if result.shape != ():
             raise ValueError(f"objective must return a scalar, but returned shape {result.shape}")
@@ -103,19 +104,21 @@ def design(
     state = _Descent(free, optimizer.init(free), free, np.array(np.inf, float_type()), unknown, no, no)  # type: ignore[arg-type]
     # A weakly typed count would compile the loop twice.
     state = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.asarray(leaf).dtype), state)
-    descend = _compiled_loop(of_free, optax.with_extra_args_support(optimizer), tolerance)
+    descend = _compiled_loop(of_parts, optax.with_extra_args_support(optimizer), tolerance)
     history, count = np.zeros(0, float_type()), 1
     with progress_bar("Designing", iterations, progress) as advance:
         while len(history) < iterations and not (state.converged or state.failed):
             began = time.monotonic()
-            state, values, done = jax.block_until_ready(descend(state, min(count, iterations - len(history))))
+            state, values, done = jax.block_until_ready(
+                descend(state, held, np.array(min(count, iterations - len(history))))
+            )
             count = int(np.clip(count * _SECONDS_PER_CHUNK / (time.monotonic() - began + 1e-9), 1, _CHUNK))
             history = np.append(history, np.asarray(values)[: int(done)])
             advance(int(done))
 
     if state.failed and len(history) == 1:
         # Outside the compiled loop, a bad game raises with its cause.
-        start, _ = jax.value_and_grad(of_free)(free)
+        start, _ = jax.value_and_grad(of_parts)(free, held)
         raise ValueError(f"the objective or its gradient is not finite at the initial point, where it is {start}")
     if state.failed:
         message = f"the objective or its gradient was not finite at iteration {len(history)}; returning the best before"
@@ -129,7 +132,7 @@ def _split(initial: Any, fixed: Sequence[str]) -> tuple[Any, Any]:
     def trainable(node: Any) -> Any:
         if not isinstance(node, eqx.Module):
             return eqx.is_inexact_array(node) or (isinstance(node, numbers.Real) and not isinstance(node, bool))
-        held = [getattr(node, field.name) for field in dataclasses.fields(node) if field.metadata.get("fixed")]
+        held = [getattr(node, name) for name in paths.fixed_fields(node)]
 
         def inside(child: Any) -> Any:
             if isinstance(child, numbers.Real) or any(child is part for part in held):
@@ -150,10 +153,11 @@ def _split(initial: Any, fixed: Sequence[str]) -> tuple[Any, Any]:
     return jax.tree.map(lambda leaf: as_float(leaf, "initial"), free), held
 
 
-def _compiled_loop(objective: Callable[[Any], Scalar], optimizer: Any, tolerance: float) -> Callable[..., Any]:
+def _compiled_loop(of_parts: Callable[[Any, Any], Scalar], optimizer: Any, tolerance: float) -> Callable[..., Any]:
     from jaxdrift._numerics.bfgs import Search
 
-    def iterate(state: _Descent) -> _Descent:
+    def iterate(state: _Descent, held: Any) -> _Descent:
+        objective = functools.partial(of_parts, held=held)
         value, gradient = jax.value_and_grad(objective)(state.free)
         sound = jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves((value, gradient))]).all()
         better = sound & (value < state.least)
@@ -169,10 +173,12 @@ def _compiled_loop(objective: Callable[[Any], Scalar], optimizer: Any, tolerance
         converged = sound & (jnp.ptp(recent) <= tolerance * abs(least))
         return _Descent(eqx.apply_updates(state.free, updates), optimizer_state, best, least, recent, converged, ~sound)
 
-    @jax.jit
-    def descend(state: _Descent, count: Int[Array, ""]) -> tuple[_Descent, Float[Array, " chunk"], Int[Array, ""]]:
+    @eqx.filter_jit
+    def descend(
+        state: _Descent, held: Any, count: Int[Array, ""]
+    ) -> tuple[_Descent, Float[Array, " chunk"], Int[Array, ""]]:
         def step(carry: Any) -> Any:
-            state = iterate(carry[0])
+            state = iterate(carry[0], held)
             return state, carry[1].at[carry[2]].set(state.recent[-1]), carry[2] + 1
 
         def go_on(carry: Any) -> Bool[Array, ""]:

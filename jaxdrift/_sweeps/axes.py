@@ -36,11 +36,11 @@ class Axis:
         return {"path": self.path, **labels, "values": to_plain(self.values)}
 
 
-def axis_from_plain(data: dict[str, Any], coordinate: np.ndarray) -> Any:
+def axis_from_plain(data: dict[str, Any], coordinate: np.ndarray, like: Any) -> Any:
     """The value of `sweep`'s `axes` that gives this axis again."""
     if "values" not in data:
         return coordinate
-    values = from_plain(data["values"])
+    values = from_plain(data["values"], like)
     return dict(zip(from_plain(data["labels"]), values, strict=True)) if "labels" in data else values
 
 

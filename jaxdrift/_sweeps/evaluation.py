@@ -10,11 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdrift._games import paths
+from jaxdrift._games.paths import Recipe
 from jaxdrift._numerics.checks import GameError, Status
 from jaxdrift._solving.driver import run
 from jaxdrift._studies.tuning import refined, rounding_error
 from jaxdrift._sweeps.blocks import Places, choose_blocking, run_blocks
-from jaxdrift._sweeps.groups import Group, Recipe
+from jaxdrift._sweeps.groups import Group
 from jaxdrift.solvers import HighOrder, Recursion
 from jaxdrift.solvers._base import DEFAULT_MEMORY_LIMIT, Plan, Request, Solver
 from jaxdrift.solvers._closed_form import FormulaPlan
@@ -44,11 +45,7 @@ class _Solve:
         game = self.recipe.fill(template, values)
 
         def solved(moves: list[Any]) -> tuple[Any, Any]:
-            # Moves add up, so that a gradient in an array and one in its entry do not hide each other.
-            moved = game
-            for path, move in zip(self.gradients, moves, strict=True):
-                moved = paths.write(moved, path, paths.read(moved, path) + move)
-            solution = run(self.recipe.finish(moved), self.plan)
+            solution = run(self.recipe.finish(paths.nudged(game, self.gradients, moves)), self.plan)
             return solution.value, (solution.status, solution.error_estimate)
 
         moves = [jnp.zeros_like(paths.read(template, path)) for path in self.gradients]
@@ -60,7 +57,9 @@ class _Solve:
         if self.reference is not None:
             accurate = run(game, self.reference)
             error = abs(value - accurate.value) + accurate.error_estimate
-        results = {"value": value, "status": status} | dict(zip(map(gradient_name, self.gradients), slopes, strict=True))
+        results = {"value": value, "status": status} | dict(
+            zip(map(gradient_name, self.gradients), slopes, strict=True)
+        )
         return results if error is None else results | {"error_estimate": error}
 
 

@@ -12,6 +12,7 @@ from jaxtyping import Float, Int
 from jaxdrift._games import paths
 from jaxdrift._games.common import AbstractGame
 from jaxdrift._games.continuous import Game
+from jaxdrift._games.paths import Recipe
 from jaxdrift._grids.formulas import formula_for
 from jaxdrift._numerics.arrays import as_count, float_type
 from jaxdrift._numerics.printing import arguments
@@ -19,22 +20,6 @@ from jaxdrift._solving.arguments import as_game, choose_solver
 from jaxdrift._sweeps.axes import Axis
 from jaxdrift.solvers import ClosedForm
 from jaxdrift.solvers._base import Solver
-
-
-@dataclasses.dataclass(frozen=True)
-class Recipe:
-    """How to make a game from a group's template: set these paths, and then discretize if there are `rounds`."""
-
-    paths: tuple[str, ...]
-    rounds: int | None
-
-    def fill(self, template: Any, values: Sequence[Any]) -> Any:
-        for path, value in zip(self.paths, values, strict=True):
-            template = paths.write(template, path, value)
-        return template
-
-    def finish(self, game: Any) -> Any:
-        return game if self.rounds is None else game.discretize(self.rounds)
 
 
 @dataclasses.dataclass(frozen=True)

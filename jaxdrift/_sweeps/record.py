@@ -7,8 +7,6 @@ import importlib.metadata
 import json
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from jaxdrift._games.common import AbstractGame
 from jaxdrift._numerics.arrays import float_type
 from jaxdrift._numerics.checks import Status
@@ -74,12 +72,17 @@ class Description:
         return xr.Dataset(variables, {axis.path: axis.labels for axis in self.axes}, attrs)
 
 
-def recorded_call(dataset: "xr.Dataset") -> dict[str, Any]:
-    """The arguments of `sweep` that repeat this result."""
+def recorded_precision(dataset: "xr.Dataset") -> str:
+    return json.loads(dataset.attrs["record"])["precision"]
+
+
+def recorded_call(dataset: "xr.Dataset", own_losses: list[Any]) -> dict[str, Any]:
+    """The arguments of `sweep` that repeat this result. A record holds no code, so the user's losses are given."""
     record = json.loads(dataset.attrs["record"])
+    axes = {axis["path"]: axis_from_plain(axis, dataset[axis["path"]].values, own_losses) for axis in record["axes"]}
     return {
-        "game": from_plain(record["game"]),
-        "axes": {axis["path"]: axis_from_plain(axis, np.asarray(dataset[axis["path"]])) for axis in record["axes"]},
+        "game": from_plain(record["game"], own_losses),
+        "axes": axes,
         "solver": from_plain(record["solver"]),
         "atol": record["atol"],
         "gradients": record["gradients"],

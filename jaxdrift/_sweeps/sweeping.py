@@ -191,5 +191,7 @@ def _explain(groups: list[Group], solvers: list[Solver | None], faults: dict[Sta
                 except ValueError as error:
                     causes[status] = str(error)
                 break
-        lines.append(f"{status.name} in {(ledger.status == status).sum():,} game(s): {causes.get(status, 'see Status')}")
+        lines.append(
+            f"{status.name} in {(ledger.status == status).sum():,} game(s): {causes.get(status, 'see Status')}"
+        )
     return lines

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal
 
 import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxdrift._games.common import AbstractGame
@@ -54,6 +55,19 @@ class Field(eqx.Module):
 
     @abc.abstractmethod
     def kept_times(self) -> tuple[float, ...]: ...
+
+    @abc.abstractmethod
+    def extent(self) -> Float[Array, "2 d"]:
+        """The lowest and highest corner of the region."""
+
+    def nearest(self, point: Point, time: Scalar) -> Point:
+        """The nearest point at which the potential is defined."""
+        return point
+
+    def spread_of_times(self, most: int) -> np.ndarray:
+        """At most this many of the times that can be queried, from the first to the last."""
+        kept = np.array(self.kept_times())
+        return kept[np.unique(np.linspace(0, len(kept) - 1, most).round().astype(int))]
 
     def error(self, point: Point, time: Scalar) -> Scalar | None:
         """An estimate of the potential's error, if the solver has one."""

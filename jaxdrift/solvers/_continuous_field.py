@@ -48,17 +48,27 @@ class ContinuousField(Field):
     def kept_times(self) -> tuple[float, ...]:
         return (0.0, 1.0) if self.request.times == "all" else self.request.times
 
+    def spread_of_times(self, most: int) -> np.ndarray:
+        return np.linspace(0, 1, most) if self.request.times == "all" else super().spread_of_times(most)
+
+    def extent(self) -> Float[Array, "2 d"]:
+        return self.game._origin + np.array([[-1], [1]]) * self.request.region * self._deviations()
+
     def _deviations(self) -> Point:
         return jnp.linalg.norm(self.game._spread, axis=1)
 
     def query_checks(self, point: Point, time: Scalar, *, move: bool) -> Iterator[Check]:
         times, region = self.request.times, self.request.region
         if times == "all":
-            yield Check((time >= -epsilon()) & (time <= 1 + epsilon()), lambda: f"t must be in [0, 1], not {show(time)}")
+            yield Check(
+                (time >= -epsilon()) & (time <= 1 + epsilon()), lambda: f"t must be in [0, 1], not {show(time)}"
+            )
         else:
             yield Check(
                 (abs(np.array(times) - time) <= 4 * epsilon()).any(),
-                lambda: f"t = {show(time)} is not among the kept times {list(times)}; pass times=[...] or 'all' to solve",
+                lambda: (
+                    f"t = {show(time)} is not among the kept times {list(times)}; pass times=[...] or 'all' to solve"
+                ),
             )
         distance = abs(point - self.game._origin) - 4 * epsilon() * abs(self.game._origin)
         distance = (distance / self._deviations()).max()

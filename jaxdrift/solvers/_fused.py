@@ -51,7 +51,9 @@ def _play_tile(tile: Float[Array, " tile"], skew: Array, pull: Array, pairs: int
     def interpreted(*inputs: Array) -> Array:
         return pl.pallas_call(body, [result, jax.ShapeDtypeStruct(tile.shape, tile.dtype)], interpret=True)(*inputs)[0]
 
-    return jax.lax.platform_dependent(tile, jnp.full(_ROW, skew), jnp.full(_ROW, pull), cuda=on_gpu, default=interpreted)
+    return jax.lax.platform_dependent(
+        tile, jnp.full(_ROW, skew), jnp.full(_ROW, pull), cuda=on_gpu, default=interpreted
+    )
 
 
 def _launch(potential: Line, coefficients: Coefficients, pairs: int) -> Line:

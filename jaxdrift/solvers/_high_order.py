@@ -6,7 +6,6 @@ from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxdrift._games.continuous import Game
@@ -14,16 +13,15 @@ from jaxdrift._grids.averaging import LINE_BLUR, average, doubt
 from jaxdrift._grids.grid import Domain, Grid, with_ghosts
 from jaxdrift._grids.reach import Reach
 from jaxdrift._grids.stencil import Stencil
-from jaxdrift._numerics.arrays import Point, Scalar, epsilon
+from jaxdrift._numerics.arrays import Scalar, epsilon
 from jaxdrift._numerics.checks import Check, Status
-from jaxdrift._numerics.linear import dot
 from jaxdrift.losses._jumps import Staircase
 from jaxdrift.solvers._base import DEFAULT_MEMORY_LIMIT, Request
 from jaxdrift.solvers._euler import euler_step
-from jaxdrift.solvers._loop import staged
 from jaxdrift.solvers._grid_field import Level
-from jaxdrift.solvers._high_order_field import LEVELS, HighOrderField, extrapolation
 from jaxdrift.solvers._grid_plan import GridPlan, GridSolver, Snapshots, always_converged, default_half_cells
+from jaxdrift.solvers._high_order_field import LEVELS, HighOrderField, extrapolation
+from jaxdrift.solvers._loop import staged
 
 _REFINEMENT = 4
 # Euler steps are stable while dt·Σ1/h² ≤ 1. The margin damps the sawtooth, which is neutral at that limit.
@@ -121,7 +119,9 @@ class HighOrderPlan(GridPlan):
             rises, noise = jnp.diff(coarsest), 16 * epsilon() * abs(coarsest[1:])
             turns = (rises > noise).any() & (rises < -noise).any()
         if breaks is not None:
-            doubted = level(coarse, coarsest + jnp.nan_to_num(doubt(still.loss, self.first_grid(still, coarse), breaks)))
+            doubted = level(
+                coarse, coarsest + jnp.nan_to_num(doubt(still.loss, self.first_grid(still, coarse), breaks))
+            )
         return HighOrderField(
             **parts,
             scout=scout,

@@ -31,6 +31,7 @@ class LatticeField(Field):
     layout: Layout = eqx.field(static=True)
     kept_rounds: tuple[int, ...] | None = eqx.field(static=True)
     kept_pairs: tuple[int, ...] = eqx.field(static=True)
+    region: float = eqx.field(static=True)
 
     def checks(self) -> Iterator[Check]:
         yield finite_loss(self.loss_is_finite)
@@ -59,6 +60,14 @@ class LatticeField(Field):
     def _locate(self, point: Point, time: Scalar) -> tuple[Cell, Int[Array, ""]]:
         played = jnp.round(time).astype(int)
         return jnp.round(self.game._frame.cells(point - self.game._origin, played)).astype(int), played
+
+    def nearest(self, point: Point, time: Scalar) -> Point:
+        return self.game._origin + self.game._frame.displacement(*self._locate(point, time))
+
+    def extent(self) -> Float[Array, "2 d"]:
+        steps = self.game.steps
+        deviations = jnp.sqrt(self.game.rounds * abs(steps.min(0) * steps.max(0)))
+        return self.game._origin + np.array([[-1], [1]]) * self.region * deviations
 
     def value(self) -> Scalar:
         return self.baseline.restore(Round(self.game).value(self._following(jnp.zeros(self.game.dimension, int), 0)))
@@ -106,7 +115,7 @@ class LatticeField(Field):
         )
         if move:
             yield Check(played < game.rounds, lambda: f"no move follows the last round; t must be below {game.rounds}")
-        nearest = game._origin + frame.displacement(cell, played)
+        nearest = self.nearest(point, time)
         tolerance = 1e-5 * abs(frame.basis).max() + 4 * frame.rounding(game._origin, nearest, played)
         yield Check(
             (abs(point - nearest) <= tolerance).all(),

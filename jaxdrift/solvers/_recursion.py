@@ -56,7 +56,7 @@ class Recursion(Solver):
         rounds = None if request.times == "all" else tuple(map(int, request.times))
 
         def with_band(band: float) -> RecursionPlan:
-            return RecursionPlan(Layout(game._lattice, game.rounds, band, region), rounds, self.fused)
+            return RecursionPlan(Layout(game._lattice, game.rounds, band, region), rounds, request.region, self.fused)
 
         def affordable(plan: RecursionPlan) -> RecursionPlan:
             check_memory(plan.gigabytes, self.memory_limit, "use fewer rounds or times, or a smaller region")
@@ -127,6 +127,7 @@ class RecursionPlan(Plan):
 
     layout: Layout
     kept_rounds: tuple[int, ...] | None
+    region: float
     fused: bool
 
     @functools.cached_property
@@ -214,5 +215,5 @@ class RecursionPlan(Plan):
         )
         room = layout.band - jax.lax.stop_gradient(_wander(game))
         return LatticeField(
-            game, windows, baseline, survey, room, defined.all(), layout, self.kept_rounds, self.kept_pairs
+            game, windows, baseline, survey, room, defined.all(), layout, self.kept_rounds, self.kept_pairs, self.region
         )

@@ -1,0 +1,3 @@
+from jaxdrift._cli.app import main
+
+main()

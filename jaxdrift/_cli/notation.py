@@ -1,0 +1,146 @@
+"""The notation of flags and sweep files: numbers, ranges, and calls such as `Interval(half_width=1)`.
+
+Text is parsed and never evaluated. The one thing that runs the user's code is a loss named as `module:attribute`.
+"""
+
+import ast
+import math
+import pkgutil
+import re
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxdrift import losses, norms, solvers, steps
+from jaxdrift._games.paths import suggestion
+from jaxdrift._numerics.arrays import as_count
+from jaxdrift._storage.files import load
+from jaxdrift._storage.plain import call
+from jaxdrift._sweeps.axes import MOST_GAMES
+from jaxdrift.losses._base import Loss
+from jaxdrift.losses._custom import as_loss
+
+Names = Mapping[str, Callable[..., Any]]
+
+_NUMBER = r"[-+]?[\d._]+(?:[eE][-+]?\d+)?"
+_RANGE = re.compile(rf"({_NUMBER})\s*:\s*({_NUMBER})\s*:\s*({_NUMBER})")
+_IMPORT_PATH = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*")
+
+
+def _evenly(first: float, last: float, count: int) -> np.ndarray:
+    if as_count(count, "the count in first:last:count", least=1 if first == last else 2) > MOST_GAMES:
+        raise ValueError(f"a range of {count:,.0f} values is over the limit of {MOST_GAMES:,}")
+    return np.linspace(first, last, int(count))
+
+
+LOSSES: Names = {name: getattr(losses, name) for name in losses.__all__ if name != "Custom"}
+STEPS: Names = {"regular": steps.regular, "triangle": steps.triangle}
+NORMS: Names = {"Polytope": norms.Polytope}
+SOLVERS: Names = {name: getattr(solvers, name) for name in solvers.__all__}
+_ARGUMENTS: Names = {**LOSSES, **STEPS, "linspace": _evenly}
+_CONSTANTS = {"inf": math.inf, "infinity": math.inf, "nan": math.nan, "true": True, "false": False}
+
+
+def folded(word: str) -> str:
+    """A name without its letter case or its separators."""
+    return re.sub(r"[-_ ]", "", word).lower()
+
+
+def read(value: Any, what: str, names: Names | None = None) -> Any:
+    """The numbers, lists and objects that a text, or a value from a TOML file, stands for."""
+    if isinstance(value, list):
+        return _joined([read(entry, what, names) for entry in value])
+    if isinstance(value, dict):
+        fields = {key.lower(): entry for key, entry in value.items()}
+        if not isinstance(name := fields.pop("type", None), str):
+            raise ValueError(f"{what}: expected numbers, a range such as '0:2:11', or a table with a type, not {value}")
+        return _build(
+            name, [], {key: read(entry, what, _ARGUMENTS) for key, entry in fields.items()}, what, names or {}
+        )
+    if not isinstance(value, str):
+        return value
+    # A hyphen between letters is part of a name, as in zero-one.
+    source = re.sub(r"(?<=[A-Za-z]{2})-(?=[A-Za-z])", "_", _RANGE.sub(r"linspace(\1, \2, \3)", value.strip()))
+    try:
+        tree = ast.parse(source, mode="eval").body
+    except (SyntaxError, RecursionError, MemoryError) as error:
+        raise _unreadable(value, what) from error
+    return _interpret(tree, value, what, {**(names or {}), "linspace": _evenly})
+
+
+def _unreadable(text: str, what: str) -> ValueError:
+    return ValueError(
+        f"{what}: cannot read {text!r}; write a number, a list such as 0.5,1,2, a range as first:last:count, "
+        "or a call such as Interval(half_width=1)"
+    )
+
+
+def _interpret(node: ast.expr, text: str, what: str, names: Names) -> Any:
+    match node:
+        case ast.Constant(value=int() | float() as number):
+            return number
+        case ast.UnaryOp(op=ast.USub() | ast.UAdd() as sign, operand=ast.Constant() | ast.Name() as operand):
+            return (-1 if isinstance(sign, ast.USub) else 1) * _interpret(operand, text, what, {})
+        case ast.List(elts=entries) | ast.Tuple(elts=entries):
+            return _joined([_interpret(entry, text, what, names) for entry in entries])
+        case ast.Name(id=name):
+            return _CONSTANTS[name.lower()] if name.lower() in _CONSTANTS else _build(name, [], {}, what, names)
+        case ast.Call(func=ast.Name(id=name), args=positional, keywords=named):
+            keywords = {str(word.arg).lower(): _interpret(word.value, text, what, _ARGUMENTS) for word in named}
+            return _build(
+                name, [_interpret(entry, text, what, _ARGUMENTS) for entry in positional], keywords, what, names
+            )
+    raise _unreadable(text, what)
+
+
+def _joined(entries: list[Any]) -> Any:
+    """A list, in which a range stands for its values."""
+    if any(isinstance(entry, np.ndarray) for entry in entries):
+        return np.concatenate([np.atleast_1d(entry) for entry in entries])
+    return entries
+
+
+def _build(name: str, positional: list[Any], keywords: dict[str, Any], what: str, names: Names) -> Any:
+    spellings = {folded(choice): choice for choice in names}
+    if folded(name) not in spellings:
+        choices = [choice for choice in names if choice != "linspace"]
+        raise ValueError(f"{what}: unknown name {name!r}; {suggestion(name, choices) if choices else 'give numbers'}")
+    return call(names[spellings[folded(name)]], positional, {key.replace("-", "_"): x for key, x in keywords.items()})
+
+
+def read_numbers(value: Any, what: str) -> np.ndarray:
+    """The values of an axis, from numbers and ranges or lists of them."""
+    parts = [read(part, what) for part in (value if isinstance(value, list) else [value])]
+    texts = not isinstance(value, list) or all(isinstance(part, str) for part in value)
+    if any(isinstance(part, bool) for part in parts) or not parts:
+        raise ValueError(f"{what} must be one or more numbers, not {value!r}")
+    try:
+        return np.concatenate(
+            [np.atleast_1d(np.asarray(part, float)) for part in (parts if texts else [_joined(parts)])]
+        )
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{what} must be numbers, or arrays of one shape, not {value!r}") from error
+
+
+def read_loss(value: Any, folder: Path = Path()) -> tuple[str, Loss]:
+    """A loss and its label. Files and modules are looked for in `folder`."""
+    text = value.strip() if isinstance(value, str) else ""
+    if text.lower().endswith(".json"):
+        return text, load(folder / Path(text).expanduser())
+    if _IMPORT_PATH.fullmatch(text):
+        return text, as_loss(_imported(text, folder))
+    loss = read(value, "loss", LOSSES)
+    if not isinstance(loss, Loss):
+        raise ValueError(f"loss must be one loss, such as Interval(half_width=1), not {value!r}")
+    return repr(loss), loss
+
+
+def _imported(path: str, folder: Path) -> Any:
+    sys.path.extend(place for place in (str(folder.resolve()), str(Path.cwd())) if place not in sys.path)
+    try:
+        return pkgutil.resolve_name(path)
+    except Exception as error:
+        raise ValueError(f"loss: cannot import {path!r}: {type(error).__name__}: {error}") from error

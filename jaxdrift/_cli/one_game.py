@@ -1,0 +1,131 @@
+"""The commands `solve` and `play`."""
+
+import math
+from typing import Annotated, Any
+
+import jax
+from typer import Option
+
+import jaxdrift as jd
+from jaxdrift._cli import options
+from jaxdrift._cli.output import check_picture, picture, report
+from jaxdrift._games import paths
+from jaxdrift._numerics.printing import arguments
+from jaxdrift._solving.arguments import choose_solver
+from jaxdrift.losses import Custom
+
+
+def solve(
+    loss: options.Loss,
+    delta: options.Delta = 1.0,
+    rounds: options.Rounds = math.inf,
+    norm: options.Norm = "2",
+    steps: options.Steps = None,
+    diffusion: options.Diffusion = None,
+    start: options.Start = None,
+    unscaled: options.Unscaled = False,
+    solver: options.Solver = None,
+    tolerance: options.Tolerance = None,
+    gradient: Annotated[
+        list[str] | None,
+        Option("--gradient", metavar="PATH", help="Differentiate in this.  [default: δ and a built-in loss's numbers]"),
+    ] = None,
+    plot: options.Plot = None,
+    overwrite: options.Overwrite = False,
+    float32: options.Float32 = False,
+    json: options.Json = False,
+) -> None:
+    """Solve one game: its value, its first weights and its sensitivities.
+
+    \b
+    Example:
+      jaxdrift solve --loss 'Interval(half_width=1)' --delta 1 --rounds 100
+    """
+    options.prepare_jax(float32)
+    check_picture(plot, overwrite)
+    game = options.read_game(loss, delta, rounds, norm, steps, diffusion, start, unscaled)
+    played = options.as_played(game, rounds)
+    wanted = gradient or ["delta", *_loss_paths(game.loss)]
+    chosen = choose_solver(played, options.read_solver(solver))
+    if tolerance is not None:
+        chosen = jd.tune(played, chosen, atol=tolerance)
+    solution = jd.solve(played, chosen, region=0)
+    report(
+        {
+            "game": game,
+            "rounds": None if rounds == math.inf else int(rounds),
+            "solver": chosen,
+            "value": solution.value,
+            "error_estimate": solution.error_estimate,
+            "weights": solution.weights(played.start),
+            "gradient": _sensitivities(game, wanted, rounds, chosen),
+        },
+        json,
+    )
+    if plot is not None:
+        _draw_solution(played, options.read_solver(solver), plot, overwrite)
+
+
+def _loss_paths(loss: Any) -> list[str]:
+    if isinstance(loss, Custom):
+        return []
+    return [f"loss.{name}" for name in arguments(loss) if name not in paths.fixed_fields(loss)]
+
+
+def _sensitivities(game: Any, wanted: list[str], rounds: float, solver: Any) -> dict[str, Any]:
+    def value_after(moves: list[Any]) -> Any:
+        return jd.value(options.as_played(paths.nudged(game, wanted, moves), rounds), solver)
+
+    return dict(zip(wanted, jax.grad(value_after)([0 * paths.read(game, path) for path in wanted]), strict=True))
+
+
+def _draw_solution(game: Any, solver: Any, path: Any, overwrite: bool) -> None:
+    from jaxdrift import plot
+
+    shares = [0, 0.5, 0.9] if game.dimension == 1 else [0]
+    times = sorted({int(share * game.rounds) for share in shares}) if isinstance(game, jd.DiscreteGame) else shares
+    solution = jd.solve(game, solver, times=times)
+    with picture(path, overwrite, panels=2) as (left, right):
+        plot.potential(solution, times, ax=left)
+        plot.weights(solution, times, ax=right)
+
+
+def play(
+    loss: options.Loss,
+    delta: options.Delta = 1.0,
+    rounds: options.Rounds = 100,
+    sheep: Annotated[int, Option(help="How many sheep play.")] = 10_000,
+    seed: Annotated[int, Option(help="The seed of the adversary's draws.")] = 0,
+    norm: options.Norm = "2",
+    steps: options.Steps = None,
+    diffusion: options.Diffusion = None,
+    start: options.Start = None,
+    unscaled: options.Unscaled = False,
+    solver: options.Solver = None,
+    plot: options.Plot = None,
+    overwrite: options.Overwrite = False,
+    float32: options.Float32 = False,
+    json: options.Json = False,
+) -> None:
+    """Let sheep play a game between the optimal shepherd and adversary.
+
+    \b
+    Example:
+      jaxdrift play --loss 'Interval(half_width=1)' --rounds 100 --sheep 10000 --plot sheep.png
+    """
+    options.prepare_jax(float32)
+    check_picture(plot, overwrite)
+    game = options.read_game(loss, delta, rounds, norm, steps, diffusion, start, unscaled)
+    if rounds == math.inf:
+        raise ValueError("sheep play a finite number of rounds")
+    played, chosen = options.as_played(game, rounds), options.read_solver(solver)
+    result = jd.play(played, sheep=sheep, key=jax.random.key(seed), trajectories=plot is not None, solver=chosen)
+    facts = {"loss": result.loss, "bound": result.bound, "least_surplus": result.surplus.min()}
+    report({"game": game, "rounds": played.rounds, "sheep": sheep} | facts, json)
+    if plot is not None:
+        from jaxdrift.plot import density, trajectories
+
+        solution = jd.solve(played, chosen, times="all" if played.dimension == 1 else [played.rounds * 3 // 4])
+        with picture(plot, overwrite, panels=2) as (left, right):
+            trajectories(result, solution, ax=left)
+            density(jd.density(played, chosen, times="all" if played.dimension == 1 else None), solution, ax=right)

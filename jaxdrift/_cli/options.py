@@ -1,0 +1,77 @@
+"""The flags that several commands share, and the game that they describe."""
+
+import math
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+import jax
+from typer import Option
+
+from jaxdrift._cli.notation import NORMS, SOLVERS, STEPS, read, read_loss
+from jaxdrift._games.continuous import Game
+from jaxdrift._games.discrete import DiscreteGame
+
+LOSS_HELP = "A call such as 'Interval(half_width=1)', a saved FILE.json, or your own MODULE:NAME."
+NORM_HELP = "The norm of the weights: any p ≥ 1, inf, or 'Polytope([0,1])'.  [default: 2]"
+STEPS_HELP = "The steps: -1,1 (the default), '[[0,1],[1,0],[-1,-1]]', triangle or 'regular(3)'."
+DIFFUSION_HELP = "The matrix D, in place of steps: '[[1,0.3],[0.3,1]]'."
+SOLVER_HELP = "Such as 'HighOrder(points=201)' or 'Recursion(memory_limit=16)'.  [default: by the game]"
+
+Loss = Annotated[str, Option("--loss", metavar="LOSS", help=LOSS_HELP)]
+Delta = Annotated[float, Option("--delta", help="The drift δ.")]
+Rounds = Annotated[float, Option("--rounds", metavar="T", help="The rounds to discretize to; inf is the PDE.")]
+Norm = Annotated[str, Option("--norm", metavar="NORM", help=NORM_HELP, show_default=False)]
+Steps = Annotated[str | None, Option("--steps", metavar="STEPS", help=STEPS_HELP)]
+Diffusion = Annotated[str | None, Option("--diffusion", metavar="MATRIX", help=DIFFUSION_HELP)]
+Start = Annotated[str | None, Option("--start", metavar="POINT", help="Where the sheep start.  [default: 0]")]
+Unscaled = Annotated[
+    bool, Option("--unscaled", help="Take δ and the steps as they are in each round. Any lattice of steps will do.")
+]
+Solver = Annotated[str | None, Option("--solver", metavar="SOLVER", help=SOLVER_HELP)]
+Tolerance = Annotated[float | None, Option("--tolerance", help="The absolute error to meet.")]
+Plot = Annotated[Path | None, Option("--plot", metavar="FILE", help="Save a picture, such as FILE.png.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace files that exist.")]
+Float32 = Annotated[bool, Option("--float32", help="Compute in float32 rather than float64.")]
+Json = Annotated[bool, Option("--json", help="Print JSON, for scripts.")]
+
+
+def prepare_jax(float32: bool) -> None:
+    jax.config.update("jax_enable_x64", not float32)
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+        jax.config.update("jax_compilation_cache_dir", str(caches / "jaxdrift"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+
+
+def make_game(*, unscaled: bool, rounds: Any, diffusion: Any, **fields: Any) -> Game | DiscreteGame:
+    """The game before it is discretized, from values that have been read."""
+    if not unscaled:
+        return Game(diffusion=diffusion, **fields)
+    if diffusion is not None or rounds == math.inf:
+        raise ValueError("an unscaled game needs a finite number of rounds, and steps rather than a diffusion")
+    return DiscreteGame(rounds=rounds, **fields)
+
+
+def read_game(
+    loss: Any, delta: float, rounds: float, norm: str, steps: Any, diffusion: Any, start: Any, unscaled: bool
+) -> Any:
+    """The game before it is discretized, from the text of the flags."""
+    return make_game(
+        loss=read_loss(loss)[1] if isinstance(loss, str) else loss,
+        delta=delta,
+        rounds=rounds,
+        norm=read(norm, "norm", NORMS),
+        steps=read(steps, "steps", STEPS),
+        diffusion=read(diffusion, "diffusion"),
+        start=read(start, "start"),
+        unscaled=unscaled,
+    )
+
+
+def as_played(game: Any, rounds: Any) -> Any:
+    return game.discretize(rounds) if isinstance(game, Game) and rounds != math.inf else game
+
+
+def read_solver(text: Any) -> Any:
+    return read(text, "solver", SOLVERS)

@@ -1,0 +1,173 @@
+"""The command `sweep`."""
+
+import sys
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+import jax
+import numpy as np
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+from typer import Argument, Option
+
+import jaxdrift as jd
+from jaxdrift._cli import options
+from jaxdrift._cli.notation import read_loss
+from jaxdrift._cli.output import check_picture, picture, report
+from jaxdrift._cli.sweep_settings import Settings, read_file, sweep_arguments
+from jaxdrift._sweeps.record import recorded_call, recorded_precision
+
+_MOST_ROWS = 40
+
+
+def _many(name: str, metavar: str, help: str) -> Any:
+    return Option(name, metavar=metavar, help=help)
+
+
+def sweep(
+    file: Annotated[
+        Path | None, Argument(metavar="FILE", help="A .toml file whose keys are these flags, or a result to repeat.")
+    ] = None,
+    loss: Annotated[list[str] | None, _many("--loss", "LOSS", options.LOSS_HELP)] = None,
+    delta: Annotated[list[str] | None, _many("--delta", "VALUES", "The drift δ.  [default: 1]")] = None,
+    rounds: Annotated[
+        list[str] | None, _many("--rounds", "VALUES", "The rounds; inf, the default, is the PDE.")
+    ] = None,
+    norm: Annotated[list[str] | None, _many("--norm", "NORMS", options.NORM_HELP)] = None,
+    steps: Annotated[list[str] | None, _many("--steps", "STEPS", options.STEPS_HELP)] = None,
+    diffusion: Annotated[list[str] | None, _many("--diffusion", "MATRIX", options.DIFFUSION_HELP)] = None,
+    start: options.Start = None,
+    axis: Annotated[list[str] | None, _many("--axis", "PATH=VALUES", "Any other axis: loss.half_width=0.5,1.")] = None,
+    unscaled: options.Unscaled = False,
+    solver: Annotated[list[str] | None, _many("--solver", "SOLVER", options.SOLVER_HELP)] = None,
+    tolerance: options.Tolerance = None,
+    gradient: Annotated[list[str] | None, _many("--gradient", "PATH", "Differentiate the value in this.")] = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="FILE", help="Save as FILE.nc or FILE.csv. A cut run resumes.")
+    ] = None,
+    plot: options.Plot = None,
+    overwrite: options.Overwrite = False,
+    distributed: Annotated[
+        bool, Option("--distributed", help="Share the work among the tasks of a Slurm job.")
+    ] = False,
+    coordinator: Annotated[
+        str | None, _many("--coordinator", "HOST:PORT", "Without Slurm: process 0's address.")
+    ] = None,
+    processes: Annotated[int | None, Option(help="With --coordinator: how many there are.")] = None,
+    process_id: Annotated[int | None, Option(help="With --coordinator: which this is, from 0.")] = None,
+    float32: options.Float32 = False,
+    json: options.Json = False,
+) -> None:
+    """Solve every combination of the values given, on all cores.
+
+    VALUES are a list such as 0.5,1,2 or a range first:last:count. Repeat a flag for several losses or step sets. Flags
+    take precedence over a file.
+
+    \b
+    Example:
+      jaxdrift sweep --loss ZeroOne --loss 'Interval(1)' --delta 0:2:1024 --rounds 2001,inf -o sweep.nc
+    """
+    _join_cluster(distributed, coordinator, processes, process_id)
+    flags: Settings = {"loss": loss, "delta": delta, "rounds": rounds, "norm": norm, "steps": steps, "start": start}
+    flags |= {"diffusion": diffusion, "solver": solver, "tolerance": tolerance, "gradient": gradient}
+    flags |= {"axis": _split_axes(axis) or None, "unscaled": unscaled or None, "float32": float32 or None}
+    settings, arguments = _arguments(file, {key: value for key, value in flags.items() if value is not None})
+    output, overwrite = output or settings.get("output"), overwrite or settings.get("overwrite", False)
+    check_picture(plot, overwrite)
+
+    began = time.monotonic()
+    result = jd.sweep(**arguments, output=output, overwrite=overwrite, progress=None if json else True)
+    if jax.process_index() > 0:
+        return
+    if json:
+        variables = {name: variable.values for name, variable in result.data_vars.items()}
+        axes = {name: result[name].values for name in result["value"].dims}
+        report({"axes": axes, **variables, "output": output and str(output)}, as_json=True)
+    else:
+        _summarise(result, time.monotonic() - began, output)
+    failures = result.attrs.get("failures", "").splitlines()
+    if (result["status"] != jd.Status.OK).all():
+        raise ValueError(f"no game was solved. {' '.join(failures)}")
+    for failure in failures:
+        print(f"Warning: {failure}", file=sys.stderr)
+    if plot is not None:
+        from jaxdrift.plot import sweep as plot_sweep
+
+        with picture(plot, overwrite) as ax:
+            plot_sweep(result, ax=ax)
+
+
+def _join_cluster(distributed: bool, coordinator: str | None, processes: int | None, process_id: int | None) -> None:
+    given = [part is not None for part in (coordinator, processes, process_id)]
+    if any(given) and not (all(given) and 0 <= process_id < processes):  # type: ignore[operator]
+        raise ValueError("--coordinator, --processes and --process-id go together, with ids from 0 to processes − 1")
+    if coordinator is not None:
+        # Left to itself, the coordinator listens on every address of its host.
+        jax.distributed.initialize(
+            coordinator,
+            processes,
+            process_id,
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=coordinator,
+        )
+    elif distributed:
+        try:
+            jax.distributed.initialize()
+        except ValueError as error:
+            raise ValueError("--distributed found no cluster; launch with srun, or pass --coordinator") from error
+
+
+def _split_axes(texts: list[str] | None) -> dict[str, str]:
+    axes = {}
+    for path, equals, values in (text.partition("=") for text in texts or []):
+        if not equals or path in axes:
+            raise ValueError(
+                f"--axis takes each PATH=VALUES once, such as loss.half_width=0.5,1, not {path + equals!r}"
+            )
+        axes[path] = values
+    return axes
+
+
+def _arguments(file: Path | None, flags: Settings) -> tuple[Settings, dict[str, Any]]:
+    if file is not None and file.suffix.lower() in (".nc", ".csv"):
+        if changes := sorted(flags.keys() - {"loss"}):
+            raise ValueError(f"a saved sweep is repeated as it was, so it takes no --{changes[0]}")
+        saved = jd.load(file)
+        options.prepare_jax(recorded_precision(saved) == "float32")
+        return {}, recorded_call(saved, [read_loss(text)[1] for text in flags.get("loss", [])])
+    settings = {} if file is None else read_file(file)
+    folder = Path() if file is None or "loss" in flags else file.parent
+    settings |= flags | {"axis": settings.get("axis", {}) | flags.get("axis", {})}
+    options.prepare_jax(settings.get("float32", False))
+    return settings, sweep_arguments(settings, folder)
+
+
+def _summarise(result: Any, seconds: float, output: Path | None) -> None:
+    """A row for each game of a small sweep; otherwise the range of values along its longest axes."""
+    kept = list(result["value"].dims)
+    while np.prod([result.sizes[name] for name in kept]) > _MOST_ROWS:
+        kept.remove(max(kept, key=result.sizes.get))
+    merged = [name for name in result["value"].dims if name not in kept]
+    columns = {name: result[name] for name in result.data_vars if name != "status" and result[name].ndim == len(kept)}
+    if merged:
+        columns = {"least value": result["value"].min(merged), "greatest value": result["value"].max(merged)}
+        if "error_estimate" in result:
+            columns["worst error"] = result["error_estimate"].max(merged)
+    failed = result["status"] != jd.Status.OK
+    if failed.any():
+        columns["failed"] = failed.sum(merged)
+    table = Table(box=None, header_style="bold", pad_edge=False)
+    for name in (*kept, *columns):
+        table.add_column(name, overflow="fold", no_wrap=name in columns)
+    for index in np.ndindex(*(result.sizes[name] for name in kept)):
+        labels = [result[name].values[entry] for name, entry in zip(kept, index, strict=True)]
+        cells = [*labels, *(column.values[index] for column in columns.values())]
+        table.add_row(
+            *(Text(cell if isinstance(cell, str) else "-" if np.isnan(cell) else f"{cell:.7g}") for cell in cells)
+        )
+    Console(width=None if sys.stdout.isatty() else 200).print(table)
+    over = " and ".join(f"{result.sizes[name]:,} values of {name}" for name in merged)
+    print(f"{result['value'].size:,} games in {seconds:.1f} s" + (f"; each row spans {over}." if merged else "."))
+    print(f"Saved to {output}" if output else "Not saved; pass -o FILE.nc or -o FILE.csv to keep the results.")

@@ -1,0 +1,58 @@
+"""What the plots share: axes, and a solution's answers at points that need not be on its lattice."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+from matplotlib.axes import Axes
+
+from jaxdrift._games.discrete import DiscreteGame
+from jaxdrift._solving.solution import Solution
+
+POTENTIAL = r"potential $\varphi$"
+
+
+def axes_or_new(ax: Axes | None) -> Axes:
+    if ax is not None:
+        return ax
+    from matplotlib import pyplot  # Importing it picks a back end, which a caller with axes has done already.
+
+    return pyplot.subplots(layout="constrained")[1]
+
+
+def check_plottable(game: Any) -> None:
+    if game.dimension > 2:
+        raise ValueError(f"only d = 1 and 2 can be plotted, not d={game.dimension}")
+
+
+def time_label(game: Any) -> str:
+    return "round" if isinstance(game, DiscreteGame) else r"time $\tau$"
+
+
+def label_plane(ax: Axes) -> Axes:
+    ax.set(xlabel="position $s_1$", ylabel="position $s_2$", aspect="equal")
+    return ax
+
+
+def region_lines(solution: Solution, count: int) -> list[np.ndarray]:
+    """For each axis of space, evenly spaced coordinates across the solution's region."""
+    check_plottable(solution._field.game)
+    low, high = np.asarray(solution._field.extent())
+    if not (high > low).all():
+        raise ValueError("the solution covers only its start; solve with a region above 0 to plot it")
+    return list(np.linspace(low, high, count).T)
+
+
+@jax.jit(static_argnums=1)
+def near(solution: Solution, question: str, points: Float[Array, "*points d"], time: Any) -> Array:
+    """The answers at the nearest points that have any, and NaN outside the region."""
+    time = jnp.broadcast_to(time, points.shape[:-1])
+    nearest = jax.vmap(solution._field.nearest)(points.reshape(-1, points.shape[-1]), time.ravel())
+    return getattr(solution, question)(solution._as_points(nearest.reshape(points.shape)), time)
+
+
+def shade(ax: Axes, x: np.ndarray, y: np.ndarray, values: Any, label: str = POTENTIAL, **style: Any) -> None:
+    mesh = ax.pcolormesh(x, y, values, **{"shading": "nearest", "rasterized": True} | style)
+    ax.figure.colorbar(mesh, ax=ax, label=label)

@@ -1,0 +1,71 @@
+"""Plots of a solution."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from jaxdrift._games.discrete import DiscreteGame
+from jaxdrift._solving.solution import Solution
+from jaxdrift.plot._canvas import POTENTIAL, axes_or_new, label_plane, near, region_lines, shade
+
+_MOST_CURVES = 6
+
+
+def potential(solution: Solution, times: Any = None, *, ax: Axes | None = None, **style: Any) -> Axes:
+    """The potential: for d = 1 a curve for each of `times`, by default the kept ones; for d = 2 a map at one time.
+
+    A discrete game's curves are steps. `style` goes to matplotlib's `plot` or `pcolormesh`.
+    """
+    if solution._dimension == 1:
+        return _curves(solution, "potential", POTENTIAL, times, ax, style)
+    x, y = np.meshgrid(*region_lines(solution, 161))
+    values = near(solution, "potential", np.stack([x, y], -1), _one_time(solution, "potential", times))
+    shade(ax := axes_or_new(ax), x, y, values, **style)
+    return label_plane(ax)
+
+
+def weights(solution: Solution, times: Any = None, *, ax: Axes | None = None, **style: Any) -> Axes:
+    """The shepherd's weights: for d = 1 a curve for each of `times`; for d = 2 arrows at one time.
+
+    `style` goes to matplotlib's `plot` or `quiver`.
+    """
+    if solution._dimension == 1:
+        return _curves(solution, "weights", "weight $w^*$", times, ax, style)
+    x, y = np.meshgrid(*region_lines(solution, 21))
+    arrows = np.asarray(near(solution, "weights", np.stack([x, y], -1), _one_time(solution, "weights", times)))
+    longest = np.nanmax(np.linalg.norm(arrows, axis=-1)) or 1
+    ax = axes_or_new(ax)
+    ax.quiver(x, y, *np.moveaxis(arrows, -1, 0), **{"scale": 18 * longest, "pivot": "middle"} | style)
+    return label_plane(ax)
+
+
+def _checked(solution: Solution, question: str, times: Any) -> np.ndarray:
+    times = np.atleast_1d(np.asarray(times, float))
+    for time in times:
+        getattr(solution, question)(
+            solution._as_points(solution._field.nearest(solution._field.game._origin, time)), time
+        )
+    return times
+
+
+def _one_time(solution: Solution, question: str, times: Any) -> float:
+    if np.size(times) != 1:
+        raise ValueError(f"a plot in d=2 shows one time, not {times!r}")
+    return _checked(solution, question, 0 if times is None else times)[0]
+
+
+def _curves(solution: Solution, question: str, label: str, times: Any, ax: Axes | None, style: dict[str, Any]) -> Axes:
+    game, (positions,) = solution._field.game, region_lines(solution, 1201)
+    if times is None:
+        times = solution._field.spread_of_times(_MOST_CURVES)
+        if isinstance(game, DiscreteGame) and question == "weights":
+            times = times[times < game.rounds]
+    ax = axes_or_new(ax)
+    for time in _checked(solution, question, times):
+        name = f"round {time:g}" if isinstance(game, DiscreteGame) else rf"$\tau$ = {time:g}"
+        ax.plot(positions, near(solution, question, positions[:, None], time), **{"label": name} | style)
+    ax.set(xlabel="position $s$", ylabel=label)
+    if ax.get_legend_handles_labels()[0]:
+        ax.legend()
+    return ax
