@@ -82,3 +82,27 @@ def error_of(case, solver=None):
         answer = query(np.squeeze(case["s"]), request["times"][0])
     error = np.abs(np.ravel(answer) - case["value"]).max()
     return float(np.maximum(error - case["abs_error_bound"], 0) / max(1, np.abs(case["value"]).max()))
+
+
+def has_formula(case):
+    return case["loss"] in ("exponential", "half_space") or (
+        case["dimension"] == 1 and case["loss"] not in ("two_sided", "pinball", "double_well", "bumpy")
+    )
+
+
+def tolerance_of(case):
+    """What a tuned `HighOrder` must meet."""
+    at_start = case["tau"] == 0 and not np.any(case["s"])
+    allowance = 100 if case["quantity"] != "phi" else 1 if at_start else 10
+    return {1: 1e-6, 2: 1e-4, 3: 1e-3}[case["dimension"]] * allowance * (100 if case["tau"] == 0.99 else 1)
+
+
+def tuned(case):
+    tolerance = tolerance_of(case) / (1 if case["quantity"] == "phi" else 10)
+    return jd.tune(game_of(case), jd.solvers.HighOrder(), atol=tolerance / 2, rtol=tolerance / 2, **request_of(case))
+
+
+def sample(cases, count):
+    """A few cases from all through the list. `scripts/check_reference.py` runs them all."""
+    cases = list(cases)
+    return [cases[index] for index in np.linspace(0, len(cases) - 1, count).round().astype(int)]

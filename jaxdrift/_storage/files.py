@@ -64,7 +64,10 @@ def load(path: str | os.PathLike[str], *, like: Any = None) -> Any:
         check_stamp(contents.attrs, "sweep", SWEEP_VERSION, path)
         return contents
     check_stamp(contents, "loss", LOSS_VERSION, path)
-    return as_loss(from_plain(contents.get("loss"), like))
+    try:
+        return as_loss(from_plain(contents["loss"], like))
+    except (KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"{path} is damaged: {error!r}") from error
 
 
 def _read_result(path: Path) -> Any:

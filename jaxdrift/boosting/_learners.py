@@ -1,0 +1,75 @@
+"""Weak learners. Each is handed the gain w·z of voting for each class on each example, and returns a fitted rule."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+from scipy import sparse
+from sklearn.base import clone
+
+Features = Float[np.ndarray, "examples features"]
+Gains = Float[np.ndarray, "examples classes"]
+Learner = Callable[[Gains, np.random.RandomState], Any]
+
+_BINS = 64
+
+
+class Stump(NamedTuple):
+    """Votes for class number `below` where the feature is at most the threshold, and for `above` elsewhere."""
+
+    feature: int
+    threshold: float
+    below: int
+    above: int
+
+    def predict(self, X: Features) -> Int[np.ndarray, " examples"]:
+        return np.where(X[:, self.feature] <= self.threshold, self.below, self.above)
+
+
+def _thresholds(column: Float[np.ndarray, " examples"]) -> Float[np.ndarray, " bins"]:
+    """Midpoints between neighbouring values, at evenly spaced ranks if there are too many, and then infinity."""
+    values, counts = np.unique(column.astype(float), return_counts=True)
+    gaps = np.arange(len(values) - 1)
+    if len(values) > _BINS:
+        ranks = np.searchsorted(np.cumsum(counts), np.arange(1, _BINS) * len(column) / _BINS)
+        gaps = np.unique(np.minimum(ranks, gaps[-1]))
+    middles = np.minimum(values[gaps] / 2 + values[gaps + 1] / 2, np.nextafter(values[gaps + 1], -np.inf))
+    return np.pad(middles, (0, _BINS - len(gaps)), constant_values=np.inf)
+
+
+def stump_learner(X: Features) -> Learner:
+    """The stump with the largest total gain. Features are binned once, so a round is one compiled sparse product."""
+    thresholds = np.stack([_thresholds(column) for column in X.T])
+    bins = np.stack([np.searchsorted(cuts, column) for cuts, column in zip(thresholds, X.T, strict=True)], 1)
+    examples, features = X.shape
+    entries = np.ones(bins.size), (bins + _BINS * np.arange(features)).ravel(), features * np.arange(examples + 1)
+    membership = sparse.csc_array(entries, shape=(features * _BINS, examples))
+
+    def fit(gains: Gains, _: np.random.RandomState) -> Stump:
+        # Only differences between classes matter, which saves a column.
+        sums = (membership @ (gains[:, 1:] - gains[:, :1])).reshape(features, _BINS, -1)
+        below = np.concatenate([np.zeros((1, features, _BINS)), np.moveaxis(sums.cumsum(1), -1, 0)])
+        above = below[..., -1:] - below
+        feature, cut = np.unravel_index(np.argmax(below.max(0) + above.max(0)), (features, _BINS))
+        sides = (int(side[:, feature, cut].argmax()) for side in (below, above))
+        return Stump(int(feature), float(thresholds[feature, cut]), *sides)
+
+    return fit
+
+
+def estimator_learner(estimator: Any, X: Features) -> Learner:
+    """A scikit-learn classifier, taught each example's best class with the weight that separates it from the worst."""
+
+    def fit(gains: Gains, random: np.random.RandomState) -> Any:
+        learner = clone(estimator)
+        seeds = [name for name in learner.get_params() if name.endswith("random_state")]
+        learner.set_params(**{name: random.randint(2**31 - 1) for name in seeds})
+        weights, labels = np.ptp(gains, axis=1), gains.argmax(1)
+        used = weights > 0
+        if len(classes := np.unique(labels[used])) == 1:
+            return Stump(0, np.inf, classes[0], classes[0])
+        # A mean weight of 1 keeps the strength of a learner's own regularisation.
+        return learner.fit(X[used], labels[used], sample_weight=weights[used] / weights[used].mean())
+
+    return fit

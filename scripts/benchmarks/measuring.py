@@ -1,0 +1,50 @@
+"""What the benchmarks share: the workloads' games, a clock, and the name of the machine."""
+
+import os
+import platform
+import resource
+import time
+from pathlib import Path
+
+import baselines
+import jax
+
+import jaxdrift as jd
+
+
+def workload_game(dimension):
+    if dimension == 2:
+        return jd.Game(loss=jd.losses.Ball(baselines.RADIUS), delta=1, steps=jd.steps.triangle())
+    edges, costs = [baselines.LOW, baselines.HIGH], [baselines.LOW_COST, 0, baselines.HIGH_COST]
+    return jd.Game(loss=jd.losses.PiecewiseConstant(edges, costs), delta=1)
+
+
+def swept(game, solver=None, **axes):
+    """A function from an array of δ to the values, through `jd.sweep`."""
+    return lambda deltas: jd.sweep(game, {"delta": deltas} | axes, solver=solver, progress=False)[
+        "value"
+    ].values.ravel()
+
+
+def seconds(function, *arguments, repeats=5):
+    """The best of several runs. The caller warms the function up."""
+    times = []
+    for _ in range(repeats):
+        began = time.perf_counter()
+        jax.block_until_ready(function(*arguments))
+        times.append(time.perf_counter() - began)
+    return min(times)
+
+
+def peak_gigabytes():
+    """The most memory that this process has held. Linux counts it in kB, and macOS in bytes."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e9 if platform.system() == "Darwin" else 1e6)
+
+
+def machine():
+    info = Path("/proc/cpuinfo")
+    names = [line for line in info.read_text().splitlines() if line.startswith("model name")] if info.exists() else []
+    processor = names[0].partition(": ")[2] if names else platform.processor()
+    device = jax.devices()[0]
+    card = "" if device.platform == "cpu" else f"{device.device_kind}, "
+    return f"{card}{processor}, {os.cpu_count()} cores, Python {platform.python_version()}, JAX {jax.__version__}"

@@ -1,0 +1,40 @@
+"""Runs every reference case, and prints the worst error of each kind. Run it as `python -m scripts.check_reference`."""
+
+import collections
+import sys
+
+import jax
+import numpy as np
+
+import jaxdrift as jd
+from tests import random_games, reference
+
+jax.config.update("jax_enable_x64", True)
+
+
+def trials():
+    for case in reference.DISCRETE:
+        yield "Recursion", case, None, 1e-11
+    for case in reference.CONTINUOUS:
+        if reference.has_formula(case):
+            yield "ClosedForm", case, jd.solvers.ClosedForm(), 1e-9
+        yield f"tuned HighOrder, d={case['dimension']}", case, reference.tuned(case), reference.tolerance_of(case)
+
+
+shares = collections.defaultdict(list)
+for kind, case, solver, tolerance in trials():
+    shares[kind].append(reference.error_of(case, solver) / tolerance)
+    if not shares[kind][-1] <= 1:
+        print(f"FAILED {case['id']}: {kind} has {shares[kind][-1]:.2g} times the allowed error", flush=True)
+    if len(shares[kind]) % 20 == 0:
+        jax.clear_caches()
+for kind, used in shares.items():
+    print(f"{kind}: {len(used)} cases; the worst uses {np.max(used):.2g} of its tolerance")
+
+deltas, errors, estimates = random_games.errors_and_estimates(seed=0)
+print(
+    f"error estimate on {len(errors)} random games: covers {np.mean(errors <= estimates):.1%}, worst error/estimate "
+    f"{np.max(errors / estimates):.2g}, median estimate/error {np.median(estimates / errors):.3g}; "
+    f"largest error for δ ≤ 3: {errors[deltas <= 3].max():.2g}"
+)
+sys.exit(not all(np.max(used) <= 1 for used in shares.values()))

@@ -1,0 +1,53 @@
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+# Workers, and the commands that tests start, share compilations, and leave the user's own cache alone.
+_CACHE = tempfile.TemporaryDirectory(prefix="jaxdrift-tests-")
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", _CACHE.name)
+os.environ |= {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.05", "JAX_ENABLE_X64": "1", "MPLBACKEND": "agg"}
+os.environ["PYTHONPATH"] = str(ROOT)
+
+
+@pytest.fixture
+def float32():
+    import jax
+
+    with jax.enable_x64(False):
+        yield
+
+
+@pytest.fixture
+def python():
+    """Run code in a new interpreter, and return what it prints."""
+
+    def run(code, **environment):
+        done = subprocess.run(
+            [sys.executable, "-c", code], env=os.environ | environment, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stderr[-3000:]
+        return done.stdout
+
+    return run
+
+
+@pytest.fixture
+def compilations():
+    """A list that grows whenever JAX hands a program to the compiler."""
+    import jax
+
+    seen = []
+
+    def listen(event, duration, **_):
+        if event.endswith("backend_compile_duration"):
+            seen.append(duration)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield seen
+    jax.monitoring.unregister_event_duration_listener(listen)

@@ -1,0 +1,38 @@
+import jax
+import numpy as np
+import pytest
+
+import jaxdrift as jd
+from jaxdrift import losses
+from jaxdrift.solvers import ClosedForm
+from tests import oracles, reference
+
+
+@pytest.mark.parametrize(
+    "case", reference.sample(filter(reference.has_formula, reference.CONTINUOUS), 14), ids=lambda case: case["id"]
+)
+def test_reference_cases(case):
+    assert reference.error_of(case, ClosedForm()) < 1e-9
+
+
+def test_the_interval_everywhere():
+    s, times = np.linspace(-4, 4, 33), np.array([[0], [0.5], [0.99]])
+    solution = jd.solve(jd.Game(loss=losses.Interval(0.8), delta=1.3, diffusion=2.25), times="all")
+    np.testing.assert_allclose(solution.potential(s, times), oracles.interval(1.3, 0.8, s, 1 - times, 1.5), rtol=1e-12)
+
+
+def test_a_monotone_loss_has_a_gaussian_mean():
+    game = jd.Game(loss=losses.Hinge(0.7), delta=1.2)
+    assert jd.value(game) == pytest.approx(oracles.gaussian_mean(lambda s: max(0.7 - s, 0), 1.2, [0.7]), abs=1e-10)
+
+
+def test_the_hessian_matches_finite_differences():
+    def value(cap):
+        return jd.value(jd.Game(loss=losses.ClippedSquare(cap), delta=1))
+
+    assert jax.hessian(value)(1.2) == pytest.approx(oracles.central_difference(jax.grad(value), 1.2), rel=1e-6)
+
+
+def test_a_game_with_no_formula_is_refused():
+    with pytest.raises(ValueError, match="no formula"):
+        jd.value(jd.Game(loss=losses.Pinball(0.3), delta=1), ClosedForm())

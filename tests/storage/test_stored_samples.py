@@ -1,0 +1,41 @@
+"""Files that a release wrote. They are never regenerated: a new format version adds new ones."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import xarray as xr
+
+import jaxdrift as jd
+from jaxdrift._cli.app import main
+from jaxdrift._sweeps import sweeping
+from tests import oracles
+
+STORED = Path(__file__).parents[1] / "data" / "version_1"
+
+
+def test_losses():
+    majorant, mlp = jd.load(STORED / "majorant.json"), jd.load(STORED / "mlp.json")
+    np.testing.assert_allclose([majorant(s) for s in (-1, 0, 1, 2)], [11 / 6, 1, 1 / 6, 0], atol=1e-14)
+    assert mlp(0.5) == pytest.approx(3 * np.tanh(0.5 * 2 - 0.25) + 1)
+
+
+@pytest.mark.parametrize("name", ["sweep.nc", "sweep.csv"])
+def test_a_sweep_opens_and_repeats(name, tmp_path):
+    result = jd.load(STORED / name)
+    assert result["value"].sizes == {"loss": 2, "delta": 3, "rounds": 2}
+    assert set(result.data_vars) == {"value", "status", "d_delta"}
+    np.testing.assert_allclose(result["value"][1, :, 1], oracles.interval(np.array([0, 1, 5]), 1))
+    assert result["status"][0, 2, 0] == jd.Status.TOO_FEW_ROUNDS
+    with pytest.raises(SystemExit, match="^0$"):
+        main(["sweep", str(STORED / name), "-o", str(tmp_path / "again.nc")])
+    xr.testing.assert_allclose(jd.load(tmp_path / "again.nc"), result, rtol=1e-12, atol=1e-15)
+
+
+def test_a_cut_sweep_resumes(tmp_path, monkeypatch):
+    shutil.copytree(STORED / "journal", tmp_path / "cut.nc.partial")
+    monkeypatch.setattr(sweeping, "solve_group", None)
+    game = jd.Game(loss=jd.losses.Interval(1), delta=1)
+    result = jd.sweep(game, {"delta": [0.5, 1]}, output=tmp_path / "cut.nc")
+    np.testing.assert_allclose(result["value"], oracles.interval(np.array([0.5, 1]), 1))
