@@ -18,7 +18,7 @@ def trials():
     for case in reference.CONTINUOUS:
         if reference.has_formula(case):
             yield "ClosedForm", case, jd.solvers.ClosedForm(), 1e-9
-        yield f"tuned HighOrder, d={case['dimension']}", case, reference.tuned(case), reference.tolerance_of(case)
+        yield f"tuned HighOrder, d={len(case['s'])}", case, reference.tuned(case), reference.tolerance_of(case)
 
 
 shares = collections.defaultdict(list)

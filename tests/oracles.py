@@ -40,4 +40,4 @@ def round_value(following, steps, delta, vertices):
 
 
 def central_difference(function, x, step=1e-5):
-    return (function(x + step) - function(x - step)) / (2 * step)
+    return np.asarray(function(x + step) - function(x - step)) / (2 * step)

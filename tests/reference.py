@@ -86,7 +86,7 @@ def error_of(case, solver=None):
 
 def has_formula(case):
     return case["loss"] in ("exponential", "half_space") or (
-        case["dimension"] == 1 and case["loss"] not in ("two_sided", "pinball", "double_well", "bumpy")
+        len(case["s"]) == 1 and case["loss"] not in ("two_sided", "pinball", "double_well", "bumpy")
     )
 
 
@@ -94,7 +94,7 @@ def tolerance_of(case):
     """What a tuned `HighOrder` must meet."""
     at_start = case["tau"] == 0 and not np.any(case["s"])
     allowance = 100 if case["quantity"] != "phi" else 1 if at_start else 10
-    return {1: 1e-6, 2: 1e-4, 3: 1e-3}[case["dimension"]] * allowance * (100 if case["tau"] == 0.99 else 1)
+    return {1: 1e-6, 2: 1e-4, 3: 1e-3}[len(case["s"])] * allowance * (100 if case["tau"] == 0.99 else 1)
 
 
 def tuned(case):

@@ -18,6 +18,7 @@ from jaxdrift.losses._custom import Custom
 from jaxdrift.losses._jumps import Staircase
 
 OnGrid = Float[Array, "*grid"]
+Samples = Float[Array, "panels order"]
 
 # In cells. Narrower leaves a sawtooth that depends on where a jump falls; wider costs accuracy on coarse grids.
 _BLUR = 0.8
@@ -36,7 +37,7 @@ def average(loss: Loss, grid: Grid, breaks: Breaks | None) -> OnGrid:
     dimension = len(grid.centre)
     if dimension == 1 and not isinstance(loss, Staircase):
         nodes, weights, losses = _panels(loss, grid, breaks).sample(lambda s: loss._sample(s[..., None]), gauss(4))
-        return _smooth(grid, nodes, weights * losses) / _smooth(grid, nodes, weights)
+        return _smoothed(grid, nodes, weights * losses, weights)
     if breaks is not None:
         return _cell_means(loss, grid, breaks)
     nodes, blur = grid.nodes(), LINE_BLUR if dimension == 1 else _BLUR
@@ -53,7 +54,7 @@ def doubt(loss: Loss, grid: Grid, breaks: Breaks) -> OnGrid:
     rules = [panels.sample(lambda s: loss._sample(s[..., None]), rule) for rule in (gauss(3), simpson())]
     first, second = ((weights * losses).sum(1, keepdims=True) for _, weights, losses in rules)
     middles = (panels.left + panels.right) / 2
-    return _smooth(grid, middles, 2 * abs(first - second)) / _smooth(grid, middles, panels.right - panels.left)
+    return _smoothed(grid, middles, 2 * abs(first - second), panels.right - panels.left)
 
 
 def _panels(loss: Loss, grid: Grid, breaks: Breaks | None) -> Panels:
@@ -62,13 +63,17 @@ def _panels(loss: Loss, grid: Grid, breaks: Breaks | None) -> Panels:
     return split(edges, jnp.concatenate([loss._breakpoints(), *found]))
 
 
-def _smooth(grid: Grid, points: Float[Array, "panels order"], masses: Float[Array, "panels order"]) -> OnGrid:
-    """Spread masses over the nodes near them, with Gaussian weights."""
+def _smoothed(grid: Grid, points: Samples, integrals: Samples, lengths: Samples) -> OnGrid:
+    """At each node, the ratio of the integrals to the lengths near it, with Gaussian weights."""
     cells = (points - grid.centre[0]) / grid.axes[0, 0]
-    nearby = jnp.floor(cells.mean(1, keepdims=True)).astype(int) + np.arange(1 - _KERNEL_CELLS, _KERNEL_CELLS + 1)
-    kernel = jnp.exp(-((cells[:, :, None] - nearby[:, None, :]) ** 2) / (2 * _BLUR**2))
-    sums = jnp.zeros(2 * grid.cells + 1).at[nearby + grid.cells]
-    return sums.add((masses[:, :, None] * kernel).sum(1), mode="drop", wrap_negative_indices=False)
+    middles = (cells[:, :1] + cells[:, -1:]) / 2
+    nearby = jnp.floor(middles).astype(int) + np.arange(1 - _KERNEL_CELLS, _KERNEL_CELLS + 1)
+    kernels = [jnp.exp(-((column[:, None] - nearby) ** 2) / (2 * _BLUR**2)) for column in cells.T]
+    spread = jnp.stack([combine(masses.T[..., None], kernels) for masses in (integrals, lengths)], -1)
+    sums = (
+        jnp.zeros((2 * grid.cells + 1, 2)).at[nearby + grid.cells].add(spread, mode="drop", wrap_negative_indices=False)
+    )
+    return sums[:, 0] / sums[:, 1]
 
 
 def _cell_means(loss: Loss, grid: Grid, breaks: Breaks) -> OnGrid:

@@ -19,8 +19,9 @@ class Baseline(eqx.Module):
 
     def __init__(self, losses: Float[Array, "*grid"], central: Float[Array, "*centre"]):
         losses, central = jax.lax.stop_gradient((losses, central))
-        # The level nearest to zero: any other would cost small values their relative accuracy.
-        self.shift = jnp.clip(0, central.min(), central.max())
+        # A shift costs small values their relative accuracy, so it is the least that will do, and only where it helps.
+        nearest = jnp.clip(0, central.min(), central.max())
+        self.shift = jnp.where(abs(nearest) > jnp.ptp(central), nearest, 0)
         largest = abs(losses - self.shift).max()
         self.scale = jnp.where(largest > 0, jnp.ldexp(1.0, jnp.minimum(jnp.frexp(largest)[1], 0)), 1)
 

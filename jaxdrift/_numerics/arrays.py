@@ -52,6 +52,20 @@ def eagerly(function: Callable[..., Any], *trees: Any) -> Any:
         return function(*trees)
 
 
+def rearranged(change: Callable[[Any], Any], array: Any) -> Array:
+    """Slice or reshape an array. Unless it is traced NumPy does it, since JAX would compile for each new shape."""
+    return change(array) if isinstance(array, jax.core.Tracer) else jax.device_put(change(np.asarray(array)))
+
+
+def ascending(nodes: Float[Array, "count 1"], values: Float[Array, " count"]) -> tuple[Array, Array]:
+    """Nodes that run either way along a line, and their values, from left to right."""
+    if (line := known(nodes)) is None:
+        order = jnp.argsort(nodes[:, 0])
+        return nodes[order, 0], values[order]
+    step = 1 if line[0, 0] <= line[-1, 0] else -1
+    return rearranged(lambda nodes: nodes[::step, 0], nodes), rearranged(lambda values: values[::step], values)
+
+
 def peek(array: Any) -> Any:
     """The array for a check to read: NumPy where it is known, so that the verdict is known too."""
     value = known(array)

@@ -45,12 +45,15 @@ class Panels(NamedTuple):
 
 def split(edges: Float[Array, " edges"], breakpoints: Float[Array, " breaks"]) -> Panels:
     """The panels between the ascending `edges`, split further at `breakpoints`; differentiable in both."""
+    breakpoints = breakpoints[jnp.argsort(jax.lax.stop_gradient(breakpoints))]
     within = jnp.where(breakpoints < edges[0], edges[0], jnp.where(breakpoints > edges[-1], edges[-1], breakpoints))
     # Ties keep this order, so that no breakpoint becomes an end of the whole range.
     cuts = jnp.concatenate([edges[:1], within, edges[1:]])
     order = jnp.argsort(jax.lax.stop_gradient(cuts), stable=True)
-    piece = jnp.cumsum((order >= 1) & (order <= len(breakpoints)))[:-1, None]
-    ends = jnp.sort(jax.lax.stop_gradient(breakpoints))
+    # How many breakpoints each cut is at or past: all the cuts so far that are not edges.
+    edges_passed = jnp.maximum(order - len(breakpoints), 0)
+    piece = jnp.where(edges_passed == 0, order, jnp.arange(len(order)) - edges_passed)[:-1, None]
+    ends = jax.lax.stop_gradient(breakpoints)
     margin = 8 * epsilon() * (abs(ends) + jax.lax.stop_gradient(edges[-1] - edges[0]) / len(edges))
     floors = jnp.concatenate([jnp.full(1, -jnp.inf), ends + margin])
     ceilings = jnp.concatenate([ends - margin, jnp.full(1, jnp.inf)])

@@ -1,5 +1,6 @@
 """The solution of a game."""
 
+import math
 from typing import Any
 
 import equinox as eqx
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from jaxdrift._numerics.arrays import Point, Scalar, all_known, as_float, known
+from jaxdrift._numerics.arrays import Point, Scalar, all_known, as_float, ascending, known, rearranged
 from jaxdrift._numerics.checks import Status, enforce, first_failure
 from jaxdrift._numerics.failures import taint, unless_failed
 from jaxdrift._numerics.printing import printed
@@ -74,17 +75,16 @@ class Solution(eqx.Module):
         """
         self._check_single()
         time = as_float(t, "t", ndim=(0,))
-        nodes = self._as_points(self._field.nodes(time))
-        if self._dimension == 1:
-            nodes = jnp.sort(nodes)
-        return nodes, self.potential(nodes, time)
+        nodes = self._field.nodes(time)
+        potential = self.potential(self._as_points(nodes), time)
+        return (nodes, potential) if self._dimension > 1 else ascending(nodes, potential)
 
     @property
     def _dimension(self) -> int:
         return self._field.game.dimension
 
     def _as_points(self, vectors: Float[Array, "*points d"]) -> Array:
-        return vectors[..., 0] if self._dimension == 1 else vectors
+        return rearranged(lambda vectors: vectors[..., 0], vectors) if self._dimension == 1 else vectors
 
     def _check_single(self) -> None:
         if self.status.ndim:
@@ -95,25 +95,31 @@ class Solution(eqx.Module):
         points, times = as_float(s, "s"), as_float(t, "t")
         if self._dimension > 1 and points.shape[-1:] != (self._dimension,):
             raise ValueError(f"s must have a last axis of {self._dimension} coordinates, but has shape {points.shape}")
+        shape = np.broadcast_shapes(points.shape[: points.ndim - (self._dimension > 1)], times.shape)
+        points, times = _flatten(points, shape, (self._dimension,) * (self._dimension > 1)), _flatten(times, shape)
         answers, answered = _answer(self, question, points, times)
         if (verdicts := known(answered)) is not None and not verdicts.all():
             self._explain(question, points, times, int(np.argmin(verdicts)))
-        return answers
+        return rearranged(lambda flat: flat[: math.prod(shape)].reshape(shape + flat.shape[1:]), answers)
 
     def _explain(self, question: str, points: Array, times: Array, index: int) -> None:
         if (values := all_known((self._field, points, times))) is None:
             return
         field, points, times = values
         with jax.core.eval_context():
-            points, times, _ = _flatten(self._dimension, points, times)
-            enforce(field.query_checks(points[index], times[index], move=question != "potential"))
+            enforce(field.query_checks(points[index].reshape(-1), times[index], move=question != "potential"))
 
 
-def _flatten(dimension: int, points: Array, times: Array) -> tuple[Array, Array, tuple[int, ...]]:
-    vectors = points[..., None] if dimension == 1 else points
-    shape = jnp.broadcast_shapes(vectors.shape[:-1], times.shape)
-    vectors = jnp.broadcast_to(vectors, (*shape, dimension))
-    return vectors.reshape(-1, dimension), jnp.broadcast_to(times, shape).ravel(), shape
+def _flatten(array: Array, shape: tuple[int, ...], entry: tuple[int, ...] = ()) -> Array:
+    """A row for each query. The rows repeat up to one of a few lengths, so that a new number seldom compiles."""
+    count = math.prod(shape)
+    length = count if count < 2 or count > _QUERIES_AT_ONCE else max(64, 4 ** math.ceil(math.log(count, 4)))
+
+    def flat(array: Any) -> Any:
+        xp = array.__array_namespace__()
+        return xp.resize(xp.broadcast_to(array, shape + entry), (length, *entry))
+
+    return rearranged(flat, array)
 
 
 @jax.jit(static_argnums=1)
@@ -130,9 +136,7 @@ def _answer(solution: Solution, question: str, points: Array, times: Array) -> t
         stain = solution._stain + taint(fair & solved, (query, result))
         return unless_failed(fair & solved, result, stain), fair | ~solved
 
-    vectors, times, shape = _flatten(solution._dimension, points, times)
+    vectors = points.reshape(len(times), solution._dimension)
     if len(times) <= _QUERIES_AT_ONCE:
-        results, fair = jax.vmap(answer)((vectors, times))
-    else:
-        results, fair = jax.lax.map(answer, (vectors, times), batch_size=_QUERIES_AT_ONCE)
-    return results.reshape(shape + results.shape[1:]), fair
+        return jax.vmap(answer)((vectors, times))
+    return jax.lax.map(answer, (vectors, times), batch_size=_QUERIES_AT_ONCE)

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxdrift._games.common import AbstractGame
 from jaxdrift._games.discrete import DiscreteGame
-from jaxdrift._numerics.arrays import Scalar, all_known, as_float, epsilon, known, show
+from jaxdrift._numerics.arrays import Scalar, all_known, as_float, ascending, epsilon, known, show
 from jaxdrift._numerics.checks import Status, enforce, first_failure
 from jaxdrift._numerics.failures import taint, unless_failed
 from jaxdrift._numerics.printing import printed
@@ -64,12 +64,9 @@ class Density(eqx.Module):
 
         For d ≥ 2 the nodes have a last axis of coordinates.
         """
-        nodes, values = self._flow.on_grid(self._slot(t))
-        values = unless_failed(self.status == Status.OK, values, self._stain)
-        if nodes.shape[-1] > 1:
-            return nodes, values
-        order = jnp.argsort(nodes[:, 0])
-        return nodes[order, 0], values[order]
+        spoiled = unless_failed(self.status == Status.OK, jnp.zeros(()), self._stain)
+        nodes, values = self._flow.on_grid(self._slot(t), spoiled)
+        return (nodes, values) if nodes.shape[-1] > 1 else ascending(nodes, values)
 
     def _slot(self, t: float | None) -> int:
         if self.status.ndim:

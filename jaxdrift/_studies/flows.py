@@ -1,6 +1,7 @@
 """The sheep's mass as it flows forward in time, by the transpose of the step that takes the potential back."""
 
 import abc
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,7 +14,7 @@ from jaxdrift._games.common import AbstractGame
 from jaxdrift._games.discrete import DiscreteGame
 from jaxdrift._grids.rounds import Round
 from jaxdrift._grids.window import Window, moved, positions, sampled_loss
-from jaxdrift._numerics.arrays import Scalar, epsilon
+from jaxdrift._numerics.arrays import Scalar, epsilon, rearranged
 from jaxdrift._numerics.checks import Check, Status
 from jaxdrift._numerics.failures import instead
 from jaxdrift.losses._base import Loss
@@ -30,7 +31,8 @@ class Flow(eqx.Module):
     def expect(self, loss: Loss, slot: Int[Array, ""]) -> Scalar: ...
 
     @abc.abstractmethod
-    def on_grid(self, slot: int) -> tuple[Float[Array, "*grid d"], Float[Array, "*grid"]]: ...
+    def on_grid(self, slot: int, offset: Scalar) -> tuple[Float[Array, "*grid d"], Float[Array, "*grid"]]:
+        """The nodes, and the distribution on them plus an `offset`, which is NaN for a failed game."""
 
     @abc.abstractmethod
     def checks(self) -> Iterator[Check]: ...
@@ -46,19 +48,17 @@ class LatticeFlow(Flow):
     masses: Window
     rounds: tuple[int, ...] = eqx.field(static=True)
 
-    def _at(self, slot: Any) -> tuple[Float[Array, "*grid d"], Float[Array, "*grid"]]:
-        mass, played = self.masses.values[slot], jnp.asarray(self.rounds)[slot]
-        return positions(self.game, self.masses.corner[slot], mass.shape, played), mass
-
     def expect(self, loss: Loss, slot: Int[Array, ""]) -> Scalar:
-        points, mass = self._at(slot)
+        points, mass = _at(self, slot)
         losses = sampled_loss(eqx.tree_at(lambda game: game.loss, self.game, loss), points)
         return (mass * jnp.where((mass == 0) & ~jnp.isfinite(losses), 0, losses)).sum()
 
-    def on_grid(self, slot: int) -> tuple[Float[Array, "*grid d"], Float[Array, "*grid"]]:
+    def on_grid(self, slot: int, offset: Scalar) -> tuple[Float[Array, "*grid d"], Float[Array, "*grid"]]:
         reachable = tuple(slice(self.rounds[slot] * span + 1) for span in self.game._lattice.span)
-        points, mass = self._at(slot)
-        return points[reachable], mass[reachable]
+        points, mass = _at(self, slot)
+        return rearranged(operator.itemgetter(reachable), points), rearranged(
+            operator.itemgetter(reachable), mass + offset
+        )
 
     def checks(self) -> Iterator[Check]:
         yield Check(
@@ -66,6 +66,12 @@ class LatticeFlow(Flow):
             lambda: "sheep leave the band of the lattice that the solver keeps; pass a larger band to Recursion",
             Status.BAND_TOO_NARROW,
         )
+
+
+@jax.jit
+def _at(flow: LatticeFlow, slot: Any) -> tuple[Float[Array, "*grid d"], Float[Array, "*grid"]]:
+    mass, played = flow.masses.values[slot], jnp.asarray(flow.rounds)[slot]
+    return positions(flow.game, flow.masses.corner[slot], mass.shape, played), mass
 
 
 @jax.jit(static_argnums=1)

@@ -51,9 +51,9 @@ class GridFlow(Flow):
         mean = jnp.where(slot == 0, loss(self.game._origin), mean)
         return mean if breaks is None else mean + taint(~breaks.has_jump, loss)
 
-    def on_grid(self, slot: int) -> tuple[Float[Array, "*grid d"], Float[Array, "*grid"]]:
+    def on_grid(self, slot: int, offset: Scalar) -> tuple[Float[Array, "*grid d"], Float[Array, "*grid"]]:
         grid = self.grids[1]
-        return grid.nodes(), self.masses[1][slot] / grid.axes.diagonal().prod()
+        return grid.nodes(), self.masses[1][slot] / grid.axes.diagonal().prod() + offset
 
     def checks(self) -> Iterator[Check]:
         yield finite_loss(self.loss_is_finite)

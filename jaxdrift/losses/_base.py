@@ -35,7 +35,7 @@ class Loss(Printable):
         point = jnp.atleast_1d(as_float(s, "s"))
         if point.ndim > 1 or self._dimension not in (None, len(point)):
             raise ValueError(f"{type(self).__name__} takes one point, not shape {point.shape}; use jax.vmap for many")
-        return self._at(point, 2 * epsilon() * jax.lax.stop_gradient(abs(point).max()))
+        return loss_at(self, point)
 
     @abc.abstractmethod
     def _at(self, point: Point, slack: Scalar | float) -> Scalar:
@@ -74,6 +74,12 @@ class Loss(Printable):
         flat = points.reshape(-1, points.shape[-1])
         slacks = jnp.broadcast_to(jax.lax.stop_gradient(slack), points.shape[:-1]).ravel()
         return jax.vmap(self._at)(flat, slacks).reshape(points.shape[:-1])
+
+
+@jax.jit
+def loss_at(loss: Loss, point: Point) -> Scalar:
+    """The loss at a point that is known to rounding."""
+    return loss._at(point, 2 * epsilon() * jax.lax.stop_gradient(abs(point).max()))
 
 
 def indicator(condition: Array) -> Array:

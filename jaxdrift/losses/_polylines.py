@@ -27,7 +27,9 @@ def interpolate(knots: Knots, values: Knots, s: Float[Array, "*shape"]) -> Float
     """The broken line through the values, with its end slopes continued."""
     piece = jnp.searchsorted(jax.lax.stop_gradient(knots[1:-1]), jax.lax.stop_gradient(s), method="scan_unrolled")
     slopes = jnp.diff(values) / jnp.diff(knots)
-    return values[piece] + slopes[piece] * (s - knots[piece])
+    # From the nearer knot, the line is exact at both.
+    near = piece + (2 * s > knots[piece] + knots[piece + 1])
+    return values[near] + slopes[piece] * (s - knots[near])
 
 
 class Polyline(Loss):

@@ -14,6 +14,7 @@ from jaxdrift._grids.grid import mesh
 from jaxdrift._numerics.arrays import Point, Scalar, epsilon, show
 from jaxdrift._numerics.checks import Check
 from jaxdrift._numerics.failures import guard
+from jaxdrift.losses._base import loss_at
 from jaxdrift.solvers._base import Field, Request
 
 
@@ -35,8 +36,7 @@ class ContinuousField(Field):
         if self.request.times != "all" and self.request.times[-1] < 1:
             return self.before_deadline(point, 1 - time)
         over = time >= 1 - 2 * epsilon()
-        loss, end = guard(over, (self.game.loss, point))
-        final = loss._at(end, 2 * epsilon() * jax.lax.stop_gradient(abs(end).max()))
+        final = loss_at(*guard(over, (self.game.loss, point)))
         return jnp.where(over, final, self.before_deadline(point, jnp.where(over, 1, 1 - time)))
 
     def weights(self, point: Point, time: Scalar) -> Point:

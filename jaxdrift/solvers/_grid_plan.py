@@ -123,8 +123,10 @@ class GridPlan(Plan):
     def run(self, game: Game, survey: Reach) -> GridField:
         return GridField(**self.solve_levels(game, survey)[0])
 
-    def solve_levels(self, game: Game, survey: Reach) -> tuple[dict[str, Any], Breaks | None, Float[Array, "*grid"]]:
-        """The parts of a `GridField`, the breaks found in the loss, and the loss on the coarsest grid."""
+    def solve_levels(
+        self, game: Game, survey: Reach
+    ) -> tuple[dict[str, Any], Breaks | None, list[Float[Array, "*grid"]]]:
+        """The parts of a `GridField`, the breaks found in the loss, and the loss on each grid."""
         half_width = self.domain.half_width(game, survey)
         grids = [Grid(game, half_width, round(self.half_cells * fraction)) for fraction in self.fractions]
         breaks = undeclared_breaks(game.loss, self.first_grid(game, grids[-1]))
@@ -150,7 +152,7 @@ class GridPlan(Plan):
             "shares": self.shares,
             "thetas": self.thetas,
         }
-        return parts, breaks, averages[0]
+        return parts, breaks, averages
 
 
 def monotone_domain(request: Request) -> Domain:

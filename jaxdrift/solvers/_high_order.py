@@ -106,8 +106,8 @@ class HighOrderPlan(GridPlan):
         return always_converged(self.through_time(euler, losses, counts, elapsed))
 
     def run(self, game: Game, survey: Reach) -> HighOrderField:
-        parts, breaks, coarsest = self.solve_levels(game, survey)
-        still, coarsest, coarse = jax.lax.stop_gradient((game, coarsest, parts["levels"][0].grid))
+        parts, breaks, averages = self.solve_levels(game, survey)
+        still, (coarsest, *_, finest), coarse = jax.lax.stop_gradient((game, averages, parts["levels"][0].grid))
 
         def level(grid: Grid, losses: Float[Array, "*grid"]) -> Level:
             return Level(grid, self.evolve(still, grid, with_ghosts(parts["baseline"].remove(losses)))[0])
@@ -127,7 +127,13 @@ class HighOrderPlan(GridPlan):
             scout=scout,
             doubted=doubted,
             weights_turn=turns,
+            blurred_away=jnp.nan_to_num(jnp.clip(1 - _relief(coarsest) / _relief(finest), 0, 1)),
             truncation=survey.truncation(parts["loss_range"]),
             peclet=self._peclet(still, survey),
             time_steps=self.time_steps,
         )
+
+
+def _relief(losses: Float[Array, "*grid"]) -> Scalar:
+    """How far the loss rises and falls. A grid that is too coarse for a narrow feature sees less of it."""
+    return abs(jnp.diff(losses)).sum() if losses.ndim == 1 else jnp.ptp(losses)

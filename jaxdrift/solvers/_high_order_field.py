@@ -21,11 +21,13 @@ def extrapolation(*powers: int) -> np.ndarray:
 
 
 class HighOrderField(GridField):
-    """`doubted` is the coarsest level again, from a loss raised by all that its averages may have missed."""
+    """`doubted` is the coarsest level again, from a loss raised by all that its averages may have missed.
+    `blurred_away` is the share of the loss's relief that the finest level sees and the coarsest does not."""
 
     scout: Level | None
     doubted: Level | None
     weights_turn: Bool[Array, ""]
+    blurred_away: Scalar
     truncation: Scalar
     peclet: Scalar
     time_steps: int = eqx.field(static=True)
@@ -71,4 +73,6 @@ class HighOrderField(GridField):
         from_jumps = 4e-4 * peclet * spacing * size if self.game.loss._flat_radius(1) is not None else 0
         # Nothing extrapolates once the coarsest level is past a Péclet number of 1.
         unresolved = jnp.where(peclet > 0.5, second_order + fourth_order, 0)
+        # Nor does the error of a feature that is only a few cells wide, which is of first order.
+        unresolved += 6 * self.blurred_away * second_order
         return regular + jnp.where(self.weights_turn, from_kinks, 0) + from_jumps + unresolved

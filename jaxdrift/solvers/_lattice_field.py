@@ -1,6 +1,7 @@
 """Queries on a solved discrete game."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -14,7 +15,7 @@ from jaxdrift._grids.grid import mesh, shifted
 from jaxdrift._grids.reach import Reach, finite_loss
 from jaxdrift._grids.rounds import PerStep, Round
 from jaxdrift._grids.window import Cell, Layout, Window, positions, sampled_loss
-from jaxdrift._numerics.arrays import Point, Scalar, known, show
+from jaxdrift._numerics.arrays import Point, Scalar, known, rearranged, show
 from jaxdrift._numerics.checks import Check
 from jaxdrift.solvers._base import Field
 
@@ -39,10 +40,10 @@ class LatticeField(Field):
     def kept_times(self) -> tuple[int, ...]:
         return self.kept_rounds or tuple(range(self.game.rounds + 1))
 
-    def corner(self, played: int | Int[Array, ""], shape: tuple[int, ...] | None = None) -> Cell:
-        """The corner of a block, by default of the windows' shape, around the sheep after this many rounds."""
+    def corner(self, played: int | Int[Array, ""]) -> Cell:
+        """The corner of a window around the sheep after this many rounds."""
         centre = played * jax.lax.stop_gradient(self.game._frame.standstill)
-        return self.layout.corner(centre, played, shape or self.layout.shape)
+        return self.layout.corner(centre, played, self.layout.shape)
 
     def after(self, played: int | Int[Array, ""], corner: Cell, shape: tuple[int, ...]) -> Float[Array, "*block"]:
         """The potential after round `played` + 1, less its baseline, wherever a block of round `played` can step to."""
@@ -136,11 +137,18 @@ class LatticeField(Field):
         if (value := known(time)) is None:
             raise ValueError("the size of a discrete game's grid depends on t, so on_grid needs a t that is not traced")
         played = int(np.clip(np.round(np.nan_to_num(value)), 0, self.game.rounds))
-        shape = tuple(int(size) for size in np.minimum(self.layout.exact_shape(played), self.layout.shape))
-        corner = self.corner(played, shape)
-        nodes = positions(self.game, corner, shape, played)
-        # A band's outer cells feel its edge. They are left out where that is known, and are NaN where it is traced.
-        exact = known(self.answers(corner + mesh([jnp.arange(size) for size in shape]), played))
-        if exact is None or not exact.any():
-            return nodes
-        return nodes[tuple(slice(i.min(), i.max() + 1) for i in exact.nonzero())]
+        nodes, exact = _block(self, played)
+        # Cells outside the region, or so near a band's edge that they feel it, are left out where that is known.
+        # Where it is traced they are NaN.
+        if (mask := known(exact)) is not None and mask.any():
+            kept = tuple(slice(cells.min(), cells.max() + 1) for cells in mask.nonzero())
+        else:
+            kept = tuple(map(slice, self.layout.exact_shape(played)))
+        return rearranged(lambda nodes: nodes[kept], nodes)
+
+
+@jax.jit
+def _block(field: LatticeField, played: Any) -> tuple[Float[Array, "*block d"], Bool[Array, "*block"]]:
+    corner, shape = field.corner(played), field.layout.shape
+    exact = field.answers(corner + mesh([jnp.arange(size) for size in shape]), played)
+    return positions(field.game, corner, shape, played), exact

@@ -12,7 +12,7 @@ TWO_SIDED = losses.PiecewiseConstant([-0.5, 1], [1, 0, 3])
 
 
 @pytest.mark.parametrize(
-    "case", reference.sample((case for case in reference.CONTINUOUS if case["dimension"] < 3), 5), ids=lambda c: c["id"]
+    "case", reference.sample((case for case in reference.CONTINUOUS if len(case["s"]) < 3), 5), ids=lambda c: c["id"]
 )
 def test_reference_cases_with_a_tuned_solver(case):
     assert reference.error_of(case, reference.tuned(case)) < reference.tolerance_of(case)

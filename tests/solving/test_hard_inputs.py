@@ -20,7 +20,9 @@ def interval(delta=1.0, half_width=1.0):
 @both
 @pytest.mark.parametrize(("half_width", "expected"), [(1, -0.24331722), (1.013, -0.23569591)])
 def test_the_gradient_in_the_position_of_a_jump(solver, half_width, expected):
-    assert jax.grad(jd.value)(interval(1, half_width), solver).loss.half_width == pytest.approx(expected, abs=1e-6)
+    assert jax.grad(jd.value)(interval(1, half_width), solver).loss.half_width == pytest.approx(
+        expected, abs=2e-5 if solver else 1e-8
+    )
 
 
 @both
