@@ -1,3 +1,4 @@
+import importlib.metadata
 import os
 import subprocess
 import sys
@@ -13,6 +14,20 @@ _CACHE = tempfile.TemporaryDirectory(prefix="jaxdrift-tests-")
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", _CACHE.name)
 os.environ |= {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.05", "JAX_ENABLE_X64": "1", "MPLBACKEND": "agg"}
 os.environ["PYTHONPATH"] = str(ROOT)
+
+# Most of the tests' time is compilation, which these options cut to a third. `XLA_FLAGS= scripts/test` leaves them out.
+_QUICK = {"xla_backend_optimization_level": (0, 3)}
+if importlib.metadata.version("jaxlib").startswith("0.10."):
+    _QUICK["xla_cpu_use_fusion_emitters"] = (False, True)
+os.environ.setdefault("XLA_FLAGS", " ".join(f"--{name}={quick}".lower() for name, (quick, _) in _QUICK.items()))
+
+
+@pytest.fixture
+def optimised():
+    """`jax.jit` with the compiler that users get, for tests that depend on how it rounds or that run long."""
+    import jax
+
+    return lambda function: jax.jit(function, compiler_options={name: usual for name, (_, usual) in _QUICK.items()})
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 """The reference cases: values computed without jaxdrift, each with its method and an error bound.
 
-In a case, `steps` and `delta` are unscaled, and `quantity` is phi, w or dphi_d<parameter>, at position `s` and time `tau`.
+In a case, `steps` and `delta` are unscaled. `quantity` is phi, w or dphi_d<parameter>, at `s` and `tau`.
 """
 
 import json

@@ -20,7 +20,7 @@ def report(facts: dict[str, Any], as_json: bool) -> None:
     if as_json:
         print(json.dumps(to_plain(facts), allow_nan=False))
         return
-    lines = {}
+    lines: dict[str, Any] = {}
     for name, fact in facts.items():
         lines |= {f"{name} {key}": entry for key, entry in fact.items()} if isinstance(fact, dict) else {name: fact}
     width = max(map(len, lines))

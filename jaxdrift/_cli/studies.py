@@ -143,7 +143,7 @@ def calibrate(
     if plot is not None:
         from jaxdrift.plot import sweep
 
-        axes = {path: np.linspace(*ends, 101)} | ({"rounds": [discretize]} if discretize else {})
+        axes = {path: np.linspace(ends[0], ends[1], 101)} | ({"rounds": [discretize]} if discretize else {})
         with picture(plot, overwrite) as ax:
             sweep(jd.sweep(game, axes, solver=chosen), ax=ax)
             ax.axhline(target, color="grey", linestyle="dashed", label="target")

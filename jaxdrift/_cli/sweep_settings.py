@@ -53,7 +53,7 @@ def read_file(path: Path) -> Settings:
 
 def _flattened(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """TOML reads an unquoted dotted path as nested tables."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in table.items():
         flat |= _flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
     return flat

@@ -82,7 +82,7 @@ def sweep(
     if jax.process_index() > 0:
         return
     if json:
-        variables = {name: variable.values for name, variable in result.data_vars.items()}
+        variables = {str(name): variable.values for name, variable in result.data_vars.items()}
         axes = {name: result[name].values for name in result["value"].dims}
         report({"axes": axes, **variables, "output": output and str(output)}, as_json=True)
     else:

@@ -91,6 +91,6 @@ def _cell_means(loss: Loss, grid: Grid, breaks: Breaks) -> OnGrid:
     offsets = jnp.asarray(_CELL_SAMPLES[:, : len(grid.centre)])
     means = jax.lax.scan(add_sample, jnp.zeros_like(nodes[..., 0]), offsets)[0] / len(offsets)
     motion = jnp.moveaxis(dot(grid.nodes() - nodes, inverse(still.axes).T), -1, 0)
-    slopes = jnp.gradient(means)
-    curvature = combine(motion, [combine(motion, jnp.gradient(slope)) for slope in slopes])
+    slopes = list(jnp.gradient(means))
+    curvature = combine(motion, [combine(motion, list(jnp.gradient(slope))) for slope in slopes])
     return means + combine(motion, slopes) + curvature / 2

@@ -22,7 +22,7 @@ DEVIATIONS = 8.0
 
 
 class Window(NamedTuple):
-    """The potential, or the mass, on a block of cells. A cell is the sum of the lattice coordinates of a sheep's steps."""
+    """The potential, or the mass, on a block of cells. A cell sums the lattice coordinates of a sheep's steps."""
 
     values: Float[Array, "*block"]
     corner: Cell

@@ -41,7 +41,7 @@ def all_known(tree: Any) -> Any | None:
     """The pytree with NumPy leaves, or None if any leaf is traced."""
     leaves, structure = jax.tree.flatten(tree)
     values = [known(leaf) for leaf in leaves]
-    return None if any(value is None for value in values) else structure.unflatten(values)
+    return None if any(value is None for value in values) else jax.tree.unflatten(structure, values)
 
 
 def eagerly(function: Callable[..., Any], *trees: Any) -> Any:

@@ -1,7 +1,7 @@
 """BFGS with a weak Wolfe line search, as an optax optimiser that asks for one evaluation at a time.
 
-Worst cases and constraints give an objective kinks. Lewis and Overton ("Nonsmooth optimization via quasi-Newton
-methods", 2013) found that this pair copes with them, where a strong Wolfe search or a limited memory stalls.
+Worst cases and constraints give an objective kinks. This pair copes with them, where a strong Wolfe search or a
+limited memory stalls.
 """
 
 from typing import Any, NamedTuple
@@ -58,7 +58,7 @@ def _learn(search: Search, inverse: Array, move: Vector, change: Vector) -> Arra
 
 def _accept(search: Search, point: Vector, value: Scalar, gradient: Vector) -> Search:
     move, change = point - search.point, gradient - search.gradient
-    # BFGS soon shrinks steps that are too long, but is slow to grow those that are too short (Al-Baali's scaling).
+    # BFGS soon shrinks steps that are too long, but is slow to grow those that are too short.
     growth = jnp.maximum(1, dot(move, change) / dot(change, dot(search.inverse_hessian, change)))
     return _begin(point, value, gradient, _learn(search, growth * search.inverse_hessian, move, change))
 
@@ -93,4 +93,4 @@ def bfgs() -> optax.GradientTransformationExtraArgs:
         search = jax.lax.switch(outcome, [_first, _turn, try_again, _accept], search, point, value, gradient)
         return unravel(search.point + search.step * search.direction - point), search
 
-    return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
+    return optax.GradientTransformationExtraArgs(init, update)

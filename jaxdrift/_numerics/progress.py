@@ -9,7 +9,7 @@ _LONG_SECONDS = 2.0
 
 @contextlib.contextmanager
 def progress_bar(label: str, total: int, show: bool | None) -> Iterator[Callable[[int], None]]:
-    """A function that advances a bar on standard error. If `show` is None, the bar appears once the work proves long."""
+    """A function that advances a bar on standard error. If `show` is None, it appears once the work proves long."""
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 

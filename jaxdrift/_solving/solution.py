@@ -131,7 +131,7 @@ def _answer(solution: Solution, question: str, points: Array, times: Array) -> t
         checks = jax.lax.stop_gradient(field).query_checks(*jax.lax.stop_gradient(query), move=question != "potential")
         fair = first_failure(checks) == Status.OK
         # Stand-ins keep a NaN or an infinity in one query out of the gradient that all queries share.
-        point, time = (jnp.where(fair, asked, safe) for asked, safe in zip(query, (field.game._origin, 0), strict=True))
+        point, time = jnp.where(fair, query[0], field.game._origin), jnp.where(fair, query[1], 0)
         result = getattr(field, question)(point, time)
         stain = solution._stain + taint(fair & solved, (query, result))
         return unless_failed(fair & solved, result, stain), fair | ~solved

@@ -76,9 +76,8 @@ def from_plain(data: Any, like: Any = None) -> Any:
 
 def call(function: Callable[..., Any], positional: Sequence[Any], keywords: dict[str, Any]) -> Any:
     """Call a function or a constructor, with a clear message for arguments that it does not take."""
-    signature = inspect.signature(
-        functools.partial(function.__init__, None) if isinstance(function, type) else function
-    )  # type: ignore[misc]
+    target = functools.partial(function.__init__, None) if isinstance(function, type) else function  # type: ignore[misc]
+    signature = inspect.signature(target)
     for key in keywords.keys() - signature.parameters.keys():
         raise ValueError(f"{function.__name__} has no argument {key!r}; {suggestion(key, signature.parameters)}")
     try:
@@ -136,7 +135,7 @@ def _custom_from_plain(data: dict[str, Any], like: Any) -> Loss:
     stored = [np.array(leaf, float) for leaf in data["params"]]
     if not isinstance(template, Custom) or [leaf.shape for leaf in leaves] != [leaf.shape for leaf in stored]:
         raise ValueError(f"like= must have parameters of the stored shapes, {[leaf.shape for leaf in stored]}")
-    return Custom(template.fn, structure.unflatten(stored).params, template.breakpoints)
+    return Custom(template.fn, jax.tree.unflatten(structure, stored).params, template.breakpoints)
 
 
 def stamped(kind: str, version: int, **contents: Any) -> dict[str, Any]:

@@ -53,10 +53,10 @@ def write_csv(dataset: xr.Dataset, path: Path) -> None:
 
 def read_csv(path: Path) -> xr.Dataset:
     frame = pd.read_csv(path, dtype=str, keep_default_na=False, encoding="utf-8-sig")
-    records = frame["record"][frame["record"] != ""] if "record" in frame else []
+    records = [cell for cell in frame.get("record", []) if cell]
     if len(records) != 1:
         raise ValueError("it has no `record` cell, in a comma-separated table with a header on the first line")
-    layout = json.loads(records.iloc[0])
+    layout = json.loads(records[0])
     sizes, axes = layout["sizes"], layout["variables"]["value"]["dims"]
     shape = tuple(sizes[axis] for axis in axes)
     if len(frame) != math.prod(shape):

@@ -1,6 +1,7 @@
 """An adversary for finitely many sheep, who must meet constraint (1) in every round and not just on average."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 
 import jax
@@ -9,7 +10,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxdrift._games.discrete import DiscreteGame
 from jaxdrift._numerics.arrays import Scalar, epsilon
-from jaxdrift._numerics.linear import combine
+from jaxdrift._numerics.linear import combine, total
 
 Weights = Float[Array, "sheep d"]
 Choices = Int[Array, " sheep"]
@@ -32,17 +33,14 @@ def choose_steps(game: DiscreteGame, weights: Weights, chances: Sequence[Array],
     """
     draw_key, turn_key = jax.random.split(key)
     draws = jax.random.uniform(draw_key, (len(weights),), jnp.float32)
-    drawn, passed = jnp.zeros(len(weights), int), 0.0
-    for chance in chances[:-1]:
-        passed += chance
-        drawn += draws >= passed
+    drawn = total((draws >= passed).astype(int) for passed in itertools.accumulate(chances[:-1]))
     surplus, size = surplus_of(game, weights, drawn)
     shortfall = 16 * epsilon() * size - surplus
     sign = jnp.where(shortfall > 0, 1, -1)
 
     # Only steps that the sheep might have drawn keep its potential on the supporting plane.
     options = [
-        (jnp.where(chance > 256 * epsilon(), sign * _work(weights, step), -jnp.inf), index)
+        (jnp.where(chance > 256 * epsilon(), sign * _work(weights, step), -jnp.inf), jnp.asarray(index))
         for index, (step, chance) in enumerate(zip(game.steps, chances, strict=True))
     ]
     most, extreme = functools.reduce(

@@ -153,7 +153,7 @@ def _split(initial: Any, fixed: Sequence[str]) -> tuple[Any, Any]:
     return jax.tree.map(lambda leaf: as_float(leaf, "initial"), free), held
 
 
-def _compiled_loop(of_parts: Callable[[Any, Any], Scalar], optimizer: Any, tolerance: float) -> Callable[..., Any]:
+def _compiled_loop(of_parts: Callable[..., Scalar], optimizer: Any, tolerance: float) -> Callable[..., Any]:
     from jaxdrift._numerics.bfgs import Search
 
     def iterate(state: _Descent, held: Any) -> _Descent:
@@ -184,6 +184,6 @@ def _compiled_loop(of_parts: Callable[[Any, Any], Scalar], optimizer: Any, toler
         def go_on(carry: Any) -> Bool[Array, ""]:
             return (carry[2] < count) & ~carry[0].converged & ~carry[0].failed
 
-        return jax.lax.while_loop(go_on, step, (state, jnp.zeros(_CHUNK), 0))
+        return jax.lax.while_loop(go_on, step, (state, jnp.zeros(_CHUNK), jnp.zeros_like(count)))
 
     return descend

@@ -49,7 +49,7 @@ class Density(eqx.Module):
         return np.array(self._times)
 
     def expect(self, f: Callable[[Any], Any], t: float | None = None) -> Float[Array, "..."]:
-        """The mean of `f` over the sheep. `f` is a loss, or a function of one point that returns a number or an array."""
+        """The mean of `f` over the sheep. `f` is a loss, or a function from one point to a number or an array."""
         dimension, slot = self._flow.game.dimension, self._slot(t)
         if callable(f) and not isinstance(f, Loss | type):
             shape = jax.eval_shape(lambda s: jnp.asarray(f(s)), self._flow.game.start).shape
@@ -109,10 +109,11 @@ def density(game: AbstractGame, solver: Solver | None = None, *, times: Any = No
     if throw and (values := all_known(flow)) is not None:
         with jax.core.eval_context():
             enforce(values.checks())
-    return Density(*_conclude(status, flow, game), kept)
+    status, stain = _conclude(status, flow, game)
+    return Density(status, flow, stain, kept)
 
 
 @jax.jit
-def _conclude(status: Int[Array, ""], flow: Flow, game: AbstractGame) -> tuple[Int[Array, ""], Flow, Scalar]:
+def _conclude(status: Int[Array, ""], flow: Flow, game: AbstractGame) -> tuple[Int[Array, ""], Scalar]:
     status = jnp.where(status == Status.OK, first_failure(flow.checks()), status)
-    return status, flow, taint(status == Status.OK, game)
+    return status, taint(status == Status.OK, game)

@@ -91,7 +91,7 @@ class Custom(Loss):
         return Custom(
             lambda s, params: fn(s, params[0], *params[1]),
             (self.params, fn_values, declare_values),
-            lambda params: declare(structure.unflatten(jax.tree.leaves(params[0])), *params[2]),
+            lambda params: declare(jax.tree.unflatten(structure, jax.tree.leaves(params[0])), *params[2]),
         )
 
 

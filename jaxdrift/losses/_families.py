@@ -22,10 +22,8 @@ from jaxdrift.losses._polylines import Knots, Polyline, as_knots, interpolate
 
 Params = Float[Array, " params"]
 
-
-def _fixed() -> Any:
-    """A field that defines the family. It gets zero gradient, and `design` leaves it alone."""
-    return eqx.field(metadata={"fixed": True})
+# Marks a field that defines the family. It gets zero gradient, and `design` leaves it alone.
+_FIXED = {"fixed": True}
 
 
 def _as_params(params: Any, count: int) -> Params:
@@ -54,8 +52,8 @@ class ConvexMajorant(Polyline):
     loss: a majorant that turns back is nowhere better, and a monotone one has a closed form.
     """
 
-    target: Loss = _fixed()
-    knots: Knots = _fixed()
+    target: Loss = eqx.field(metadata=_FIXED)
+    knots: Knots = eqx.field(metadata=_FIXED)
     params: Params
 
     def __init__(self, target: Loss, knots: Any, params: Any = None):
@@ -126,9 +124,9 @@ class Monotone(Polyline):
     shares of the change; by default the loss is a straight ramp. All else is fixed, and gets zero gradient.
     """
 
-    knots: Knots = _fixed()
-    left: Scalar = _fixed()
-    right: Scalar = _fixed()
+    knots: Knots = eqx.field(metadata=_FIXED)
+    left: Scalar = eqx.field(metadata=_FIXED)
+    right: Scalar = eqx.field(metadata=_FIXED)
     params: Params
     _shape: ClassVar[Shape] = Shape.MONOTONE
 
@@ -163,9 +161,9 @@ class Lipschitz(Polyline):
     its entry in `params`; by default the loss is flat. All else is fixed, and gets zero gradient.
     """
 
-    knots: Knots = _fixed()
-    constant: Scalar = _fixed()
-    level: Scalar = _fixed()
+    knots: Knots = eqx.field(metadata=_FIXED)
+    constant: Scalar = eqx.field(metadata=_FIXED)
+    level: Scalar = eqx.field(metadata=_FIXED)
     params: Params
 
     def __init__(self, knots: Any, constant: ArrayLike = 1.0, level: ArrayLike = 0.0, params: Any = None):

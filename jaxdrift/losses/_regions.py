@@ -125,7 +125,7 @@ class HalfSpace(Loss):
 
 
 class Plurality(Loss):
-    """1 unless the first of the `directions`, an array `(classes, d)`, has the strictly largest inner product with s."""
+    """1 unless the first of the `directions`, a row for each class, has the strictly largest inner product with s."""
 
     directions: Float[Array, "classes d"]
 

@@ -101,7 +101,7 @@ def as_norm(norm: Any, dimension: int) -> Norm:
         return norm
     if isinstance(norm, jax.core.Tracer):
         raise ValueError("norm is static, so it cannot be traced; pass a Python number, or sweep over it")
-    p = math.inf if isinstance(norm, str) and norm == "inf" else norm
+    p: Any = math.inf if isinstance(norm, str) and norm == "inf" else norm
     p = p.item() if getattr(p, "shape", None) == () else p
     if not isinstance(p, numbers.Real) or not float(p) >= 1:
         raise ValueError(f"norm must be a number p ≥ 1, inf, or a norms.Polytope, not {norm!r}")

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 from matplotlib.axes import Axes
+from matplotlib.cbook import normalize_kwargs
+from matplotlib.lines import Line2D
 
 from jaxdrift._games.discrete import DiscreteGame
 from jaxdrift._solving.solution import Solution
@@ -20,6 +22,11 @@ def axes_or_new(ax: Axes | None) -> Axes:
     from matplotlib import pyplot  # Importing it picks a back end, which a caller with axes has done already.
 
     return pyplot.subplots(layout="constrained")[1]
+
+
+def styled(style: dict[str, Any], **defaults: Any) -> dict[str, Any]:
+    """The user's style over the defaults. Matplotlib refuses a property given under two names, such as `lw`."""
+    return defaults | normalize_kwargs(style, Line2D)
 
 
 def check_plottable(game: Any) -> None:
@@ -54,5 +61,5 @@ def near(solution: Solution, question: str, points: Float[Array, "*points d"], t
 
 
 def shade(ax: Axes, x: np.ndarray, y: np.ndarray, values: Any, label: str = POTENTIAL, **style: Any) -> None:
-    mesh = ax.pcolormesh(x, y, values, **{"shading": "nearest", "rasterized": True} | style)
+    mesh = ax.pcolormesh(x, y, values, **styled(style, shading="nearest", rasterized=True))
     ax.figure.colorbar(mesh, ax=ax, label=label)

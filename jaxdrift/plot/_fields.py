@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 
 from jaxdrift._games.discrete import DiscreteGame
 from jaxdrift._solving.solution import Solution
-from jaxdrift.plot._canvas import POTENTIAL, axes_or_new, label_plane, near, region_lines, shade
+from jaxdrift.plot._canvas import POTENTIAL, axes_or_new, label_plane, near, region_lines, shade, styled
 
 _MOST_CURVES = 6
 
@@ -36,7 +36,7 @@ def weights(solution: Solution, times: Any = None, *, ax: Axes | None = None, **
     arrows = np.asarray(near(solution, "weights", np.stack([x, y], -1), _one_time(solution, "weights", times)))
     longest = np.nanmax(np.linalg.norm(arrows, axis=-1)) or 1
     ax = axes_or_new(ax)
-    ax.quiver(x, y, *np.moveaxis(arrows, -1, 0), **{"scale": 18 * longest, "pivot": "middle"} | style)
+    ax.quiver(x, y, *np.moveaxis(arrows, -1, 0), **styled(style, scale=18 * longest, pivot="middle"))
     return label_plane(ax)
 
 
@@ -64,7 +64,7 @@ def _curves(solution: Solution, question: str, label: str, times: Any, ax: Axes 
     ax = axes_or_new(ax)
     for time in _checked(solution, question, times):
         name = f"round {time:g}" if isinstance(game, DiscreteGame) else rf"$\tau$ = {time:g}"
-        ax.plot(positions, near(solution, question, positions[:, None], time), **{"label": name} | style)
+        ax.plot(positions, near(solution, question, positions[:, None], time), **styled(style, label=name))
     ax.set(xlabel="position $s$", ylabel=label)
     if ax.get_legend_handles_labels()[0]:
         ax.legend()

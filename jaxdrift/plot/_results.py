@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from jaxdrift._games.paths import suggestion
 from jaxdrift._studies.designing import Design
 from jaxdrift.losses._custom import as_loss
-from jaxdrift.plot._canvas import axes_or_new, shade
+from jaxdrift.plot._canvas import axes_or_new, shade, styled
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -69,7 +69,7 @@ def sweep(
     for index in itertools.product(*(range(data.sizes[name]) for name in others)):
         curve = data.isel(dict(zip(others, index, strict=True)))
         names = [_named(name, curve[name].item()) for name in others]
-        ax.plot(positions, curve, **{"label": ", ".join(names), "marker": "o" if len(positions) < 20 else ""} | style)
+        ax.plot(positions, curve, **styled(style, label=", ".join(names), marker="o" if len(positions) < 20 else ""))
     ax.set(xlabel=x, ylabel=variable)
     if others:
         ax.legend(fontsize="small")

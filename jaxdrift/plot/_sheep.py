@@ -8,10 +8,19 @@ from matplotlib.axes import Axes
 from jaxdrift._solving.solution import Solution
 from jaxdrift._studies.distribution import Density
 from jaxdrift._studies.playing import Play
-from jaxdrift.plot._canvas import axes_or_new, check_plottable, label_plane, near, region_lines, shade, time_label
+from jaxdrift.plot._canvas import (
+    axes_or_new,
+    check_plottable,
+    label_plane,
+    near,
+    region_lines,
+    shade,
+    styled,
+    time_label,
+)
 from jaxdrift.plot._fields import potential
 
-_BACKDROP = {"cmap": "Blues", "alpha": 0.75}
+_BACKDROP: dict[str, Any] = {"cmap": "Blues", "alpha": 0.75}
 _SHARES = (0.5, 0.9, 0.99)
 _INK = "tab:red"
 
@@ -25,7 +34,7 @@ def trajectories(
     """
     if play.trajectories is None:
         raise ValueError("this play kept no paths; pass trajectories=True to play")
-    paths, style = np.asarray(play.trajectories[:, :sheep]), {"color": _INK, "linewidth": 0.7, "alpha": 0.7} | style
+    paths, style = np.asarray(play.trajectories[:, :sheep]), styled(style, color=_INK, linewidth=0.7, alpha=0.7)
     if paths.ndim == 3 and paths.shape[-1] > 2:
         raise ValueError(f"only d = 1 and 2 can be plotted, not d={paths.shape[-1]}")
     ax = _backdrop(solution, ax)
@@ -34,7 +43,7 @@ def trajectories(
         ax.set(xlabel="round", ylabel="position $s$")
         return ax
     ax.plot(paths[..., 0], paths[..., 1], **style)
-    ax.scatter(*paths[-1].T, s=12, color="black", zorder=3)
+    ax.scatter(paths[-1, :, 0], paths[-1, :, 1], s=12, color="black", zorder=3)
     return label_plane(ax)
 
 

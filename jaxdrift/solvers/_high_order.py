@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -92,7 +93,8 @@ class HighOrderPlan(GridPlan):
         return Grid(game, grid.spacing * grid.cells, _REFINEMENT * grid.cells)
 
     def evolve(self, game: Game, grid: Grid, losses: Float[Array, "*outer"]) -> tuple[Snapshots, Bool[Array, ""]]:
-        first, elapsed = self.first_grid(game, grid), 0.0
+        first = self.first_grid(game, grid)
+        elapsed: Any = 0.0
         if first is not grid:
             # Short steps wipe out the sawtooth, which taking every fourth node would turn into a bias.
             steps = math.ceil(1.5 * (LINE_BLUR * _REFINEMENT) ** 2)

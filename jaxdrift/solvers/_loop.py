@@ -68,7 +68,8 @@ def march(
     def repeated(state: State, times: int) -> State:
         return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (times, *leaf.shape)), state)
 
-    carry, history = (state, repeated(state, len(keep)) if keep_some else None), [repeated(state, 1)]
+    carry: tuple[State, Any] = state, repeated(state, len(keep)) if keep_some else None
+    history = [repeated(state, 1)]
     length = stage_length(count)
     rest = count % length
     for firsts, steps in ((np.arange(0, count - rest, length), length), (np.array([count - rest]), rest)):

@@ -41,16 +41,19 @@ def pde(dimension, tolerance):
     def coarsest(solver_at, resolutions):
         for resolution in resolutions:
             if (error := abs((solver := solver_at(resolution))(deltas) - truth).max()) <= tolerance:
-                return seconds(solver, deltas), f"resolution {resolution}, error {error:.1e}"
+                return seconds(solver, deltas), resolution, error
         raise AssertionError(f"no resolution meets {tolerance}")
 
     grids = range(129, 400, 16) if dimension == 1 else range(49, 200, 8)
-    time, details = coarsest(lambda points: swept(workload_game(dimension), jd.solvers.HighOrder(points)), grids)
-    yield f"{time:.3f} s, {details}, {peak_gigabytes():.2f} GB"
+    time, size, error = coarsest(lambda points: swept(workload_game(dimension), jd.solvers.HighOrder(points)), grids)
+    yield f"{time:.3f} s, {size} points, error {error:.1e}, {peak_gigabytes():.2f} GB"
+    size, step = (32, 8) if dimension == 1 else (16, 4)
+    # Both peers run the same scheme, so the slower begins its search where the faster ended.
     for name, peer in {"diffrax": baselines.by_diffrax, "hj_reachability": baselines.by_hj_reachability}.items():
-        grids = range(32, 129, 8) if dimension == 1 else range(16, 65, 4)
-        theirs, details = coarsest(functools.partial(baselines.extrapolated, peer, dimension), grids)
-        yield f"{name}: {theirs:.3f} s, {details}; we are {theirs / time:.1f} times as fast"
+        theirs, size, error = coarsest(
+            functools.partial(baselines.extrapolated, peer, dimension), range(size, 129, step)
+        )
+        yield f"{name}: {theirs:.3f} s, n = {size}, error {error:.1e}; we are {theirs / time:.1f} times as fast"
 
 
 def gradient():

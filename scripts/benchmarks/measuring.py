@@ -21,15 +21,17 @@ def workload_game(dimension):
 
 def swept(game, solver=None, **axes):
     """A function from an array of δ to the values, through `jd.sweep`."""
-    return lambda deltas: jd.sweep(game, {"delta": deltas} | axes, solver=solver, progress=False)[
-        "value"
-    ].values.ravel()
+
+    def values(deltas):
+        return jd.sweep(game, {"delta": deltas} | axes, solver=solver, progress=False)["value"].values.ravel()
+
+    return values
 
 
 def seconds(function, *arguments, repeats=5):
-    """The best of several runs. The caller warms the function up."""
+    """The best of several runs, or of as many as begin within 20 seconds. The caller warms the function up."""
     times = []
-    for _ in range(repeats):
+    while len(times) < repeats and sum(times) < 20:
         began = time.perf_counter()
         jax.block_until_ready(function(*arguments))
         times.append(time.perf_counter() - began)

@@ -57,9 +57,12 @@ FLAGS = "sweep --loss 'Interval(1)' --delta 0:1:3 --axis loss.half_width=1,2 --g
 @pytest.mark.parametrize(
     "text",
     [
-        'loss = ["Interval(1.0)"]\ndelta = [0.0, 0.5, 1.0]\ngradient = ["delta"]\n[axis]\n"loss.half_width" = [1.0, 2.0]',
-        '\ufeffLoss = "interval(HALF_WIDTH=1)"\r\nDELTA = "0:1:3"\r\nGradients = "Delta"\r\n[Axes]\r\nloss.Half_Width = [1, 2]',
-        'delta = [0, "0.5:1:2"]\ngradient = "delta"\naxis = {loss.half_width = "1,2"}\n[[loss]]\ntype = "Interval"\nhalf_width = 1',
+        'loss = ["Interval(1.0)"]\ndelta = [0.0, 0.5, 1.0]\ngradient = ["delta"]\n'
+        '[axis]\n"loss.half_width" = [1.0, 2.0]',
+        '\ufeffLoss = "interval(HALF_WIDTH=1)"\r\nDELTA = "0:1:3"\r\nGradients = "Delta"\r\n'
+        "[Axes]\r\nloss.Half_Width = [1, 2]",
+        'delta = [0, "0.5:1:2"]\ngradient = "delta"\naxis = {loss.half_width = "1,2"}\n'
+        '[[loss]]\ntype = "Interval"\nhalf_width = 1',
     ],
     ids=["clean", "as typed", "tables"],
 )

@@ -47,12 +47,12 @@ def test_gradients_in_every_kind_of_parameter_match_the_closed_form():
     )
 
 
-def test_a_gradient_keeps_its_mass_where_the_norm_has_ties():
+def test_a_gradient_keeps_its_mass_where_the_norm_has_ties(optimised):
     def shifted(constant):
         loss = losses.Custom(lambda s, constant: jnp.minimum(s @ s, 1) + constant, constant)
         return jd.value(jd.Game(loss=loss, delta=1, diffusion=[[1, 0.5], [0.5, 1]], norm=1), HighOrder(41))
 
-    assert jax.grad(shifted)(0.0) == pytest.approx(1, abs=1e-9)
+    assert optimised(jax.grad(shifted))(0.0) == pytest.approx(1, abs=1e-9)
 
 
 def test_one_sided_drift():

@@ -92,12 +92,12 @@ def test_steps_that_do_not_sum_to_zero():
 
 
 @pytest.mark.parametrize(("steps", "norm"), [(jd.steps.triangle(), 1), (CROSS, np.inf)], ids=["triangle", "cross"])
-def test_gradients_keep_their_mass_where_the_norm_has_ties(steps, norm):
+def test_gradients_keep_their_mass_where_the_norm_has_ties(steps, norm, optimised):
     def shifted(constant):
         loss = losses.Custom(lambda s, constant: losses.Box(2.1)(s) + constant, constant)
         return jd.value(jd.DiscreteGame(loss=loss, delta=0.15, rounds=21, steps=steps, norm=norm))
 
-    assert jax.grad(shifted)(0.0) == pytest.approx(1, abs=1e-12)
+    assert optimised(jax.grad(shifted))(0.0) == pytest.approx(1, abs=1e-12)
 
 
 def test_the_gradient_on_a_general_set_matches_finite_differences():

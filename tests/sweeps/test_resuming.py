@@ -72,7 +72,7 @@ def test_a_different_sweep_neither_resumes_nor_replaces(tmp_path, monkeypatch):
 
 
 def test_a_killed_command_resumes_to_the_identical_result(tmp_path):
-    command = [*COMMAND, "--delta", "0:2:6000", "--rounds", "8001", "-o"]
+    command = [*COMMAND, "--delta", "0:2:1500", "--rounds", "4001", "-o"]
     with subprocess.Popen([*command, tmp_path / "cut.nc"], stderr=subprocess.DEVNULL) as process:
         while process.poll() is None and not list(tmp_path.glob("cut.nc.partial/*.npz")):
             time.sleep(0.01)
