@@ -8,15 +8,18 @@ from jaxdrift._solving.driver import solve, value
 from jaxdrift._solving.solution import Solution
 from jaxdrift._storage.files import load, save
 from jaxdrift._studies.calibration import calibrate
-from jaxdrift._studies.designing import design
-from jaxdrift._studies.distribution import density
-from jaxdrift._studies.playing import play
+from jaxdrift._studies.designing import Design, design
+from jaxdrift._studies.distribution import Density, density
+from jaxdrift._studies.playing import Play, play
 from jaxdrift._studies.tuning import tune
 from jaxdrift._sweeps.sweeping import sweep
 
 __all__ = [
+    "Density",
+    "Design",
     "DiscreteGame",
     "Game",
+    "Play",
     "Solution",
     "Status",
     "calibrate",

@@ -24,8 +24,8 @@ def trials():
 shares = collections.defaultdict(list)
 for kind, case, solver, tolerance in trials():
     shares[kind].append(reference.error_of(case, solver) / tolerance)
-    if not shares[kind][-1] <= 1:
-        print(f"FAILED {case['id']}: {kind} has {shares[kind][-1]:.2g} times the allowed error", flush=True)
+    verdict = "ok" if shares[kind][-1] <= 1 else "FAILED"
+    print(f"{verdict} {case['id']}: {kind} uses {shares[kind][-1]:.2g} of its tolerance", flush=True)
     if len(shares[kind]) % 20 == 0:
         jax.clear_caches()
 for kind, used in shares.items():

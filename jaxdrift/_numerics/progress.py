@@ -1,6 +1,7 @@
 """A progress bar."""
 
 import contextlib
+import importlib.util
 import time
 from collections.abc import Callable, Iterator
 
@@ -14,7 +15,9 @@ def progress_bar(label: str, total: int, show: bool | None) -> Iterator[Callable
     from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
     columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn())
-    bar = Progress(*columns, console=Console(stderr=True), redirect_stdout=False)
+    # In a notebook without ipywidgets, rich would print a warning in place of the bar.
+    console = Console(stderr=True, force_jupyter=None if importlib.util.find_spec("ipywidgets") else False)
+    bar = Progress(*columns, console=console, redirect_stdout=False)
     task, began = bar.add_task(label, total=total), time.monotonic()
 
     def advance(count: int) -> None:

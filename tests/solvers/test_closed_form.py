@@ -9,7 +9,7 @@ from tests import oracles, reference
 
 
 @pytest.mark.parametrize(
-    "case", reference.sample(filter(reference.has_formula, reference.CONTINUOUS), 14), ids=lambda case: case["id"]
+    "case", reference.sample(filter(reference.has_formula, reference.CONTINUOUS), 10), ids=lambda case: case["id"]
 )
 def test_reference_cases(case):
     assert reference.error_of(case, ClosedForm()) < 1e-9

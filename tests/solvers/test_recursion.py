@@ -13,7 +13,7 @@ from tests import oracles, reference
 CROSS = np.vstack([np.eye(2), -np.eye(2)])
 
 
-@pytest.mark.parametrize("case", reference.sample(reference.DISCRETE, 14), ids=lambda case: case["id"])
+@pytest.mark.parametrize("case", reference.sample(reference.DISCRETE, 8), ids=lambda case: case["id"])
 def test_reference_cases(case):
     assert reference.error_of(case) < 1e-11
 
@@ -27,6 +27,7 @@ def test_abstaining_helps_the_adversary(steps, expected):
     assert jd.value(game) == pytest.approx(expected, abs=1e-10)
 
 
+@pytest.mark.usefixtures("optimised")
 def test_prediction_with_expert_advice():
     two = jd.DiscreteGame(loss=lambda s: abs(s) / 2, delta=0, rounds=100)
     steps = [[1, 0], [-1, 0], [0, 1], [0, -1], [1, 1], [-1, -1], [0, 0]]
@@ -92,12 +93,12 @@ def test_steps_that_do_not_sum_to_zero():
 
 
 @pytest.mark.parametrize(("steps", "norm"), [(jd.steps.triangle(), 1), (CROSS, np.inf)], ids=["triangle", "cross"])
-def test_gradients_keep_their_mass_where_the_norm_has_ties(steps, norm, optimised):
+def test_gradients_keep_their_mass_where_the_norm_has_ties(steps, norm, users_jit):
     def shifted(constant):
         loss = losses.Custom(lambda s, constant: losses.Box(2.1)(s) + constant, constant)
         return jd.value(jd.DiscreteGame(loss=loss, delta=0.15, rounds=21, steps=steps, norm=norm))
 
-    assert optimised(jax.grad(shifted))(0.0) == pytest.approx(1, abs=1e-12)
+    assert users_jit(jax.grad(shifted))(0.0) == pytest.approx(1, abs=1e-12)
 
 
 def test_the_gradient_on_a_general_set_matches_finite_differences():

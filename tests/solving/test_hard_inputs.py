@@ -72,6 +72,7 @@ def test_a_declared_jump_has_its_gradient():
     assert jax.jacfwd(value)(1.013) == pytest.approx(-0.23569591, abs=1e-5)
 
 
+@pytest.mark.usefixtures("optimised")
 def test_flat_parts_of_a_potential_in_the_plane_have_finite_gradients():
     gradient = jax.grad(jd.value)
     ball, constant = (gradient(jd.Game(loss=losses.Ball(r), delta=1, diffusion=np.eye(2) / 2)) for r in (1, 1e3))
@@ -117,7 +118,7 @@ def test_every_mode_of_differentiation_works_on_a_whole_game(rounds):
     assert second.delta.delta == pytest.approx(oracles.central_difference(slope, game.delta, 1e-6), rel=1e-6)
 
 
-@both
+@pytest.mark.parametrize("solver", [None, HighOrder(41)], ids=["default", "HighOrder"])
 def test_new_values_never_compile_again(solver, compilations):
     jd.solve(interval(), solver, region=0)
     compilations.clear()

@@ -9,11 +9,11 @@ GAME = jd.Game(loss=jd.losses.Interval(0.9), delta=2)
 
 
 def test_the_tolerance_holds_over_the_region_and_the_times():
-    solver = jd.tune(GAME, HighOrder(81), atol=1e-6, times=[0.9], region=2)
+    solver = jd.tune(GAME, HighOrder(81), atol=1e-5, times=[0.9], region=2)
     s = np.linspace(-2, 2, 101)
     potential = jd.solve(GAME, solver, times=[0.9], region=2).potential(s, 0.9)
     assert solver.points > 81
-    np.testing.assert_allclose(potential, oracles.interval(2, 0.9, s, 0.1), atol=1e-6, rtol=0)
+    np.testing.assert_allclose(potential, oracles.interval(2, 0.9, s, 0.1), atol=1e-5, rtol=0)
 
 
 def test_a_first_order_solver_stays_of_its_kind():

@@ -1,0 +1,12 @@
+from pathlib import Path
+
+import nbclient
+import nbformat
+import pytest
+
+
+@pytest.mark.parametrize("path", sorted(Path(__file__).parent.glob("*.ipynb")), ids=lambda path: path.stem)
+def test_the_notebook_runs_and_draws(path, tmp_path):
+    notebook = nbformat.read(path, as_version=4)
+    nbclient.execute(notebook, cwd=tmp_path)
+    assert any("image/png" in output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", []))
