@@ -146,8 +146,6 @@ def stamped(kind: str, version: int, **contents: Any) -> dict[str, Any]:
 def check_stamp(record: Any, kind: str, version: int, source: Any) -> None:
     if not isinstance(record, dict) or record.get("format") != f"jaxdrift.{kind}":
         raise ValueError(f"{source} is not a jaxdrift {kind} file")
-    if record.get("format_version") not in range(1, version + 1):
-        raise ValueError(
-            f"{source} has format version {record.get('format_version')}, but this release reads versions up to "
-            f"{version}; upgrade jaxdrift"
-        )
+    if (found := record.get("format_version")) not in range(1, version + 1):
+        remedy = "upgrade jaxdrift" if isinstance(found, int) else "it should be a whole number"
+        raise ValueError(f"{source} has format version {found!r}, and this release reads up to {version}; {remedy}")

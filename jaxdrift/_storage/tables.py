@@ -53,6 +53,7 @@ def write_csv(dataset: xr.Dataset, path: Path) -> None:
 
 def read_csv(path: Path) -> xr.Dataset:
     frame = pd.read_csv(path, dtype=str, keep_default_na=False, encoding="utf-8-sig")
+    frame = frame[(frame != "").any(axis=1)]
     records = [cell for cell in frame.get("record", []) if cell]
     if len(records) != 1:
         raise ValueError("it has no `record` cell, in a comma-separated table with a header on the first line")
@@ -63,7 +64,7 @@ def read_csv(path: Path) -> xr.Dataset:
         raise ValueError(f"it has {len(frame)} rows, but its sweep has {math.prod(shape)} games")
 
     def numbers(names: list[str]) -> np.ndarray:
-        return frame[names].replace("", "nan").to_numpy(dtype=str).astype(float)
+        return np.column_stack([frame[name].replace("", "nan").to_numpy(dtype=object).astype(float) for name in names])
 
     coordinates = {}
     for position, axis in enumerate(axes):

@@ -89,6 +89,13 @@ def test_a_foreign_file_is_named(tmp_path, name, text, message):
         jd.load(tmp_path / name)
 
 
+def test_a_table_as_a_spreadsheet_saves_it(result, tmp_path):
+    path = tmp_path / "result.csv"
+    jd.save(result, path)
+    path.write_text(path.read_text(encoding="utf-8") + ",,,,,,\n\n", encoding="utf-8-sig", newline="\r\n")
+    xr.testing.assert_identical(jd.load(path), result)
+
+
 def test_reordered_rows_are_refused(result, tmp_path):
     path = tmp_path / "result.csv"
     jd.save(result, path)
