@@ -79,12 +79,13 @@ class DriftingBoostClassifier(ClassifierMixin, BaseEstimator):
             raise ValueError(f"y has only one class, {classes[0]}; boosting needs at least 2")
         if self.estimator is not None and not has_fit_parameter(self.estimator, "sample_weight"):
             raise ValueError(f"estimator must take sample_weight in its fit, and {self.estimator!r} does not")
-        learner = stump_learner(X) if self.estimator is None else estimator_learner(self.estimator, X)
+        cheap = self.estimator is None
+        learner = stump_learner(X) if cheap else estimator_learner(self.estimator, X)
         flock = Flock(X, labels, _as_weights(sample_weight, labels), len(classes), learner)
         given = Settings(self.rounds, self.delta, self.margin, self.variance, self.subsample)
         random = check_random_state(self.random_state)
-        options = candidates(given, self.loss, len(classes))
-        settings, make_shepherd = choose(options, flock, random, cheap=self.estimator is None)
+        options = candidates(given, self.loss, len(classes), cheap=cheap)
+        settings, make_shepherd = choose(options, flock, random, cheap=cheap)
         run = boost(shepherd := make_shepherd(), flock, settings.subsample, random)
 
         self.classes_, self.estimators_, self.settings_ = classes, run.learners, settings._asdict()

@@ -32,6 +32,8 @@ _FOR_THE_DEFAULT_LOSS = (
     Settings(301, None, 0.0, 0.0, 1.0),
     Settings(301, None, 5.0, 10.0, 0.5),
 )
+# A curved boundary takes many stumps of equal weight. Only the built-in stump is cheap enough to try so many.
+_FOR_CHEAP_LEARNERS = (*_FOR_THE_DEFAULT_LOSS, Settings(1001, None, 0.0, 0.5, 1.0))
 _FOR_ANY_LOSS = tuple(Settings(301, delta, None, None, share) for share in (0.3, 1.0) for delta in (1.0, 0.5, 2.0))
 _VALUE = 0.25
 _FOLDS = 4
@@ -39,10 +41,10 @@ _ENOUGH_HELD_OUT = 2000
 _FEWEST_TO_CHOOSE_BY = 100
 
 
-def candidates(given: Settings, loss: Any, classes: int) -> list[Candidate]:
+def candidates(given: Settings, loss: Any, classes: int, *, cheap: bool) -> list[Candidate]:
     fixed = _checked(given, loss)
     found: dict[Settings, Callable[[], Shepherd]] = {}
-    for usual in _FOR_THE_DEFAULT_LOSS if loss is None else _FOR_ANY_LOSS:
+    for usual in _FOR_ANY_LOSS if loss is not None else _FOR_CHEAP_LEARNERS if cheap else _FOR_THE_DEFAULT_LOSS:
         rounds, delta, margin, variance, _ = settings = usual._replace(**fixed)
         if "delta" not in fixed:
             wanted = delta if loss is not None else delta_for_value(_VALUE, margin, variance, classes)

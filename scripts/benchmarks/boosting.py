@@ -29,6 +29,10 @@ def bundled(load):
     return lambda seed: load(return_X_y=True)
 
 
+def made(make, count, **settings):
+    return lambda seed: make(count, **settings, random_state=seed)
+
+
 def hastie(seed):
     X, y = datasets.make_hastie_10_2(4000, random_state=seed)
     return X, (y > 0).astype(int)
@@ -42,12 +46,7 @@ ROWS = {
     "digits-8": (bundled(datasets.load_digits), 0.3, 8, (0.2,)),
     "wine": (bundled(datasets.load_wine), 0.3, 1, (0.1, 0.2)),
     "iris": (bundled(datasets.load_iris), 0.3, 1, (0.1, 0.2)),
-    "circles": (
-        lambda seed: datasets.make_circles(2000, noise=0.15, factor=0.5, random_state=seed),
-        0.5,
-        1,
-        (0.1, 0.2),
-    ),
+    "circles": (made(datasets.make_circles, 2000, noise=0.15, factor=0.5), 0.5, 1, (0.1, 0.2)),
     "hastie": (hastie, 0.5, 1, (0.1, 0.2)),
 }
 
