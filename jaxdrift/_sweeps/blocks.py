@@ -22,8 +22,8 @@ Places = Int[np.ndarray, " count"]
 # Takes a template and one value for each of the recipe's paths. Equal kernels share a compilation.
 Kernel = Callable[[Any, list[Any]], Any]
 
-_CPU_BATCH_BYTES = 2**14
-_CPU_BLOCK_UPDATES = 2**25
+_CPU_BATCH_BYTES = 2**16
+_CPU_BLOCK_UPDATES = 2**26
 _ACCELERATOR_BATCH_GIGABYTES = 2.0
 _ACCELERATOR_BATCH_UPDATES = 2**38
 
@@ -61,7 +61,7 @@ def choose_blocking(plan: Plan, games: int, *, gradients: bool, memory_limit: fl
         # An accelerator is filled only by a wide batch, and threads would just contend for it.
         widest = min(_ACCELERATOR_BATCH_GIGABYTES / gigabytes, _ACCELERATOR_BATCH_UPDATES / updates)
         return Blocking(_even_share(per_device, widest), batches=1, threads=1, devices=devices)
-    # A CPU is fastest while a batch stays in its first-level cache. So small a loop uses one core, hence the threads.
+    # A CPU is fastest while a batch stays in its own caches. So small a loop uses one core, hence the threads.
     threads = max(1, min(math.ceil(_cores() / len(devices)), int(min(memory_limit / gigabytes, 2**20))))
     per_thread = math.ceil(per_device / threads)
     width = _even_share(per_thread, min(32, _CPU_BATCH_BYTES / (plan.cells * float_type().itemsize)))

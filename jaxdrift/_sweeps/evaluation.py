@@ -78,7 +78,7 @@ def solve_group(
 
     Raises `ValueError` once the games that are left cannot be solved.
     """
-    game, request = group.stand_in(), Request()
+    game, request = group.stand_in, Request()
     if isinstance(solver, Recursion) and solver.band is None:
         solver = _with_band(group, game, solver)
     plan, reference = solver._plan(game, request), None

@@ -1,6 +1,7 @@
 """Splitting a sweep into groups of games that share a structure, and so a compilation."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -53,6 +54,7 @@ class Group:
             if axis.is_parameter
         ]
 
+    @functools.cached_property
     def stand_in(self) -> Any:
         """A game with the structure that the solver will see."""
         return self.recipe.finish(paths.write(self.template, "delta", np.zeros((), float_type())))

@@ -103,7 +103,7 @@ def _assign_solvers(groups: list[Group], given: tuple[Solver, ...]) -> list[Solv
     solvers: list[Solver | None] = []
     for group in groups:
         try:
-            solvers.append(None if group.fault else solver_for(group.stand_in(), given))
+            solvers.append(None if group.fault else solver_for(group.stand_in, given))
         except ValueError:
             solvers.append(None)
     if given and any(solvers) and not any(solver in given for solver in solvers):
@@ -153,7 +153,7 @@ def _solve_all(
             if group.fault:
                 raise group.fault
             yield from solve_group(
-                group, places, solver or solver_for(group.stand_in(), ()), description.gradients, description.atol
+                group, places, solver or solver_for(group.stand_in, ()), description.gradients, description.atol
             )
         except ValueError as fault:
             # These are not journalled: a resumed sweep meets the same fault, and so can name it.
