@@ -123,7 +123,7 @@ class Solver(Printable):
 def check_memory(gigabytes: float, limit: float, remedy: str) -> None:
     if gigabytes > limit:
         raise GameError(
-            f"this game needs at least {gigabytes:,.3g} GB of memory, over the solver's memory_limit of "
+            f"this game needs at least {gigabytes:,.{0 if gigabytes >= 100 else 2}f} GB of memory, over the solver's memory_limit of "
             f"{limit:g} GB; {remedy}, or raise memory_limit",
             Status.TOO_LARGE,
         )
