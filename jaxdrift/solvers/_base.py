@@ -122,8 +122,9 @@ class Solver(Printable):
 
 def check_memory(gigabytes: float, limit: float, remedy: str) -> None:
     if gigabytes > limit:
+        needed = f"{gigabytes:,.0f}" if gigabytes >= 100 else f"{gigabytes:.3g}"
         raise GameError(
-            f"this game needs at least {gigabytes:,.{0 if gigabytes >= 100 else 2}f} GB of memory, over the solver's memory_limit of "
-            f"{limit:g} GB; {remedy}, or raise memory_limit",
+            f"this game needs at least {needed} GB of memory, over the solver's memory_limit of {limit:g} GB; "
+            f"{remedy}, or raise memory_limit",
             Status.TOO_LARGE,
         )
