@@ -57,7 +57,7 @@ def rearranged(change: Callable[[Any], Any], array: Any) -> Array:
     return change(array) if isinstance(array, jax.core.Tracer) else jax.device_put(change(np.asarray(array)))
 
 
-def ascending(nodes: Float[Array, "count 1"], values: Float[Array, " count"]) -> tuple[Array, Array]:
+def left_to_right(nodes: Float[Array, "count 1"], values: Float[Array, " count"]) -> tuple[Array, Array]:
     """Nodes that run either way along a line, and their values, from left to right."""
     if (line := known(nodes)) is None:
         order = jnp.argsort(nodes[:, 0])

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from jaxdrift._numerics.arrays import Point, Scalar, all_known, as_float, ascending, known, rearranged
+from jaxdrift._numerics.arrays import Point, Scalar, all_known, as_float, known, left_to_right, rearranged
 from jaxdrift._numerics.checks import Status, enforce, first_failure
 from jaxdrift._numerics.failures import taint, unless_failed
 from jaxdrift._numerics.printing import printed
@@ -77,7 +77,7 @@ class Solution(eqx.Module):
         time = as_float(t, "t", ndim=(0,))
         nodes = self._field.nodes(time)
         potential = self.potential(self._as_points(nodes), time)
-        return (nodes, potential) if self._dimension > 1 else ascending(nodes, potential)
+        return (nodes, potential) if self._dimension > 1 else left_to_right(nodes, potential)
 
     @property
     def _dimension(self) -> int:

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxdrift._games.common import AbstractGame
 from jaxdrift._games.discrete import DiscreteGame
-from jaxdrift._numerics.arrays import Scalar, all_known, as_float, ascending, epsilon, known, show
+from jaxdrift._numerics.arrays import Scalar, all_known, as_float, epsilon, known, left_to_right, show
 from jaxdrift._numerics.checks import Status, enforce, first_failure
 from jaxdrift._numerics.failures import taint, unless_failed
 from jaxdrift._numerics.printing import printed
@@ -66,7 +66,7 @@ class Density(eqx.Module):
         """
         spoiled = unless_failed(self.status == Status.OK, jnp.zeros(()), self._stain)
         nodes, values = self._flow.on_grid(self._slot(t), spoiled)
-        return (nodes, values) if nodes.shape[-1] > 1 else ascending(nodes, values)
+        return (nodes, values) if nodes.shape[-1] > 1 else left_to_right(nodes, values)
 
     def _slot(self, t: float | None) -> int:
         if self.status.ndim:
