@@ -1,18 +1,18 @@
 """Drifting games in JAX: the exact recursion and its PDE, batched and differentiable."""
 
-from jaxdrift import losses, norms, solvers, steps
+from jaxdrift import _renamed, losses, norms, solvers, steps  # noqa: F401
+from jaxdrift._design.calibration import calibrate
+from jaxdrift._design.designing import Design, design
 from jaxdrift._games.continuous import Game
 from jaxdrift._games.discrete import DiscreteGame
-from jaxdrift._numerics.checks import Status
+from jaxdrift._play.playing import Play, play
+from jaxdrift._solving.density import Density, density
 from jaxdrift._solving.driver import solve, value
 from jaxdrift._solving.solution import Solution
 from jaxdrift._storage.files import load, save
-from jaxdrift._studies.calibration import calibrate
-from jaxdrift._studies.designing import Design, design
-from jaxdrift._studies.distribution import Density, density
-from jaxdrift._studies.playing import Play, play
-from jaxdrift._studies.tuning import tune
 from jaxdrift._sweeps.sweeping import sweep
+from jaxdrift._tuning.tuning import tune
+from jaxdrift._validation.checks import Status
 
 __all__ = [
     "Density",

@@ -1,4 +1,3 @@
-import importlib.metadata
 import os
 import subprocess
 import sys
@@ -14,32 +13,6 @@ _CACHE = tempfile.TemporaryDirectory(prefix="jaxdrift-tests-")
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", _CACHE.name)
 os.environ |= {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.05", "JAX_ENABLE_X64": "1", "MPLBACKEND": "agg"}
 os.environ["PYTHONPATH"] = str(ROOT)
-
-# Most of the tests' time is compilation, which these cut to a third. FULL_COMPILER=1 leaves them out.
-_QUICK = not os.environ.get("FULL_COMPILER")
-_OLD_EMITTERS = _QUICK and importlib.metadata.version("jaxlib").startswith("0.10.")
-os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(_QUICK)
-if _OLD_EMITTERS:
-    os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false"
-
-
-@pytest.fixture
-def optimised():
-    """Optimise what this test compiles, because it runs for longer than it compiles."""
-    import jax
-
-    jax.config.update("jax_disable_most_optimizations", False)
-    yield
-    jax.config.update("jax_disable_most_optimizations", _QUICK)
-
-
-@pytest.fixture
-def users_jit(optimised):
-    """`jax.jit` with the very compiler that users get, for tests that depend on how it rounds."""
-    import jax
-
-    options = {"xla_cpu_use_fusion_emitters": True} if _OLD_EMITTERS else {}
-    return lambda function: jax.jit(function, compiler_options=options)
 
 
 @pytest.fixture

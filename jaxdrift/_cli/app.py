@@ -9,6 +9,7 @@ from jaxdrift._cli.figures import figures
 from jaxdrift._cli.one_game import play, solve
 from jaxdrift._cli.studies import calibrate, design
 from jaxdrift._cli.sweeps import sweep
+from jaxdrift._native.library import kernel_summary
 from jaxdrift._sweeps.record import release
 
 app = typer.Typer(
@@ -24,13 +25,15 @@ for command in (solve, sweep, play, design, calibrate, figures):
 
 def _print_version(asked: bool) -> None:
     if asked:
-        print(f"jaxdrift {release()}")
+        print(f"jaxdrift {release()}\nnative kernels: {kernel_summary()}")
         raise typer.Exit
 
 
 @app.callback()
 def _about(
-    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version, and which kernels there are.")
+    ] = False,
 ) -> None:
     """Solve drifting games: the exact recursion and its PDE.
 

@@ -10,16 +10,17 @@ import re
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
 from jaxdrift import losses, norms, solvers, steps
 from jaxdrift._games.paths import suggestion
-from jaxdrift._numerics.arrays import as_count
+from jaxdrift._native.library import Backend
 from jaxdrift._storage.files import load
 from jaxdrift._storage.plain import call
 from jaxdrift._sweeps.axes import MOST_GAMES
+from jaxdrift._validation.arrays import as_count
 from jaxdrift.losses._base import Loss
 from jaxdrift.losses._custom import as_loss
 
@@ -41,7 +42,8 @@ STEPS: Names = {"regular": steps.regular, "triangle": steps.triangle}
 NORMS: Names = {"Polytope": norms.Polytope}
 SOLVERS: Names = {name: getattr(solvers, name) for name in solvers.__all__}
 _ARGUMENTS: Names = {**LOSSES, **STEPS, "linspace": _evenly}
-_CONSTANTS = {"inf": math.inf, "infinity": math.inf, "nan": math.nan, "true": True, "false": False}
+_CONSTANTS: dict[str, Any] = {"inf": math.inf, "infinity": math.inf, "nan": math.nan, "true": True, "false": False}
+_CONSTANTS |= {backend: backend for backend in get_args(Backend)}
 
 
 def folded(word: str) -> str:
@@ -82,6 +84,8 @@ def _interpret(node: ast.expr, text: str, what: str, names: Names) -> Any:
     match node:
         case ast.Constant(value=int() | float() as number):
             return number
+        case ast.Constant(value=str() as word) if word in get_args(Backend):
+            return word
         case ast.UnaryOp(op=ast.USub() | ast.UAdd() as sign, operand=ast.Constant() | ast.Name() as operand):
             return (-1 if isinstance(sign, ast.USub) else 1) * _interpret(operand, text, what, {})
         case ast.List(elts=entries) | ast.Tuple(elts=entries):

@@ -9,8 +9,8 @@ from typer import Option
 import jaxdrift as jd
 from jaxdrift._cli import options
 from jaxdrift._cli.output import check_picture, picture, report
+from jaxdrift._display.printing import arguments
 from jaxdrift._games import paths
-from jaxdrift._numerics.printing import arguments
 from jaxdrift._solving.arguments import choose_solver
 from jaxdrift.losses import Custom
 

@@ -11,7 +11,7 @@ import numpy as np
 from jaxdrift._cli.notation import NORMS, STEPS, folded, read, read_loss, read_numbers
 from jaxdrift._cli.options import make_game, read_solver
 from jaxdrift._games.paths import suggestion
-from jaxdrift._numerics.arrays import show
+from jaxdrift._validation.arrays import show
 
 Settings = dict[str, Any]
 

@@ -1,14 +1,15 @@
 """What the discrete and the continuous game share."""
 
+import abc
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxdrift._numerics.arrays import Point, Scalar, as_float
-from jaxdrift._numerics.checks import Check, finite, require
-from jaxdrift._numerics.printing import Printable
+from jaxdrift._display.printing import Printable
+from jaxdrift._validation.arrays import Point, Scalar, as_float
+from jaxdrift._validation.checks import Check, finite, require
 from jaxdrift.losses._base import Loss
 from jaxdrift.losses._custom import as_loss
 from jaxdrift.norms._gauges import Norm, as_norm
@@ -41,6 +42,10 @@ class AbstractGame(Printable):
     @property
     def _origin(self) -> Point:
         return self.start.reshape(-1)
+
+    @abc.abstractmethod
+    def _lasting(self, rounds: int, horizon: Scalar | None = None) -> Any:
+        """The discrete game of this many rounds; or, if `horizon` is given, a `ShortenedGame` of that many."""
 
     def _checks(self) -> Iterator[Check]:
         yield from finite(delta=self.delta, start=self.start)

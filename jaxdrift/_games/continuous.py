@@ -9,12 +9,24 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike
 
+from jaxdrift._calculus.linear import cholesky, dot, inverse
 from jaxdrift._games.common import UNIT_STEPS, AbstractGame
-from jaxdrift._games.discrete import DiscreteGame, measure_steps, within_limit
-from jaxdrift._numerics.arrays import Matrix, as_count, as_float, eagerly, epsilon, peek, show
-from jaxdrift._numerics.checks import Check, Status, enforce, finite
-from jaxdrift._numerics.failures import guard, taint, unless_failed
-from jaxdrift._numerics.linear import cholesky, dot
+from jaxdrift._games.discrete import DiscreteGame, ShortenedGame, measure_steps, within_limit
+from jaxdrift._games.hamiltonian import Hamiltonian
+from jaxdrift._validation.arrays import (
+    Matrix,
+    Point,
+    Scalar,
+    as_count,
+    as_float,
+    eagerly,
+    epsilon,
+    namespace,
+    peek,
+    show,
+)
+from jaxdrift._validation.checks import Check, Status, enforce, finite
+from jaxdrift._validation.failures import guard, taint, unless_failed
 from jaxdrift.steps._frame import Steps
 from jaxdrift.steps._lattice import simplex
 from jaxdrift.steps._sets import as_steps, regular, step_checks
@@ -52,10 +64,26 @@ class Game(AbstractGame):
         rounds = as_count(rounds, "rounds")
         enforce(self._checks())
         sound = [check.passed for check in self._noise_checks()]
-        steps, scaled = eagerly(_normal_set, self.steps, self.diffusion, sound, math.sqrt(rounds))
+        if isinstance(self.steps, jax.Array) and not isinstance(self.steps, jax.core.Tracer):
+            steps = np.asarray(self.steps) - np.asarray(self.steps).mean(0)
+            scaled = steps / math.sqrt(rounds)
+        else:
+            steps, scaled = eagerly(_normal_set, self.steps, self.diffusion, sound, math.sqrt(rounds))
         enforce([self._enough(rounds, steps)])
         delta = (self.delta if isinstance(self.delta, jax.core.Tracer) else np.asarray(self.delta)) / rounds
         return DiscreteGame(loss=self.loss, delta=delta, rounds=rounds, steps=scaled, norm=self.norm, start=self.start)
+
+    def _lasting(self, rounds: int, horizon: Scalar | None = None) -> DiscreteGame:
+        if horizon is None:
+            return self.discretize(rounds)
+        sound = [check.passed for check in self._noise_checks()]
+        _, steps = _normal_set(self.steps, self.diffusion, sound, jnp.sqrt(horizon))
+        fields = {"loss": self.loss, "norm": self.norm, "start": self.start, "_lattice": simplex(self.dimension)}
+        return ShortenedGame(horizon, rounds=rounds, delta=self.delta / horizon, steps=steps, **fields)
+
+    def _hamiltonian(self, spacing: Point) -> Hamiltonian:
+        """The local rule, in cells this many standard deviations wide along the columns of `_spread`."""
+        return Hamiltonian(spacing**-2 / 2, self.delta, self.norm, -inverse(self._spread).T / spacing[None])
 
     def _enough(self, rounds: int, steps: Steps) -> Check:
         _, limit, _ = measure_steps(simplex(self.dimension), steps, self.norm)
@@ -134,12 +162,15 @@ def _diffusion_checks(diffusion: Matrix) -> Iterator[Check]:
 
     yield from finite(diffusion=diffusion)
     matrix = peek(diffusion)
-    yield Check((matrix.diagonal() > 0).all(), not_definite)
+    variances = matrix.ravel()[:: len(matrix) + 1]
+    yield Check((variances > 0).all(), not_definite)
     if len(matrix) > 1:
-        deviations = matrix.diagonal() ** 0.5
-        correlation = matrix / deviations / deviations[:, np.newaxis]
+        deviations = namespace(matrix).sqrt(variances)
+        correlation = matrix / deviations[np.newaxis] / deviations[:, np.newaxis]
         yield Check(
             (abs(correlation - correlation.T) <= _TYPING_ERROR).all(),
             lambda: f"diffusion must be symmetric, but is {show(diffusion)}",
         )
-        yield Check(matrix.__array_namespace__().linalg.eigvalsh(correlation)[0] > 64 * epsilon(), not_definite)
+        # In two dimensions the eigenvalues are 1 ± the correlation.
+        least = 1 - abs(correlation[1, 0]) if len(matrix) == 2 else namespace(matrix).linalg.eigvalsh(correlation)[0]
+        yield Check(least > 64 * epsilon(), not_definite)

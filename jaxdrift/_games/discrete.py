@@ -1,16 +1,18 @@
 """The game of T rounds."""
 
-import functools
 from collections.abc import Iterator
 from typing import Any
 
 import equinox as eqx
 import jax
-from jaxtyping import ArrayLike
+import numpy as np
+from jaxtyping import Array, ArrayLike, Int
 
+from jaxdrift._display.printing import arguments
 from jaxdrift._games.common import UNIT_STEPS, AbstractGame
-from jaxdrift._numerics.arrays import Scalar, as_count, eagerly, epsilon, peek, show
-from jaxdrift._numerics.checks import Check, Status, enforce
+from jaxdrift._games.rounds import Round
+from jaxdrift._validation.arrays import Scalar, as_count, epsilon, peek, show
+from jaxdrift._validation.checks import Check, Status, enforce
 from jaxdrift.norms._gauges import Norm
 from jaxdrift.steps._frame import Frame, Steps
 from jaxdrift.steps._lattice import Lattice
@@ -41,6 +43,22 @@ class DiscreteGame(AbstractGame):
     def _frame(self) -> Frame:
         return Frame(self._lattice, self.steps)
 
+    @property
+    def _horizon(self) -> int | Int[Array, ""]:
+        """The number of rounds that are played."""
+        return self.rounds
+
+    @property
+    def _round(self) -> Round:
+        """The local rule."""
+        frame = self._frame
+        # The minimiser of (2) is minus the slope; the paper's (6) has the wrong sign.
+        return Round(self._lattice, self.delta, self.norm, -frame.inverse_basis.T, frame.standstill)
+
+    def _lasting(self, rounds: int, horizon: Scalar | None = None) -> "DiscreteGame":
+        fields = arguments(self) | {"rounds": as_count(rounds, "rounds"), "_lattice": self._lattice}
+        return ShortenedGame(horizon, **fields)
+
     def _checks(self) -> Iterator[Check]:
         yield from super()._checks()
         yield from step_checks(self.steps)
@@ -61,6 +79,22 @@ class DiscreteGame(AbstractGame):
         )
 
 
+class ShortenedGame(DiscreteGame):
+    """A game that ends after `horizon` of its `rounds`, or after all if that is None. The horizon may be traced, so
+    games of many lengths share a compilation. It is made of converted parts, and is checked when it is solved."""
+
+    horizon: Scalar | None
+
+    def __init__(self, horizon: Scalar | None, **fields: Any):
+        self.horizon = horizon
+        for name, value in fields.items():
+            setattr(self, name, value)
+
+    @property
+    def _horizon(self) -> int | Int[Array, ""]:
+        return self.rounds if self.horizon is None else self.horizon.astype(int)
+
+
 def within_limit(delta: Any, limit: Any) -> Any:
     """δ = δ₀ is a game, and rounding must not make it otherwise."""
     return delta <= limit * (1 + 16 * epsilon())
@@ -68,11 +102,11 @@ def within_limit(delta: Any, limit: Any) -> Any:
 
 def measure_steps(lattice: Lattice, steps: Steps, norm: Norm) -> tuple[Any, ...]:
     """The least and largest δ, and how far the steps are from their lattice; in NumPy if they are known."""
-    measure = functools.partial(_measure_steps, lattice)
-    return tuple(map(peek, eagerly(measure, *jax.tree.map(peek, (steps, norm)))))
-
-
-@jax.jit(static_argnums=0)
-def _measure_steps(lattice: Lattice, steps: Steps, norm: Norm) -> tuple[Scalar, Scalar, Scalar]:
-    frame = Frame(lattice, steps)
-    return *frame.drift_limits(norm), abs(frame.steps - steps).max() / abs(steps).max()
+    with np.errstate(all="ignore"):
+        frame = Frame(lattice, steps := peek(steps))
+        least, largest = frame.drift_limits(jax.tree.map(peek, norm))
+        return (
+            peek(least),
+            peek(largest),
+            0.0 if lattice.is_simplex else abs(frame.steps - steps).max() / abs(steps).max(),
+        )

@@ -97,7 +97,7 @@ def nudged(tree: Any, paths: Sequence[str], moves: Sequence[Float[Array, "..."]]
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """How to make a game from a template: set these paths, and then discretize if there are `rounds`."""
+    """How to make a game from a template: set these paths, and then give it its `rounds`, if there are any."""
 
     paths: tuple[str, ...]
     rounds: int | None
@@ -107,5 +107,6 @@ class Recipe:
             template = write(template, path, value)
         return template
 
-    def finish(self, game: Any) -> Any:
-        return game if self.rounds is None else game.discretize(self.rounds)
+    def finish(self, game: Any, horizon: Float[Array, ""] | None = None) -> Any:
+        """`horizon` is a traced number of rounds, of which `rounds` is then the most."""
+        return game if self.rounds is None else game._lasting(self.rounds, horizon)

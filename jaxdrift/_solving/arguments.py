@@ -6,15 +6,15 @@ import equinox as eqx
 import jax
 import numpy as np
 
+from jaxdrift._closed_form.formulas import formula_for
 from jaxdrift._games.common import AbstractGame
 from jaxdrift._games.continuous import Game
 from jaxdrift._games.discrete import DiscreteGame
-from jaxdrift._grids.formulas import formula_for
-from jaxdrift._numerics.arrays import as_float, as_size, float_type, show
+from jaxdrift._schemes.interface import Request, Solver
+from jaxdrift._validation.arrays import as_float, as_size, float_type, show
 from jaxdrift.losses._base import Loss
 from jaxdrift.losses._custom import Custom, as_loss
 from jaxdrift.solvers import ClosedForm, HighOrder, Recursion
-from jaxdrift.solvers._base import Request, Solver
 
 
 def as_game(game: Any) -> Any:

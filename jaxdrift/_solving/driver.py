@@ -1,21 +1,18 @@
-"""Running a solver, and failing cleanly."""
+"""`solve` and `value`, which raise for a game that is known to fail."""
 
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from jaxdrift._games.common import AbstractGame
-from jaxdrift._grids.reach import finite_loss
-from jaxdrift._numerics.arrays import Scalar, all_known, known
-from jaxdrift._numerics.checks import Check, GameError, Status, enforce, first_failure
-from jaxdrift._numerics.failures import guard, taint, unless_failed
-from jaxdrift._numerics.linear import total
+from jaxdrift._schemes.interface import Plan, Request, Solver
 from jaxdrift._solving.arguments import as_game, as_request, choose_solver
+from jaxdrift._solving.running import finite_value, run, run_for_value
 from jaxdrift._solving.solution import Solution
+from jaxdrift._validation.arrays import Scalar, all_known, known
+from jaxdrift._validation.checks import GameError, Status, enforce
 from jaxdrift.losses._custom import Custom
-from jaxdrift.solvers._base import Plan, Request, Solver
 
 
 def solve(
@@ -35,9 +32,13 @@ def solve(
     """
     game = as_game(game)
     plan = choose_solver(game, solver)._plan(game, as_request(game, times, region))
-    solution = _compiled_run(game, plan)
+    return solve_by(game, plan, throw=throw)
+
+
+def solve_by(game: AbstractGame, plan: Plan, *, throw: bool) -> Solution:
+    solution, differentiable = _compiled_run(game, plan)
     if throw:
-        _raise_known_failure(game, plan, solution.status, solution._field.differentiable_in_loss())
+        _raise_known_failure(game, plan, solution.status, differentiable)
     return solution
 
 
@@ -47,46 +48,16 @@ def value(game: AbstractGame, solver: Solver | None = None) -> Scalar:
     This is the function to hand to `jax.grad` and `jax.vmap`; the gradient is a game with the same structure.
     """
     game = as_game(game)
-    plan = choose_solver(game, solver)._plan(game, Request())
-    result, status, differentiable = _compiled_value(game, plan)
+    plan = choose_solver(game, solver)._plan(game, Request(estimate=False))
+    result, status, differentiable = run_for_value(game, plan)
     _raise_known_failure(game, plan, status, differentiable)
     return result
 
 
-def run(game: Any, plan: Plan) -> Solution:
-    """Solve a converted game by a plan, with no Python-level checks."""
-    # Inside `shard_map`, a loop's carry must vary over the same devices as all that it meets, so every leaf is made to.
-    everywhere = jnp.zeros_like(total(leaf.sum() for leaf in jax.tree.leaves(game)))
-    game = jax.tree.map(lambda leaf: leaf + everywhere, game)
-
-    still = jax.lax.stop_gradient(game)
-    survey = plan.survey(still)
-    before = first_failure([*still._checks(), *plan.checks(still, survey)])
-    field = plan.run(guard(before == Status.OK, game), survey)
-    result = field.value()
-    after = first_failure([*field.checks(), _finite_value(result)])
-    status = jnp.where(before == Status.OK, after, before)
-
-    ok = status == Status.OK
-    stain = taint(ok, game)
-    if isinstance(game.loss, Custom):
-        stain += taint(field.differentiable_in_loss(), game.loss)
-    error = jax.lax.stop_gradient(field).error(still._origin, jnp.zeros(()))
-    error = None if error is None else jnp.where(ok, error, jnp.nan)
-    return Solution(unless_failed(ok, result, stain), error, status, field, stain)
-
-
-_compiled_run = jax.jit(run, static_argnums=1)
-
-
 @jax.jit(static_argnums=1)
-def _compiled_value(game: Any, plan: Plan) -> tuple[Scalar, Int[Array, ""], Bool[Array, ""]]:
+def _compiled_run(game: Any, plan: Plan) -> tuple[Solution, Bool[Array, ""]]:
     solution = run(game, plan)
-    return solution.value, solution.status, solution._field.differentiable_in_loss()
-
-
-def _finite_value(result: Scalar) -> Check:
-    return finite_loss(jnp.isfinite(result))
+    return solution, solution._field.differentiable_in_loss()
 
 
 def _raise_known_failure(game: Any, plan: Plan, status: Int[Array, ""], differentiable: Bool[Array, ""]) -> None:
@@ -104,8 +75,8 @@ def explain(game: Any, plan: Plan, status: Status) -> None:
         with jax.core.eval_context():
             enforce(values._checks())
             enforce(plan.checks(values, jax.jit(plan.survey)(values)))
-            solution = _compiled_run(values, plan)
-            enforce([*solution._field.checks(), _finite_value(solution.value)])
+            solution, _ = _compiled_run(values, plan)
+            enforce([*solution._field.checks(), finite_value(solution.value)])
     raise GameError(f"the game failed with status {status.name}", status)
 
 

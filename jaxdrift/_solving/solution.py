@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from jaxdrift._numerics.arrays import Point, Scalar, all_known, as_float, known, left_to_right, rearranged
-from jaxdrift._numerics.checks import Status, enforce, first_failure
-from jaxdrift._numerics.failures import taint, unless_failed
-from jaxdrift._numerics.printing import printed
-from jaxdrift.solvers._base import Field
+from jaxdrift._display.printing import printed
+from jaxdrift._schemes.interface import Field
+from jaxdrift._validation.arrays import Point, Scalar, all_known, as_float, known, left_to_right, rearranged
+from jaxdrift._validation.checks import Status, enforce, first_failure
+from jaxdrift._validation.failures import taint, unless_failed
 
 Points = Float[ArrayLike, "*points"]
 Times = Float[ArrayLike, "*#points"]
@@ -137,6 +137,8 @@ def _answer(solution: Solution, question: str, points: Array, times: Array) -> t
         return unless_failed(fair & solved, result, stain), fair | ~solved
 
     vectors = points.reshape(len(times), solution._dimension)
+    if len(times) == 1:
+        return jax.tree.map(lambda answer: answer[None], answer((vectors[0], times[0])))
     if len(times) <= _QUERIES_AT_ONCE:
         return jax.vmap(answer)((vectors, times))
     return jax.lax.map(answer, (vectors, times), batch_size=_QUERIES_AT_ONCE)

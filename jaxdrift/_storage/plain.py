@@ -18,10 +18,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdrift import losses, norms, solvers
+from jaxdrift._display.printing import Printable, arguments
 from jaxdrift._games.continuous import Game
 from jaxdrift._games.discrete import DiscreteGame
 from jaxdrift._games.paths import suggestion
-from jaxdrift._numerics.printing import Printable, arguments
 from jaxdrift.losses._base import Loss
 from jaxdrift.losses._custom import Custom, ModuleSkeleton, PlainFunction, as_loss
 from jaxdrift.norms._gauges import PNorm
@@ -43,7 +43,9 @@ def to_plain(value: Any) -> Any:
     if isinstance(value, PNorm):
         return to_plain(value.p)
     if isinstance(value, Printable):
-        return {"type": type(value).__name__, **to_plain(arguments(value))}
+        # The back end changes a result only by rounding, so it is no part of a sweep's identity.
+        fields = {name: field for name, field in arguments(value).items() if name != "backend"}
+        return {"type": type(value).__name__, **to_plain(fields)}
     if isinstance(value, Mapping):
         return {str(key): to_plain(entry) for key, entry in value.items()}
     if isinstance(value, jax.Array | np.ndarray | np.generic):

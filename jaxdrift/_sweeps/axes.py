@@ -9,8 +9,8 @@ import numpy as np
 
 from jaxdrift._games.common import AbstractGame
 from jaxdrift._games.continuous import Game
-from jaxdrift._numerics.arrays import show
 from jaxdrift._storage.plain import from_plain, to_plain
+from jaxdrift._validation.arrays import show
 from jaxdrift.losses._custom import as_loss
 
 MOST_GAMES = 10**8

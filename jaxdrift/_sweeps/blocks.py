@@ -12,61 +12,70 @@ from typing import Any
 import jax
 import numpy as np
 from jax.sharding import Mesh, PartitionSpec
-from jaxtyping import Int
 
-from jaxdrift._numerics.arrays import float_type
-from jaxdrift._sweeps.groups import Group
-from jaxdrift.solvers._base import Plan
+from jaxdrift._native.library import default_devices
+from jaxdrift._schemes.interface import Plan
+from jaxdrift._sweeps.groups import Group, Places
+from jaxdrift._validation.arrays import float_type
 
-Places = Int[np.ndarray, " count"]
-# Takes a template and one value for each of the recipe's paths. Equal kernels share a compilation.
-Kernel = Callable[[Any, list[Any]], Any]
+# Takes a template, a value for each of the recipe's paths, and the rounds if they vary. Equal jobs share a compilation.
+Job = Callable[[Any, list[Any], Any], Any]
 
-_CPU_BATCH_BYTES = 2**16
-_CPU_BLOCK_UPDATES = 2**26
+# A loop in JAX is fastest while a whole batch stays in a core's first cache. A kernel takes one game at a time.
+_CPU_BATCH_BYTES = {False: 2**16, True: 2**20}
+_CPU_BLOCK_UPDATES = 2**28
+_WORTH_A_THREAD = 2**20
+_SURVEY_WIDTH = 2**14
 _ACCELERATOR_BATCH_GIGABYTES = 2.0
 _ACCELERATOR_BATCH_UPDATES = 2**38
 
 
 @dataclasses.dataclass(frozen=True)
 class Blocking:
-    """In one call, each device solves `batches` batches one after another, and a batch is `width` games at once."""
+    """In one call, each device solves `batches` batches one after another, and a batch is `width` games at once.
+    A call may take this many `gigabytes` of a device."""
 
     width: int
     batches: int
     threads: int
     devices: tuple[Any, ...]
+    gigabytes: float
 
     @property
     def games(self) -> int:
         return self.width * self.batches * len(self.devices)
 
 
-def _local_devices() -> tuple[Any, ...]:
-    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
-    return tuple(jax.local_devices(backend=chosen)) if chosen is None or isinstance(chosen, str) else (chosen,)
-
-
 def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def choose_blocking(plan: Plan, games: int, *, gradients: bool, memory_limit: float) -> Blocking:
-    devices = _local_devices()
-    updates = plan.cells * plan.time_steps
-    # Reverse mode keeps about √steps checkpoints, and the intermediate arrays of as many steps.
-    gigabytes = plan.gigabytes * (1 + (2 * math.sqrt(plan.time_steps) if gradients else 0))
+def choose_blocking(plan: Plan, games: int, *, gradients: bool) -> Blocking:
+    """A first guess, from the plan alone, for this process's share of the games."""
+    devices, updates = default_devices(), plan.cells * plan.time_steps
+    gigabytes = plan.gradient_gigabytes if gradients else plan.gigabytes
     per_device = math.ceil(games / len(devices))
     if devices[0].platform != "cpu":
         # An accelerator is filled only by a wide batch, and threads would just contend for it.
-        widest = min(_ACCELERATOR_BATCH_GIGABYTES / gigabytes, _ACCELERATOR_BATCH_UPDATES / updates)
-        return Blocking(_even_share(per_device, widest), batches=1, threads=1, devices=devices)
-    # A CPU is fastest while a batch stays in its own caches. So small a loop uses one core, hence the threads.
-    threads = max(1, min(math.ceil(_cores() / len(devices)), int(min(memory_limit / gigabytes, 2**20))))
-    per_thread = math.ceil(per_device / threads)
-    width = _even_share(per_thread, min(32, _CPU_BATCH_BYTES / (plan.cells * float_type().itemsize)))
+        budget = min(_ACCELERATOR_BATCH_GIGABYTES, plan.memory_limit)
+        width = _even_share(per_device, min(budget / gigabytes, _ACCELERATOR_BATCH_UPDATES / updates))
+        return Blocking(width, batches=1, threads=1, devices=devices, gigabytes=budget)
+    # XLA runs so small a program on one core, hence the threads.
+    threads = max(1, int(min(math.ceil(_cores() / len(devices)), plan.memory_limit / gigabytes)))
+    threads = min(threads, math.ceil(per_device * updates / _WORTH_A_THREAD))
+    per_thread, budget = math.ceil(per_device / threads), plan.memory_limit / threads
+    in_cache = _CPU_BATCH_BYTES[plan.is_native] / (plan.cells * float_type().itemsize)
+    widest = min(in_cache, budget / gigabytes, _CPU_BLOCK_UPDATES / updates, math.inf if plan.is_native else 32)
+    width = _even_share(per_thread, widest)
     batches = _even_share(math.ceil(per_thread / width), _CPU_BLOCK_UPDATES / (updates * width))
-    return Blocking(width, batches, threads, devices)
+    return Blocking(width, batches, threads, devices, budget)
+
+
+def survey_blocking(games: int) -> Blocking:
+    """For a job that only looks at each game, with no time loop."""
+    devices = default_devices()
+    width = _even_share(math.ceil(games / len(devices)), _SURVEY_WIDTH)
+    return Blocking(width, batches=1, threads=1, devices=devices, gigabytes=_ACCELERATOR_BATCH_GIGABYTES)
 
 
 def _even_share(count: int, most: float) -> int:
@@ -74,49 +83,67 @@ def _even_share(count: int, most: float) -> int:
     return math.ceil(count / math.ceil(count / max(1, int(most))))
 
 
-@functools.lru_cache(maxsize=64)
-def _compiled(kernel: Kernel, width: int, devices: tuple[Any, ...]) -> Callable[..., Any]:
-    def on_device(template: Any, columns: list[Any], places: Any) -> Any:
+def _jitted(job: Job, width: int, devices: tuple[Any, ...]) -> Any:
+    def on_device(template: Any, columns: Any, places: Any) -> Any:
         # The places give the batch its length when the sweep has no parameter axis.
-        return jax.lax.map(lambda row: kernel(template, row[0]), (columns, places), batch_size=width)
+        def one(row: Any) -> Any:
+            return job(template, *row[0])
 
-    if len(devices) > 1:
-        spread = PartitionSpec("games")
-        on_device = jax.shard_map(
-            on_device,
-            mesh=Mesh(devices, "games"),
-            in_specs=(PartitionSpec(), spread, spread),
-            out_specs=spread,
-            check_vma=False,
+        rows = columns, places
+        return jax.vmap(one)(rows) if len(places) == width else jax.lax.map(one, rows, batch_size=width)
+
+    if len(devices) == 1:
+        return jax.jit(on_device)
+    spread, mesh = PartitionSpec("games"), Mesh(devices, "games")
+    return jax.jit(
+        jax.shard_map(
+            on_device, mesh=mesh, in_specs=(PartitionSpec(), spread, spread), out_specs=spread, check_vma=False
         )
-    # XLA keeps to 256-bit vectors unless it is told otherwise. A CPU with no wider ones ignores this.
-    options = {"xla_cpu_prefer_vector_width": 512} if devices[0].platform == "cpu" else {}
-    return jax.jit(on_device, compiler_options=options)
+    )
 
 
-def run_blocks(kernel: Kernel, group: Group, places: Places, blocking: Blocking) -> Iterator[tuple[Places, Any]]:
-    """The kernel's results for the games at these places, a block at a time and in order, as NumPy arrays."""
-    compiled = _compiled(kernel, blocking.width, blocking.devices)
-    template = jax.tree.map(np.asarray, group.template)
-    wide = float_type() == np.float64
+@functools.lru_cache(maxsize=64)
+def _fitted(job: Job, structure: Any, types: tuple[Any, ...], blocking: Blocking, _x64: bool) -> tuple[Any, Blocking]:
+    """The compiled job, and a blocking in which it fits: a plan knows nothing of what the user's loss takes.
+
+    `structure` and `types` are those of the job's arguments for a single game.
+    """
+    template, *row = structure.unflatten(types)
+    while True:
+        rows = jax.tree.map(lambda one: jax.ShapeDtypeStruct((blocking.games, *one.shape[1:]), one.dtype), row)  # noqa: B023
+        compiled = _jitted(job, blocking.width, blocking.devices).lower(template, *rows).compile()
+        needed = getattr(compiled.memory_analysis(), "temp_size_in_bytes", 0) / 1e9
+        if needed <= blocking.gigabytes or blocking.width == 1:
+            return compiled, blocking
+        blocking = dataclasses.replace(blocking, width=max(1, int(0.9 * blocking.width * blocking.gigabytes / needed)))
+
+
+def run_blocks(job: Job, group: Group, places: Places, blocking: Blocking) -> Iterator[tuple[Places, Any]]:
+    """The job's results for the games at these places, a block at a time and in order, as NumPy arrays."""
+    template, wide = jax.tree.map(np.asarray, group.template), float_type() == np.float64
+
+    def arguments(block: Places, count: int) -> tuple[Any, ...]:
+        # A short block is padded, since a new length would compile again.
+        padded = np.resize(block, count)
+        return template, group.columns(padded), padded
+
+    leaves, structure = jax.tree.flatten(arguments(places, 1))
+    types = tuple(jax.ShapeDtypeStruct(leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype)) for leaf in leaves)
+    compiled, blocking = _fitted(job, structure, types, blocking, wide)
 
     def run(block: Places) -> tuple[Places, Any]:
-        # JAX's settings belong to a thread. A short block is padded, since a new length would compile again.
-        with jax.enable_x64(wide), jax.default_device(blocking.devices[0]):
-            padded = np.resize(block, blocking.games)
-            results = compiled(template, group.columns(padded), padded)
+        # JAX's settings belong to a thread. A failed game is NaN by design, and has its status.
+        with jax.enable_x64(wide), jax.default_device(blocking.devices[0]), jax.debug_nans(False):
+            results = compiled(*arguments(block, blocking.games))
             return block, jax.tree.map(lambda array: np.asarray(array)[: len(block)], results)
 
-    blocks = (places[first : first + blocking.games] for first in range(0, len(places), blocking.games))
+    if len(places) <= blocking.games:
+        yield run(places)
+        return
     with ThreadPoolExecutor(blocking.threads) as pool:
         running: collections.deque[Future[tuple[Places, Any]]] = collections.deque()
-        for number, block in enumerate(blocks):
-            if number == 0 and blocking.threads > 1:
-                # Compile here, or each thread would.
-                with jax.enable_x64(wide), jax.default_device(blocking.devices[0]):
-                    padded = np.resize(block, blocking.games)
-                    compiled.lower(template, group.columns(padded), padded).compile()  # type: ignore[attr-defined]
-            running.append(pool.submit(run, block))
+        for first in range(0, len(places), blocking.games):
+            running.append(pool.submit(run, places[first : first + blocking.games]))
             if len(running) > 2 * blocking.threads:
                 yield running.popleft().result()
         while running:

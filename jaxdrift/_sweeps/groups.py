@@ -4,111 +4,155 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float, Int
 
+from jaxdrift._display.printing import arguments
 from jaxdrift._games import paths
 from jaxdrift._games.common import AbstractGame
 from jaxdrift._games.continuous import Game
 from jaxdrift._games.paths import Recipe
-from jaxdrift._grids.formulas import formula_for
-from jaxdrift._numerics.arrays import as_count, float_type
-from jaxdrift._numerics.printing import arguments
+from jaxdrift._schemes.interface import Solver
 from jaxdrift._solving.arguments import as_game, choose_solver
 from jaxdrift._sweeps.axes import Axis
-from jaxdrift.solvers import ClosedForm
-from jaxdrift.solvers._base import Solver
+from jaxdrift._validation.arrays import as_count, float_type
+
+Places = Int[np.ndarray, " count"]
 
 
 @dataclasses.dataclass(frozen=True)
 class Group:
-    """`template` is None where these choices make no game, and `fault` then says why."""
+    """`choices` are the entries that the group has of each axis that is not a parameter: one, or several `rounds`.
+
+    `template` is None where these choices make no game, and `fault` then says why.
+    """
 
     axes: tuple[Axis, ...]
-    choices: dict[int, int]
+    choices: dict[str, list[int]]
     recipe: Recipe
+    solvers: Sequence[Solver]
     template: Any = None
     fault: ValueError | None = None
 
     @property
-    def size(self) -> int:
-        return math.prod(len(axis.labels) for axis in self.axes if axis.is_parameter)
+    def _entries(self) -> list[Sequence[int]]:
+        return [self.choices.get(axis.path, range(len(axis.labels))) for axis in self.axes]
 
-    def members(self) -> Int[np.ndarray, " size"]:
+    @property
+    def size(self) -> int:
+        return math.prod(map(len, self._entries))
+
+    def members(self) -> Places:
         """The games' places in the flattened sweep."""
         places = np.zeros(1, int)
-        for position, axis in enumerate(self.axes):
-            entries = np.arange(len(axis.labels)) if axis.is_parameter else np.array([self.choices[position]])
-            places = (places[:, None] * len(axis.labels) + entries).ravel()
+        for axis, entries in zip(self.axes, self._entries, strict=True):
+            places = (places[:, None] * len(axis.labels) + np.array(entries)).ravel()
         return places
 
-    def columns(self, places: Int[np.ndarray, " count"]) -> list[Float[np.ndarray, "count ..."]]:
-        """The value of each of the recipe's paths, for the games at these places."""
+    def columns(
+        self, places: Places
+    ) -> tuple[list[Float[np.ndarray, "count ..."]], Float[np.ndarray, " count"] | None]:
+        """For the games at these places, the value of each of the recipe's paths, and their rounds if those vary."""
         entries = np.unravel_index(places, [len(axis.labels) for axis in self.axes]) if self.axes else ()
-        return [
-            np.asarray(axis.values)[entry].astype(float_type()).reshape(-1, *paths.read(self.template, axis.path).shape)
-            for axis, entry in zip(self.axes, entries, strict=True)
-            if axis.is_parameter
-        ]
+        values, horizons = [], None
+        for axis, entry in zip(self.axes, entries, strict=True):
+            if axis.is_parameter:
+                shape = paths.read(self.template, axis.path).shape
+                values.append(np.asarray(axis.values)[entry].astype(float_type()).reshape(-1, *shape))
+            elif len(self.choices[axis.path]) > 1:
+                horizons = np.array([axis.values[index] for index in entry], float_type())
+        return values, horizons
 
     @functools.cached_property
     def stand_in(self) -> Any:
         """A game with the structure that the solver will see."""
         return self.recipe.finish(paths.write(self.template, "delta", np.zeros((), float_type())))
 
+    @functools.cached_property
+    def solver(self) -> Solver:
+        """The first of the sweep's solvers that applies, or the default if none is for this kind of game."""
+        of_kind = [solver for solver in self.solvers if isinstance(self.stand_in, solver._solves)]
+        able = [solver for solver in of_kind if solver._applies(self.stand_in)]
+        return choose_solver(self.stand_in, next(iter(able + of_kind), None))
+
     def game_at(self, place: int) -> Any:
-        values = [column[0] for column in self.columns(np.array([place]))]
-        return self.recipe.finish(as_game(self.recipe.fill(self.template, values)))
+        values, horizons = self.columns(np.array([place]))
+        recipe = self.recipe if horizons is None else Recipe(self.recipe.paths, int(horizons[0]))
+        return recipe.finish(as_game(recipe.fill(self.template, [column[0] for column in values])))
 
 
-def make_groups(game: AbstractGame, axes: Sequence[Axis]) -> list[Group]:
+def make_groups(game: AbstractGame, axes: Sequence[Axis], solvers: Sequence[Solver]) -> list[Group]:
     parameters = [axis for axis in axes if axis.is_parameter]
     for first, second in itertools.permutations(parameters, 2):
         if second.path.startswith(f"{first.path}."):
             raise ValueError(f"axis {second.path!r} is a part of axis {first.path!r}; sweep only one of them")
-    structural = {position: axis for position, axis in enumerate(axes) if not axis.is_parameter}
+    structural = [axis for axis in axes if not axis.is_parameter and axis.path != "rounds"]
+    rounds = next((axis for axis in axes if axis.path == "rounds"), None)
     groups = []
-    for entries in itertools.product(*(range(len(axis.labels)) for axis in structural.values())):
-        changes = {axis.path: axis.values[entry] for axis, entry in zip(structural.values(), entries, strict=True)}
+    for entries in itertools.product(*(range(len(axis.labels)) for axis in structural)):
+        chosen = list(zip(structural, entries, strict=True))
         recipe = Recipe(tuple(axis.path for axis in parameters), None)
-        group = Group(tuple(axes), dict(zip(structural, entries, strict=True)), recipe)
+        group = Group(tuple(axes), {axis.path: [entry] for axis, entry in chosen}, recipe, solvers)
         try:
-            template, rounds = _template(game, changes)
+            template = _template(game, {axis.path: axis.values[entry] for axis, entry in chosen})
         except ValueError as fault:
             groups.append(dataclasses.replace(group, fault=fault))
             continue
         for axis in parameters:
             _check_shape(template, axis)
-        groups.append(dataclasses.replace(group, template=template, recipe=Recipe(recipe.paths, rounds)))
+        group = dataclasses.replace(group, template=template)
+        groups += [group] if rounds is None else _by_rounds(group, rounds.values)
     return groups
 
 
-def _template(game: AbstractGame, changes: dict[str, Any]) -> tuple[Any, int | None]:
-    rounds = None
-    if isinstance(game, Game):
-        rounds = changes.pop("rounds", math.inf)
-        rounds = None if rounds == math.inf else as_count(rounds, "rounds")
+def _by_rounds(group: Group, values: Sequence[Any]) -> Iterator[Group]:
+    """A group for each number of rounds, except that all the short games form one where their solver allows it."""
+
+    def having(entries: list[int], rounds: int | None = None, fault: ValueError | None = None) -> Group:
+        recipe = Recipe(group.recipe.paths, rounds)
+        return dataclasses.replace(group, choices=group.choices | {"rounds": entries}, recipe=recipe, fault=fault)
+
+    finite = {}
+    for entry, value in enumerate(values):
+        if isinstance(group.template, Game) and value == math.inf:
+            yield having([entry])
+            continue
+        try:
+            finite[entry] = as_count(value, "rounds")
+        except ValueError as fault:
+            yield having([entry], fault=fault)
+    by_length = sorted(finite, key=finite.__getitem__)
+    while by_length:
+        longest = having(by_length[-1:], finite[by_length[-1]])
+        if len(by_length) > 1 and _shares_rounds(longest):
+            yield having(sorted(by_length), finite[by_length[-1]])
+            return
+        yield longest
+        by_length.pop()
+
+
+def _shares_rounds(group: Group) -> bool:
+    try:
+        return group.solver._shares_rounds(group.stand_in)
+    except ValueError:
+        return False  # The group meets this fault again when it is solved, and it then becomes its status.
+
+
+def _template(game: AbstractGame, changes: dict[str, Any]) -> Any:
     if not changes:
-        return game, rounds
+        return game
     fields = arguments(game)
     if isinstance(game, Game) and changes.keys() & {"steps", "diffusion"}:
         fields |= {"steps": None, "diffusion": None}
     # The origin suits any dimension. The drift is put back unchecked, since an axis may yet replace it.
-    fields |= {"start": game.start if np.any(game.start) else None, "delta": 0.0}
-    return paths.write(type(game)(**fields | changes), "delta", game.delta), rounds
+    fields |= {"start": game.start if np.any(np.asarray(game.start)) else None, "delta": 0.0}
+    return paths.write(type(game)(**fields | changes), "delta", game.delta)
 
 
 def _check_shape(template: Any, axis: Axis) -> None:
     wanted, given = paths.read(template, axis.path).shape, np.shape(axis.values)[1:]
     if [size for size in wanted if size > 1] != [size for size in given if size > 1]:
         raise ValueError(f"axis {axis.path!r} needs values of shape {wanted}, not {given}")
-
-
-def solver_for(game: Any, solvers: Sequence[Solver]) -> Solver:
-    """The first of the solvers that applies to the game, or its default if none is for its kind."""
-    of_kind = [solver for solver in solvers if isinstance(game, solver._solves)]
-    able = [solver for solver in of_kind if not isinstance(solver, ClosedForm) or formula_for(game)]
-    return choose_solver(game, next(iter(able + of_kind), None))

@@ -10,11 +10,11 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from jaxdrift._numerics.arrays import float_type
-from jaxdrift._numerics.checks import Status
 from jaxdrift._storage.atomic import replacing
-from jaxdrift._sweeps.blocks import Places
 from jaxdrift._sweeps.evaluation import Results
+from jaxdrift._sweeps.groups import Places
+from jaxdrift._validation.arrays import float_type
+from jaxdrift._validation.checks import Status
 
 JOURNAL_VERSION = 1
 _UNSOLVED = -1

@@ -8,13 +8,13 @@ import json
 from typing import TYPE_CHECKING, Any
 
 from jaxdrift._games.common import AbstractGame
-from jaxdrift._numerics.arrays import float_type
-from jaxdrift._numerics.checks import Status
+from jaxdrift._schemes.interface import Solver
 from jaxdrift._storage.files import SWEEP_VERSION
 from jaxdrift._storage.plain import from_plain, stamped, to_plain
 from jaxdrift._sweeps.axes import Axis, axis_from_plain
 from jaxdrift._sweeps.ledger import Ledger
-from jaxdrift.solvers._base import Solver
+from jaxdrift._validation.arrays import float_type
+from jaxdrift._validation.checks import Status
 
 if TYPE_CHECKING:
     import xarray as xr

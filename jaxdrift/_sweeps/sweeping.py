@@ -10,25 +10,22 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
+from jaxdrift._display.progress import progress_bar
 from jaxdrift._games import paths
 from jaxdrift._games.common import AbstractGame
-from jaxdrift._numerics.arrays import all_known, as_size, epsilon
-from jaxdrift._numerics.checks import Status
-from jaxdrift._numerics.progress import progress_bar
+from jaxdrift._schemes.interface import Solver
 from jaxdrift._solving.arguments import as_game, check_solver
 from jaxdrift._solving.driver import value
 from jaxdrift._storage.atomic import refuse_to_replace
 from jaxdrift._storage.files import load, result_path, save
-from jaxdrift._studies.tuning import below_rounding
 from jaxdrift._sweeps.axes import read_axes
-from jaxdrift._sweeps.blocks import Places
 from jaxdrift._sweeps.evaluation import Results, gradient_name, solve_group
-from jaxdrift._sweeps.groups import Group, make_groups, solver_for
+from jaxdrift._sweeps.groups import Group, Places, make_groups
 from jaxdrift._sweeps.ledger import Journal, Ledger, owned_here
 from jaxdrift._sweeps.record import Description
-from jaxdrift.solvers import HighOrder
-from jaxdrift.solvers._base import Solver
-from jaxdrift.solvers._grid_plan import GridSolver
+from jaxdrift._tuning.refinement import below_rounding
+from jaxdrift._validation.arrays import all_known, as_size, epsilon
+from jaxdrift._validation.checks import Status
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -64,7 +61,7 @@ def sweep(
         A wrong path raises. A bad value gets a failing status and NaN, and `attrs["failures"]` gives the causes.
     """
     description = _describe(game, axes, solver, atol, gradients)
-    groups = make_groups(description.game, description.axes)
+    groups = make_groups(description.game, description.axes, description.solvers)
     solvers = _assign_solvers(groups, description.solvers)
     games = math.prod(len(axis.labels) for axis in description.axes)
     ledger = Ledger(games, _variable_shapes(groups, solvers, description))
@@ -78,7 +75,7 @@ def sweep(
     everyone = owned_here(np.arange(games))
     with progress_bar("Solving", len(everyone), progress if jax.process_index() == 0 else False) as advance:
         advance(len(everyone) - len(ledger.unsolved(everyone)))
-        faults = _solve_all(groups, solvers, description, ledger, journal, advance)
+        faults = _solve_all(groups, description, ledger, journal, advance)
     ledger.share_between_hosts()
     dataset = description.dataset(ledger, _explain(groups, solvers, faults, ledger))
     if path is not None and journal is not None and jax.process_index() == 0:
@@ -103,7 +100,7 @@ def _assign_solvers(groups: list[Group], given: tuple[Solver, ...]) -> list[Solv
     solvers: list[Solver | None] = []
     for group in groups:
         try:
-            solvers.append(None if group.fault else solver_for(group.stand_in, given))
+            solvers.append(None if group.fault else group.solver)
         except ValueError:
             solvers.append(None)
     if given and any(solvers) and not any(solver in given for solver in solvers):
@@ -115,7 +112,7 @@ def _variable_shapes(
     groups: list[Group], solvers: list[Solver | None], description: Description
 ) -> dict[str, tuple[int, ...]]:
     shapes: dict[str, tuple[int, ...]] = {"value": ()}
-    if any(isinstance(solver, HighOrder if description.atol is None else GridSolver) for solver in solvers):
+    if any(solver._estimates_error or (description.atol and solver._judge()) for solver in solvers if solver):
         shapes["error_estimate"] = ()
     for path in description.gradients:
         found = {paths.read(group.template, path).shape for group in groups if not group.fault}
@@ -137,7 +134,6 @@ def _finished_before(path: Path, description: Description, overwrite: bool) -> "
 
 def _solve_all(
     groups: list[Group],
-    solvers: list[Solver | None],
     description: Description,
     ledger: Ledger,
     journal: Journal | None,
@@ -146,15 +142,13 @@ def _solve_all(
     """Fill this process's part of the ledger. Returns the causes that failed many games at once."""
     faults: dict[Status, str] = {}
 
-    def blocks(group: Group, solver: Solver | None) -> Iterator[tuple[Places, Results]]:
+    def blocks(group: Group) -> Iterator[tuple[Places, Results]]:
         if not len(places := ledger.unsolved(owned_here(group.members()))):
             return
         try:
             if group.fault:
                 raise group.fault
-            yield from solve_group(
-                group, places, solver or solver_for(group.stand_in, ()), description.gradients, description.atol
-            )
+            yield from solve_group(group, places, description.gradients, description.atol)
         except ValueError as fault:
             # These are not journalled: a resumed sweep meets the same fault, and so can name it.
             status, rest = getattr(fault, "status", Status.BAD_INPUT), ledger.unsolved(places)
@@ -163,8 +157,8 @@ def _solve_all(
             advance(len(rest))
 
     try:
-        for group, solver in zip(groups, solvers, strict=True):
-            for places, results in blocks(group, solver):
+        for group in groups:
+            for places, results in blocks(group):
                 ledger.enter(places, results)
                 advance(len(places))
                 if journal is not None:

@@ -1,6 +1,6 @@
 """Boosting by a solved drifting game."""
 
-from jaxdrift._numerics.extras import require_extra
+from jaxdrift._validation.extras import require_extra
 
 require_extra("boosting", "sklearn")
 

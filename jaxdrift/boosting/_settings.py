@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxdrift._numerics.arrays import as_count, as_float, as_size
-from jaxdrift._numerics.checks import enforce, finite
+from jaxdrift._validation.arrays import as_count, as_float, as_size
+from jaxdrift._validation.checks import enforce, finite
 from jaxdrift.boosting._rounds import Flock, boost
 from jaxdrift.boosting._shepherds import Pairwise, Plurality, Shepherd, delta_for_value, majority
 

@@ -16,7 +16,7 @@ from jaxtyping import Float, Int
 from scipy import optimize, special
 
 from jaxdrift._games.discrete import DiscreteGame
-from jaxdrift._grids.window import sampled_loss
+from jaxdrift._lattice.window import sampled_loss
 from jaxdrift._solving.driver import solve
 from jaxdrift.losses import Custom
 from jaxdrift.solvers import Recursion

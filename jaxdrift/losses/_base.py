@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxdrift._numerics.arrays import Matrix, Point, Scalar, as_float, epsilon
-from jaxdrift._numerics.checks import Check, enforce, finite
-from jaxdrift._numerics.printing import Printable, arguments
+from jaxdrift._display.printing import Printable, arguments
+from jaxdrift._validation.arrays import Matrix, Point, Scalar, as_float, epsilon
+from jaxdrift._validation.checks import Check, enforce, finite
 
 
 class Shape(enum.Enum):
@@ -26,6 +26,8 @@ class Loss(Printable):
     """The final loss L(s). Inside the package a point is always a vector, in one dimension too."""
 
     _shape: ClassVar[Shape] = Shape.UNKNOWN
+    _is_staircase: ClassVar[bool] = False
+    _may_hide_breaks: ClassVar[bool] = False
 
     def __check_init__(self) -> None:
         enforce(self._checks())
@@ -58,6 +60,10 @@ class Loss(Printable):
         """A distance from the origin beyond which the loss is locally constant, if its type shows one."""
         return None
 
+    @property
+    def _is_flat_far_away(self) -> bool:
+        return type(self)._flat_radius is not Loss._flat_radius
+
     def _rising(self) -> Scalar | float:
         """For a monotone loss: positive if it rises with s, and negative if it falls."""
         return -1.0
@@ -68,6 +74,9 @@ class Loss(Printable):
         A smooth loss can be its own mean. In one dimension, quadrature serves all but the piecewise constant losses.
         """
         return self._at(point, 0.0)
+
+    def _blurred_sample(self, points: Float[Array, "count d"], spread: Matrix) -> Float[Array, " count"]:
+        return jax.vmap(self._blurred, (0, None))(points, spread)
 
     def _sample(self, points: Float[Array, "*batch d"], slack: Float[Array, "*batch"] | float = 0.0) -> Array:
         """The loss at many points."""

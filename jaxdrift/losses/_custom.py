@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxdrift._numerics.arrays import Point, Scalar, as_float, epsilon, float_type
-from jaxdrift._numerics.checks import Check, finite
-from jaxdrift._numerics.failures import instead
-from jaxdrift._numerics.printing import printed
+from jaxdrift._display.printing import printed
+from jaxdrift._validation.arrays import Point, Scalar, as_float, epsilon, float_type
+from jaxdrift._validation.checks import Check, finite
+from jaxdrift._validation.failures import instead
 from jaxdrift.losses._base import Loss
 
 
@@ -28,6 +28,7 @@ class Custom(Loss):
     fn: Callable[[Any, Any], Any] = eqx.field(static=True)
     params: Any
     breakpoints: Callable[[Any], Any] | None = eqx.field(static=True)
+    _may_hide_breaks: ClassVar[bool] = True
 
     def __init__(
         self, fn: Callable[[Any, Any], Any], params: Any = None, breakpoints: Callable[[Any], Any] | None = None

@@ -5,16 +5,19 @@ from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
-from jax.scipy.special import ndtr
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxdrift._numerics.arrays import Matrix, Point, Scalar, as_float, peek, show
-from jaxdrift._numerics.checks import Check, require
+from jaxdrift._calculus.gaussian import normal_cdf
+from jaxdrift._calculus.tables import count_below, short_sum, take
+from jaxdrift._validation.arrays import Matrix, Point, Scalar, as_float, peek, show
+from jaxdrift._validation.checks import Check, require
 from jaxdrift.losses._base import Loss, Shape, indicator
 
 
 class Staircase(Loss):
     """A loss that is constant between its breakpoints."""
+
+    _is_staircase: ClassVar[bool] = True
 
     @abc.abstractmethod
     def _levels(self) -> Float[Array, " breaks+1"]: ...
@@ -22,13 +25,16 @@ class Staircase(Loss):
     def _flat_radius(self, dimension: int) -> Scalar:
         return abs(self._breakpoints()).max(initial=0)
 
-    def _blurred(self, point: Point, spread: Matrix) -> Scalar:
-        distances = (self._breakpoints() - point[0]) / abs(spread[0, 0])
+    def _blurred_sample(self, points: Float[Array, "count 1"], spread: Matrix) -> Float[Array, " count"]:
+        # With the points along the last axis, the compiler vectorises the costly tails.
+        distances = (self._breakpoints()[:, None] - points.T) / abs(spread[0, 0])
         levels = self._levels()
         # Adding the tails of the jumps to the level underfoot keeps the relative accuracy of small values.
         passed = distances < 0
-        tails = jnp.where(passed, -1, 1) * ndtr(jnp.where(passed, distances, -distances))
-        return levels[passed.sum()] + (jnp.diff(levels) * tails).sum()
+        tails = jnp.where(passed, -1, 1) * normal_cdf(jnp.where(passed, distances, -distances))
+        return take(levels, short_sum(passed.astype(int), 0)) + short_sum(
+            (levels[1:] - levels[:-1])[:, None] * tails, 0
+        )
 
 
 class ZeroOne(Staircase):
@@ -96,8 +102,8 @@ class PiecewiseConstant(Staircase):
         yield ascending("edges", self.edges)
 
     def _at(self, point: Point, slack: Scalar | float) -> Scalar:
-        below, above = (self.edges < point[0] - slack).sum(), (self.edges <= point[0] + slack).sum()
-        return jnp.minimum(self.values[below], self.values[above])
+        below, above = count_below(self.edges, point[0] - slack), count_below(self.edges, point[0] + slack, or_at=True)
+        return jnp.minimum(take(self.values, below), take(self.values, above))
 
     def _breakpoints(self) -> Float[Array, " breaks"]:
         return self.edges

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxdrift._numerics.arrays import Point, Scalar, as_float
-from jaxdrift._numerics.checks import Check
+from jaxdrift._validation.arrays import Point, Scalar, as_float
+from jaxdrift._validation.checks import Check
 from jaxdrift.losses._base import Loss
 from jaxdrift.losses._jumps import ascending
 

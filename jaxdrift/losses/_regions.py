@@ -6,23 +6,24 @@ from typing import Any, ClassVar
 
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.special import ndtr
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxdrift._numerics.arrays import Matrix, Point, Scalar, as_float, as_rows, peek, show
-from jaxdrift._numerics.checks import Check, require
-from jaxdrift._numerics.kinks import root
-from jaxdrift._numerics.linear import dot
+from jaxdrift._calculus.gaussian import normal_cdf
+from jaxdrift._calculus.kinks import root
+from jaxdrift._calculus.linear import dot
+from jaxdrift._calculus.tables import short_sum
+from jaxdrift._validation.arrays import Matrix, Point, Scalar, as_float, as_rows, peek, show
+from jaxdrift._validation.checks import Check, require
 from jaxdrift.losses._base import Loss, Shape, indicator
 
 
 def _widths(normals: Float[Array, "*count d"], spread: Matrix) -> Float[Array, "*count"]:
     """The standard deviation of normal·s under the blur."""
-    return jnp.linalg.norm(dot(normals, spread), axis=-1)
+    return jnp.sqrt(short_sum(dot(normals, spread) ** 2))
 
 
 def _outside_slab(distance: Array, half_width: Scalar, width: Array) -> Array:
-    return ndtr((distance - half_width) / width) + ndtr((-distance - half_width) / width)
+    return short_sum(normal_cdf(jnp.stack([distance - half_width, -distance - half_width], -1) / width[..., None]))
 
 
 def _outside_any(chances: Float[Array, " count"]) -> Scalar:
@@ -51,7 +52,7 @@ class Ball(Loss):
         yield require("radius", self.radius, lambda x: x >= 0, "at least 0")
 
     def _at(self, point: Point, slack: Scalar | float) -> Scalar:
-        return indicator(root((point * point).sum()) > self.radius + slack)
+        return indicator(root(short_sum(point * point)) > self.radius + slack)
 
     def _breakpoints(self) -> Float[Array, " breaks"]:
         return self.radius * np.array([-1.0, 1.0])
@@ -60,7 +61,7 @@ class Ball(Loss):
         return self.radius
 
     def _blurred(self, point: Point, spread: Matrix) -> Scalar:
-        distance = root((point * point).sum())
+        distance = root(short_sum(point * point))
         outward = jnp.where(distance > 0, point / jnp.where(distance > 0, distance, 1), len(point) ** -0.5)
         return _outside_slab(distance, self.radius, _widths(outward, spread))
 
@@ -121,7 +122,7 @@ class HalfSpace(Loss):
         return self.offset / self.normal.reshape(1)
 
     def _blurred(self, point: Point, spread: Matrix) -> Scalar:
-        return ndtr((self.offset - (self.normal * point).sum()) / _widths(self.normal.ravel(), spread))
+        return normal_cdf((self.offset - (self.normal * point).sum()) / _widths(self.normal.ravel(), spread))
 
 
 class Plurality(Loss):
@@ -157,4 +158,4 @@ class Plurality(Loss):
         return jnp.zeros(1)
 
     def _blurred(self, point: Point, spread: Matrix) -> Scalar:
-        return _outside_any(ndtr(-dot(self._normals, point) / _widths(self._normals, spread)))
+        return _outside_any(normal_cdf(-dot(self._normals, point) / _widths(self._normals, spread)))

@@ -1,6 +1,7 @@
 """The function ‖w‖ in constraint (1): a p-norm, or the support function of a polytope."""
 
 import abc
+import functools
 import math
 import numbers
 from collections.abc import Iterator, Sequence
@@ -9,13 +10,14 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxdrift._numerics.arrays import Scalar, as_float, as_rows
-from jaxdrift._numerics.checks import Check, enforce, finite
-from jaxdrift._numerics.kinks import largest, magnitude, negligible, root, total_magnitude
-from jaxdrift._numerics.linear import combine, total
-from jaxdrift._numerics.printing import Printable
+from jaxdrift._calculus.kinks import largest, magnitude, negligible, root, softened, total_magnitude
+from jaxdrift._calculus.linear import combine, dot, total
+from jaxdrift._display.printing import Printable
+from jaxdrift._validation.arrays import Matrix, Point, Scalar, as_float, as_rows, eagerly, epsilon
+from jaxdrift._validation.checks import Check, enforce, finite
 
 # One array for each coordinate, rather than a stacked array, which would not fuse into a stencil.
 Components = Sequence[Float[Array, "*grid"]]
@@ -27,6 +29,9 @@ class Norm(Printable):
     def __call__(self, weights: Float[ArrayLike, "*batch d"]) -> Float[Array, "*batch"]:
         """The norm along the last axis."""
         return self._of(list(jnp.moveaxis(jnp.atleast_1d(as_float(weights, "weights")), -1, 0)))
+
+    def _of_rows(self, vectors: Any) -> Any:
+        return eagerly(_of_rows, self, vectors)
 
     @abc.abstractmethod
     def _of(self, weights: Components) -> Float[Array, "*grid"]: ...
@@ -46,6 +51,29 @@ class Norm(Printable):
         """In one dimension, the (odd, even) for which the norm of unit·x is odd·x + even·|x|."""
         forward, backward = self._of([unit]), self._of([-unit])
         return (forward - backward) / 2, (forward + backward) / 2
+
+    @property
+    def _kernel(self) -> str | None:
+        """The name by which the native kernels know the norm in two dimensions, if they do."""
+        return None
+
+    def _longest_drift(self, dimension: int) -> float:
+        """A static guess at the largest 2-norm of a drift of size 1."""
+        return 1
+
+    def _cell_mean(
+        self, to_weights: Matrix, slopes: Components, hessian: Sequence[Components]
+    ) -> Float[Array, "*grid"]:
+        """The norm of to_weights @ slopes with its kinks averaged over a cell, across which the slopes change by the
+        `hessian`. The one kink that every norm has is at w = 0."""
+        units = self(to_weights.T)
+        width = _largest_magnitude([units[axis] * row[axis] for axis, row in enumerate(hessian)])
+        return softened(self._of([combine(row, slopes) for row in to_weights]), width)
+
+
+@jax.jit
+def _of_rows(norm: Norm, vectors: Float[Array, "count d"]) -> Float[Array, " count"]:
+    return norm._of(list(vectors.T))
 
 
 class PNorm(Norm):
@@ -70,6 +98,35 @@ class PNorm(Norm):
         powers = total(jnp.maximum(size / jnp.maximum(scale, floor), floor) ** self.p for size in sizes)
         return scale * jnp.where(scale > floor, powers, 1) ** (1 / self.p)
 
+    def _of_rows(self, vectors: Any) -> Any:
+        if isinstance(vectors, np.ndarray) and self._kernel:
+            return np.linalg.norm(vectors, self.p, axis=-1)
+        return super()._of_rows(vectors)
+
+    def _on_line(self, unit: Scalar) -> tuple[Scalar, Scalar]:
+        return jnp.zeros_like(unit), magnitude(unit)
+
+    def _either_way(self, vectors: Float[Array, "count d"]) -> Float[Array, " count"]:
+        return self(vectors)
+
+    @property
+    def _kernel(self) -> str | None:
+        return repr(self) if self.p in (1, 2, math.inf) else None
+
+    def _longest_drift(self, dimension: int) -> float:
+        return dimension ** max(0, 1 / self.p - 0.5)
+
+    def _cell_mean(
+        self, to_weights: Matrix, slopes: Components, hessian: Sequence[Components]
+    ) -> Float[Array, "*grid"]:
+        if self.p == math.inf:
+            return _mean_of_maximum(jnp.concatenate([to_weights, -to_weights]), slopes, hessian)
+        if self.p > 1:
+            return super()._cell_mean(to_weights, slopes, hessian)
+        floor = _rounding_floor(to_weights, slopes, hessian)
+        forms = (_with_changes(form, slopes, hessian) for form in to_weights)
+        return total(softened(value, _largest_magnitude([floor, *changes])) for value, *changes in forms)
+
 
 class Polytope(Norm):
     """The maximum of u·w over the `vertices` u, with w = −∇φ.
@@ -91,6 +148,43 @@ class Polytope(Norm):
         if len(weights) != self.vertices.shape[1]:
             raise ValueError(f"the norm's vertices have dimension {self.vertices.shape[1]}, not {len(weights)}")
         return largest([combine(vertex, weights) for vertex in self.vertices])
+
+    def _cell_mean(
+        self, to_weights: Matrix, slopes: Components, hessian: Sequence[Components]
+    ) -> Float[Array, "*grid"]:
+        return _mean_of_maximum(dot(self.vertices, to_weights), slopes, hessian)
+
+
+def _largest_magnitude(fields: Components) -> Float[Array, "*grid"]:
+    return largest([magnitude(field) for field in fields])
+
+
+def _with_changes(form: Point, slopes: Components, hessian: Sequence[Components]) -> list[Float[Array, "*grid"]]:
+    """A linear form in the slopes, and then its change across a cell along each axis.
+
+    A kink is where a form vanishes, and its width must be the form's own change. A common width would add an error of
+    order h wherever the form vanishes on a whole region.
+    """
+    return [combine(form, fields) for fields in (slopes, *hessian)]
+
+
+def _rounding_floor(forms: Array, slopes: Components, hessian: Sequence[Components]) -> Float[Array, "*grid"]:
+    """On such a region a form and its changes are rounding errors, whose ratio would make derivatives erratic."""
+    sizes = total(map(abs, [*slopes, *(row[axis] for axis, row in enumerate(hessian))]))
+    return jax.lax.stop_gradient(epsilon() ** (2 / 3) * abs(forms).max() * sizes)
+
+
+def _mean_of_maximum(
+    forms: Float[Array, "count d"], slopes: Components, hessian: Sequence[Components]
+) -> Float[Array, "*grid"]:
+    floor = _rounding_floor(forms, slopes, hessian)
+
+    def maximum(first: list[Array], second: list[Array]) -> list[Array]:
+        gap, *gap_changes = (a - b for a, b in zip(first, second, strict=True))
+        changes = [jnp.where(gap > floor, a, b) for a, b in zip(first[1:], second[1:], strict=True)]
+        return [(first[0] + second[0] + softened(gap, _largest_magnitude([floor, *gap_changes]))) / 2, *changes]
+
+    return functools.reduce(maximum, (_with_changes(form, slopes, hessian) for form in forms))[0]
 
 
 def as_norm(norm: Any, dimension: int) -> Norm:

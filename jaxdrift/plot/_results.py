@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from matplotlib.axes import Axes
 
+from jaxdrift._design.designing import Design
 from jaxdrift._games.paths import suggestion
-from jaxdrift._studies.designing import Design
 from jaxdrift.losses._custom import as_loss
 from jaxdrift.plot._canvas import axes_or_new, shade, styled
 

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
+from jaxdrift._play.playing import Play
+from jaxdrift._solving.density import Density
 from jaxdrift._solving.solution import Solution
-from jaxdrift._studies.distribution import Density
-from jaxdrift._studies.playing import Play
 from jaxdrift.plot._canvas import (
     axes_or_new,
     check_plottable,

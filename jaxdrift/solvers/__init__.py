@@ -1,9 +1,9 @@
 """Solvers. Each works with no arguments, and all of its settings are static."""
 
-from jaxdrift.solvers._closed_form import ClosedForm
-from jaxdrift.solvers._explicit import ExplicitUpwind
-from jaxdrift.solvers._high_order import HighOrder
-from jaxdrift.solvers._implicit import ImplicitUpwind
-from jaxdrift.solvers._recursion import Recursion
+from jaxdrift._closed_form.solver import ClosedForm
+from jaxdrift._lattice.recursion import Recursion
+from jaxdrift._pde.explicit import ExplicitUpwind
+from jaxdrift._pde.high_order import HighOrder
+from jaxdrift._pde.implicit import ImplicitUpwind
 
 __all__ = ["ClosedForm", "ExplicitUpwind", "HighOrder", "ImplicitUpwind", "Recursion"]

@@ -1,12 +1,11 @@
 """Where a step set's lattice lies in space."""
 
 import equinox as eqx
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxdrift._numerics.arrays import Matrix, Point, Scalar, epsilon
-from jaxdrift._numerics.linear import dot, inverse
+from jaxdrift._calculus.linear import dot, inverse
+from jaxdrift._validation.arrays import Matrix, Point, Scalar, epsilon, namespace, peek
 from jaxdrift.norms._gauges import Norm
 from jaxdrift.steps._lattice import Lattice
 
@@ -61,8 +60,10 @@ class Frame(eqx.Module):
         """
         offsets, normals = self.lattice.facets[:, 0], self.lattice.facets[:, 1:]
         room = offsets + dot(normals, self.standstill)
-        room = jnp.where(abs(room) < 16 * epsilon() * abs(self.lattice.facets).max(), 0, room)
-        needed = norm(-dot(normals, self.inverse_basis))
-        ratio = room / jnp.where(needed == 0, 1, needed)
-        largest = jnp.where(needed > 0, ratio, jnp.where((needed == 0) & (room < 0), -np.inf, np.inf))
-        return jnp.where(needed < 0, ratio, 0).max(initial=0), largest.min()
+        needed = norm._of_rows(-dot(normals, self.inverse_basis))
+        needed = peek(needed) if isinstance(room, np.ndarray) else needed
+        xp = namespace(room, needed)
+        room = xp.where(abs(room) < 16 * epsilon() * float(abs(self.lattice.facets).max()), 0, room)
+        ratio = room / xp.where(needed == 0, 1, needed)
+        largest = xp.where(needed > 0, ratio, xp.where((needed == 0) & (room < 0), -np.inf, np.inf))
+        return xp.where(needed < 0, ratio, 0).max(initial=0), largest.min()

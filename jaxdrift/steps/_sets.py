@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxdrift._numerics.arrays import Scalar, as_count, as_float, as_rows, epsilon, known, peek, show
-from jaxdrift._numerics.checks import Check, enforce, finite
+from jaxdrift._validation.arrays import Scalar, as_count, as_float, as_rows, epsilon, known, namespace, peek, show
+from jaxdrift._validation.checks import Check, enforce, finite
 from jaxdrift.norms._gauges import as_norm
 from jaxdrift.steps._frame import Frame, Steps
 from jaxdrift.steps._lattice import Lattice, find_lattice, simplex
@@ -66,7 +66,12 @@ def has_full_rank(rows: Any) -> Any:
     scales = abs(rows).max(0)
     if rows.shape[1] == 1:
         return scales[0] > 0
-    singular_values = rows.__array_namespace__().linalg.svdvals(rows / (scales + (scales == 0)))
+    xp = namespace(rows)
+    rows = rows / xp.where(scales == 0, 1, scales)[None]
+    if rows.shape == (2, 2):
+        # The singular values multiply to the determinant, and their squares add up to those of the entries.
+        return abs(rows[0, 0] * rows[1, 1] - rows[0, 1] * rows[1, 0]) > 64 * epsilon() * (rows * rows).sum()
+    singular_values = xp.linalg.svdvals(rows)
     return singular_values[-1] > 64 * epsilon() * singular_values[0]
 
 

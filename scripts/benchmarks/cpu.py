@@ -1,6 +1,7 @@
 """Times jaxdrift beside its baselines, in float64 on every core. Name workloads as arguments to run only those.
 
-Each workload has a process to itself, so that its memory and its first call are its own.
+Each workload has a process to itself, so that its memory and its first call are its own. Those that are compared with
+release 1 need a git clone, from which that commit is taken.
 """
 
 import functools
@@ -11,7 +12,7 @@ import sys
 from pathlib import Path
 
 import baselines
-import jax
+import cold
 import numpy as np
 from measuring import machine, peak_gigabytes, seconds, swept, workload_game
 
@@ -24,10 +25,10 @@ def lattice(dimension, games, rounds):
     deltas, ours = np.linspace(0, 2, games), swept(workload_game(dimension), rounds=[rounds])
     answers = ours(deltas)
     memory, loss = peak_gigabytes(), baselines.lattice_loss(dimension, rounds)
-    peers = {"C": (baselines.compiled_c(loss), 9), "plain vmap": (baselines.plain_vmap(loss), 1)}
+    peers = {"C": (baselines.compiled_c(loss), 30), "plain vmap": (baselines.plain_vmap(loss), 1)}
     for peer, _ in peers.values():
         np.testing.assert_allclose(answers, peer(deltas), rtol=0, atol=1e-11)
-    time = seconds(ours, deltas, repeats=9)
+    time = seconds(ours, deltas, repeats=30)
     yield f"{time:.3f} s, {memory:.2f} GB"
     for name, (peer, repeats) in peers.items():
         theirs = seconds(peer, deltas, repeats=repeats)
@@ -41,10 +42,10 @@ def pde(dimension, tolerance):
     def coarsest(solver_at, resolutions):
         for resolution in resolutions:
             if (error := abs((solver := solver_at(resolution))(deltas) - truth).max()) <= tolerance:
-                return seconds(solver, deltas), resolution, error
+                return seconds(solver, deltas, repeats=30), resolution, error
         raise AssertionError(f"no resolution meets {tolerance}")
 
-    grids = range(129, 400, 16) if dimension == 1 else range(49, 200, 8)
+    grids = range(129 if dimension == 1 else 49, 400, 8)
     time, size, error = coarsest(lambda points: swept(workload_game(dimension), jd.solvers.HighOrder(points)), grids)
     yield f"{time:.3f} s, {size} points, error {error:.1e}, {peak_gigabytes():.2f} GB"
     size, step = (32, 8) if dimension == 1 else (16, 4)
@@ -57,29 +58,31 @@ def pde(dimension, tolerance):
 
 
 def gradient():
-    knots = np.linspace(-4, 4, 64)
-
-    @jax.jit
-    def value(x):
-        return jd.value(jd.Game(loss=jd.losses.PiecewiseLinear(knots, x[1:]), delta=x[0]).discretize(20_001))
-
-    x, direction = np.append(1, np.minimum(knots**2, 2) + 0.1 * knots), np.random.default_rng(0).normal(size=65)
-    slopes = jax.jit(jax.grad(value)).lower(x).compile()
-    difference = (value(x + 1e-7 * direction) - value(x - 1e-7 * direction)) / 2e-7
-    np.testing.assert_allclose(slopes(x) @ direction, difference, rtol=1e-5)
-    forward, backward = seconds(value, x, repeats=20), seconds(slopes, x, repeats=20)
-    yield f"{backward:.3f} s, {backward / forward:.1f} times the value's {forward:.4f} s"
-    yield f"{slopes.memory_analysis().temp_size_in_bytes / 1e6:.1f} MB of compiled temporaries"
+    (value, ours), (_, theirs) = (cold.gradient_seconds(folder) for folder in (cold.ROOT, cold.release_1()))
+    yield f"{ours:.4f} s, {ours / value:.1f} times the value's {value:.4f} s"
+    yield f"release 1: {theirs:.3f} s; we are {theirs / ours:.1f} times as fast"
 
 
-def first_call():
-    import diffrax  # noqa: F401  Neither side's import is timed.
+def first_calls():
+    ratios = []
+    for name, call in cold.FIRST_CALLS.items():
+        ours, theirs = cold.beside_release_1(cold.first_call, call)
+        ratios.append(theirs / ours)
+        yield f"{name}: {ours:.2f} s; release 1: {theirs:.2f} s; we are {theirs / ours:.1f} times as fast"
+    yield f"geometric mean: {np.exp(np.log(ratios).mean()):.2f} times as fast"
 
-    ours = seconds(lambda: jd.solve(workload_game(1)).value, repeats=1)
-    peer = baselines.extrapolated(baselines.by_diffrax, 1, 64)
-    theirs = seconds(peer, np.ones(1), repeats=1)
-    np.testing.assert_allclose(jd.solve(workload_game(1)).value, peer(np.ones(1)), atol=2e-6)
-    yield f"{ours:.2f} s; diffrax: {theirs:.2f} s"
+
+def many_lengths():
+    calls = [f"jd.sweep(two_sided(), {{'rounds': {rounds}}}, progress=False)" for rounds in ("range(1, 101)", [100])]
+    calls.append("jd.value(two_sided().discretize(100))")
+    every, swept_alone, alone = np.min([[cold.first_call(cold.ROOT, call) for call in calls] for _ in range(3)], 0)
+    yield f"rounds 1 to 100: {every:.2f} s, {every / swept_alone:.1f} times a sweep of 100 rounds alone"
+    yield f"and {every / alone:.1f} times `value` for 100 rounds"
+
+
+def against_release_1(measure, *arguments):
+    ours, theirs = cold.beside_release_1(measure, *arguments)
+    yield f"{ours:.1f} s with compilation; release 1: {theirs:.1f} s; we are {theirs / ours:.1f} times as fast"
 
 
 def million_rounds():
@@ -97,26 +100,18 @@ def million_games():
         yield f"{games:,} games: {seconds(ours, deltas, repeats=2):.2f} s, {peak_gigabytes():.2f} GB"
 
 
-def million_sheep():
-    game = jd.Game(loss=jd.losses.Interval(1), delta=1).discretize(100)
-    results = []
-    time = seconds(
-        lambda: results.append(jax.block_until_ready(jd.play(game, sheep=10**6, key=jax.random.key(0)))), repeats=1
-    )
-    assert 0 <= results[0].bound - results[0].loss < 1e-3
-    yield f"{time:.1f} s with compilation, {peak_gigabytes():.2f} GB"
-
-
 WORKLOADS = {
     "lattice-1d": lambda: lattice(1, games=1024, rounds=2001),
     "lattice-2d": lambda: lattice(2, games=16, rounds=600),
     "pde-1d": lambda: pde(1, tolerance=1e-6),
     "pde-2d": lambda: pde(2, tolerance=1e-5),
     "gradient": gradient,
-    "first-call": first_call,
+    "first-calls": first_calls,
+    "many-lengths": many_lengths,
     "million-rounds": million_rounds,
     "million-games": million_games,
-    "million-sheep": million_sheep,
+    "million-sheep": lambda: against_release_1(cold.first_call, cold.MILLION_SHEEP),
+    "main-job": lambda: against_release_1(cold.main_job),
 }
 
 if __name__ == "__main__":

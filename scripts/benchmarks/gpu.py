@@ -1,88 +1,117 @@
 """Checks a GPU against the CPU in both precisions, then times the workloads at GPU sizes beside plain vmap.
 
-It needs no network, and stops within 8 minutes. `--rehearse` runs small sizes on whatever device there is.
+It runs from a clone, installed or not, and compiles the CUDA kernels if they are missing. It needs no network and no
+xarray, and stops within 8 minutes. `--rehearse` runs small sizes on whatever device there is.
 """
 
 import functools
 import os
+import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
-import baselines
-import jax
-import numpy as np
-from measuring import machine, seconds, swept, workload_game
+ROOT = Path(__file__).parents[2]
+sys.path.insert(0, str(ROOT))
 
-import jaxdrift as jd
-from jaxdrift.solvers import ExplicitUpwind, HighOrder, ImplicitUpwind, Recursion
+import baselines  # noqa: E402
+import jax  # noqa: E402
+import numpy as np  # noqa: E402
+from measuring import machine, seconds, workload_game  # noqa: E402
+
+import jaxdrift as jd  # noqa: E402
+from jaxdrift.solvers import ExplicitUpwind, HighOrder, ImplicitUpwind, Recursion  # noqa: E402
 
 LIMIT_SECONDS = 470
 REHEARSAL = "--rehearse" in sys.argv
+PRECISIONS = {"float64": True, "float32": False}
 
 
-def agreement(quantity, x64):
-    answers = []
-    for device in (jax.devices()[0], jax.devices("cpu")[0]):
-        with jax.enable_x64(x64), jax.default_device(device):
-            answers.append(np.asarray(quantity(device.platform != "cpu")))
-    np.testing.assert_allclose(*answers, rtol=0, atol=1e-10 if x64 else 1e-4)
-    return f"agrees with the CPU to {abs(answers[0] - answers[1]).max():.1e}"
+def values(dimension, solver, rounds=None):
+    """A function from an array of δ to the workload's values."""
+    template = workload_game(dimension)
+
+    def value(delta):
+        game = jd.Game(loss=template.loss, delta=delta, steps=template.steps)
+        return jd.value(game.discretize(rounds) if rounds else game, solver)
+
+    return jax.jit(jax.vmap(value))
 
 
-QUANTITIES = {
-    "line": lambda _: swept(workload_game(1), rounds=[2001])(np.linspace(0, 2, 8)),
-    "plane": lambda _: jd.value(workload_game(2).discretize(100)),
+def with_gradient(dimension, solver, rounds=None):
+    result, pull_back = jax.vjp(values(dimension, solver, rounds), np.linspace(0.1, 2, 8))
+    return np.append(result, pull_back(jax.numpy.ones(8)))
+
+
+KERNELS = {
+    "line": lambda backend: with_gradient(1, Recursion(backend=backend), 501),
+    "plane": lambda backend: with_gradient(2, Recursion(backend=backend), 60),
+    "HighOrder, d=1": lambda backend: with_gradient(1, HighOrder(161, backend=backend)),
+    "HighOrder, d=2": lambda backend: with_gradient(2, HighOrder(65, backend=backend)),
+    "ExplicitUpwind": lambda backend: with_gradient(1, ExplicitUpwind(201, backend=backend)),
+}
+OTHERS = {
     "three steps": lambda _: jd.value(
         jd.DiscreteGame(loss=jd.losses.ZeroOne(), delta=0.2, rounds=21, steps=[-1, 0, 1])
     ),
     "ClosedForm": lambda _: jd.value(jd.Game(loss=jd.losses.Square(), delta=1)),
-    "HighOrder": lambda _: jd.value(workload_game(2), HighOrder(65)),
-    "ExplicitUpwind": lambda _: jd.value(workload_game(1), ExplicitUpwind(201)),
     "ImplicitUpwind": lambda _: jd.value(workload_game(1), ImplicitUpwind(101)),
-    "gradient": lambda _: jax.grad(jd.value)(workload_game(1), HighOrder(161)).loss.edges,
+    "line in JAX": lambda _: values(1, Recursion(backend="jax"), 501)(np.ones(2)),
 }
 
 
-def fused_line(on_card):
-    return swept(workload_game(1), Recursion(fused=on_card or REHEARSAL), rounds=[2001])(np.linspace(0, 2, 2))
+def agreement(quantity, x64):
+    answers = []
+    for device, backend in ((jax.devices()[0], "native"), (jax.devices("cpu")[0], "jax")):
+        with jax.enable_x64(x64), jax.default_device(device):
+            answers.append(np.asarray(quantity(backend)))
+    np.testing.assert_allclose(*answers, rtol=0, atol=1e-10 if x64 else 2e-4)
+    return f"agrees with JAX on the CPU to {abs(answers[0] - answers[1]).max():.1e}"
 
 
-def lattice(dimension, games, rounds, solver, x64):
-    with jax.enable_x64(x64):
-        deltas = np.linspace(0, 2, 2 if REHEARSAL else games)
-        ours = swept(workload_game(dimension), solver, rounds=[rounds])
-        plain = baselines.plain_vmap(baselines.lattice_loss(dimension, rounds))
-        np.testing.assert_allclose(ours(deltas), plain(deltas), rtol=0, atol=1e-11 if x64 else 1e-4)
-        time, theirs = seconds(ours, deltas, repeats=3), seconds(plain, deltas, repeats=2)
+def race(ours, plain, games, tolerance):
+    deltas = np.linspace(0, 2, 2 if REHEARSAL else games)
+    np.testing.assert_allclose(ours(deltas), plain(deltas), rtol=0, atol=tolerance)
+    time, theirs = seconds(ours, deltas, repeats=3), seconds(plain, deltas, repeats=2)
     return f"{len(deltas):,} games in {time:.3f} s; plain vmap {theirs:.3f} s; we are {theirs / time:.1f} times as fast"
+
+
+def lattice(dimension, games, rounds, band, x64):
+    with jax.enable_x64(x64):
+        ours = values(dimension, Recursion(band, backend="native"), rounds)
+        return race(
+            ours, baselines.plain_vmap(baselines.lattice_loss(dimension, rounds)), games, 1e-11 if x64 else 1e-4
+        )
 
 
 def pde(dimension, games, points):
     with jax.enable_x64(True):
-        deltas, solver, game = np.linspace(0, 2, 2 if REHEARSAL else games), HighOrder(points), workload_game(dimension)
-        ours = swept(game, solver)
-        plain = jax.jit(
-            jax.vmap(lambda delta: jd.value(jd.Game(loss=game.loss, delta=delta, steps=game.steps), solver))
-        )
-        np.testing.assert_allclose(ours(deltas), plain(deltas), rtol=0, atol=1e-11)
-        time, theirs = seconds(ours, deltas, repeats=3), seconds(plain, deltas, repeats=3)
-    return f"{len(deltas):,} games in {time:.3f} s; vmap of jd.value {theirs:.3f} s"
+        return race(*(values(dimension, HighOrder(points, backend=each)) for each in ("native", "jax")), games, 1e-11)
 
 
-def jobs():
-    """The fused kernel comes last, since a fault in it can leave the card unusable to this process."""
-    precisions = {"float64": True, "float32": False}
-    for precision, x64 in precisions.items():
-        for name, quantity in QUANTITIES.items():
+def jobs(compiler):
+    """What needs no kernel comes first, while they compile. A fault in one can leave the card unusable."""
+    for name, quantity in OTHERS.items():
+        for precision, x64 in PRECISIONS.items():
             yield f"{name}, {precision}", functools.partial(agreement, quantity, x64)
-        yield f"lattice-1d, {precision}", functools.partial(lattice, 1, 65_536, 2001, None, x64)
-        yield f"lattice-2d, {precision}", functools.partial(lattice, 2, 512, 600, None, x64)
+    if compiler is not None:
+        yield "nvcc", lambda: f"exited with {compiler.wait()}"
+    for precision, x64 in PRECISIONS.items():
+        for name, quantity in KERNELS.items():
+            yield f"{name}, {precision}", functools.partial(agreement, quantity, x64)
+        yield f"lattice-1d, {precision}", functools.partial(lattice, 1, 65_536, 2001, 5, x64)
+        yield f"lattice-2d, {precision}", functools.partial(lattice, 2, 512, 600, 5.25, x64)
     yield "pde-1d, float64", functools.partial(pde, 1, 65_536, 161)
     yield "pde-2d, float64", functools.partial(pde, 2, 4096, 65)
-    for precision, x64 in precisions.items():
-        yield f"fused line, {precision}", functools.partial(agreement, fused_line, x64)
-        yield f"fused lattice-1d, {precision}", functools.partial(lattice, 1, 65_536, 2001, Recursion(fused=True), x64)
+
+
+def start_compiler():
+    folder = ROOT / "jaxdrift" / "_native"
+    if jax.default_backend() == "cpu" or (folder / "kernels-cuda.so").exists():
+        return None
+    command = [ROOT / "scripts" / "build_kernels", folder, "-DJAXDRIFT_CPU=OFF", "-DJAXDRIFT_CUDA=ON"]
+    return subprocess.Popen(command, env={"CUDAARCHS": "native"} | os.environ | {"PYTHON": sys.executable})
 
 
 def give_up():
@@ -97,7 +126,7 @@ if __name__ == "__main__":
     threading.Thread(target=give_up, daemon=True).start()
     print(machine())
     failures = 0
-    for label, job in jobs():
+    for label, job in jobs(start_compiler()):
         try:
             outcome = job()
         except Exception as error:

@@ -16,13 +16,11 @@ def test_reference_cases_with_a_tuned_solver(case):
     assert reference.error_of(case, reference.tuned(case)) < reference.tolerance_of(case)
 
 
-@pytest.mark.usefixtures("optimised")
 def test_three_dimensions():
     game = jd.Game(loss=losses.HalfSpace([1, -0.5, 0.3], 0.2), delta=0.5, steps=jd.steps.regular(3), norm=np.inf)
     assert jd.value(game, HighOrder(41)) == pytest.approx(float(jd.value(game)), abs=1e-3)
 
 
-@pytest.mark.usefixtures("optimised")
 def test_the_error_estimate_on_random_games():
     deltas, errors, estimates = random_games.errors_and_estimates(seed=0)
     assert len(errors) == 300
@@ -47,12 +45,12 @@ def test_gradients_in_every_kind_of_parameter_match_the_closed_form():
     )
 
 
-def test_a_gradient_keeps_its_mass_where_the_norm_has_ties(users_jit):
+def test_a_gradient_keeps_its_mass_where_the_norm_has_ties():
     def shifted(constant):
         loss = losses.Custom(lambda s, constant: jnp.minimum(s @ s, 1) + constant, constant)
         return jd.value(jd.Game(loss=loss, delta=1, diffusion=[[1, 0.5], [0.5, 1]], norm=1), HighOrder(41))
 
-    assert users_jit(jax.grad(shifted))(0.0) == pytest.approx(1, abs=1e-9)
+    assert jax.jit(jax.grad(shifted))(0.0) == pytest.approx(1, abs=1e-9)
 
 
 def test_one_sided_drift():
@@ -78,7 +76,6 @@ def test_any_time_can_be_queried():
     ],
     ids=["smooth", "node on the jump", "plane"],
 )
-@pytest.mark.usefixtures("optimised")
 def test_the_discrete_game_approaches_the_pde(game, rounds, order):
     coarse, fine = (jd.value(game.discretize(count)) - jd.value(game) for count in (rounds, 4 * rounds))
     assert np.log(coarse / fine) / np.log(4) == pytest.approx(order, abs=0.05)

@@ -27,7 +27,6 @@ def test_abstaining_helps_the_adversary(steps, expected):
     assert jd.value(game) == pytest.approx(expected, abs=1e-10)
 
 
-@pytest.mark.usefixtures("optimised")
 def test_prediction_with_expert_advice():
     two = jd.DiscreteGame(loss=lambda s: abs(s) / 2, delta=0, rounds=100)
     steps = [[1, 0], [-1, 0], [0, 1], [0, -1], [1, 1], [-1, -1], [0, 0]]
@@ -93,12 +92,12 @@ def test_steps_that_do_not_sum_to_zero():
 
 
 @pytest.mark.parametrize(("steps", "norm"), [(jd.steps.triangle(), 1), (CROSS, np.inf)], ids=["triangle", "cross"])
-def test_gradients_keep_their_mass_where_the_norm_has_ties(steps, norm, users_jit):
+def test_gradients_keep_their_mass_where_the_norm_has_ties(steps, norm):
     def shifted(constant):
         loss = losses.Custom(lambda s, constant: losses.Box(2.1)(s) + constant, constant)
         return jd.value(jd.DiscreteGame(loss=loss, delta=0.15, rounds=21, steps=steps, norm=norm))
 
-    assert users_jit(jax.grad(shifted))(0.0) == pytest.approx(1, abs=1e-12)
+    assert jax.jit(jax.grad(shifted))(0.0) == pytest.approx(1, abs=1e-12)
 
 
 def test_the_gradient_on_a_general_set_matches_finite_differences():

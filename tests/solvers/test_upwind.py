@@ -31,13 +31,13 @@ def test_first_order_with_a_skew_diffusion(scheme, norm):
 
 def test_a_skew_diffusion_stays_monotone():
     game = jd.Game(loss=losses.Box(1), delta=3, diffusion=SKEW)
-    (level,) = jd.solve(game, ExplicitUpwind(41), times=[0.9])._field.levels
-    assert -1e-15 <= level.snapshots.min() <= level.snapshots.max() <= 1 + 1e-15
+    snapshots = jd.solve(game, ExplicitUpwind(41), times=[0.9])._field.snapshots
+    assert -1e-15 <= snapshots.min() <= snapshots.max() <= 1 + 1e-15
 
 
 def test_four_implicit_steps_stay_in_the_range_of_the_loss():
     field = jd.solve(jd.Game(loss=TWO_SIDED, delta=5), ImplicitUpwind(2001, 4))._field
-    potential = field.baseline.restore(field.levels[0].snapshots)
+    potential = field.baseline.restore(field.snapshots)
     assert 0 <= potential.min() <= potential.max() <= 3 + 1e-10
 
 

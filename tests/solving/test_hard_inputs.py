@@ -72,7 +72,6 @@ def test_a_declared_jump_has_its_gradient():
     assert jax.jacfwd(value)(1.013) == pytest.approx(-0.23569591, abs=1e-5)
 
 
-@pytest.mark.usefixtures("optimised")
 def test_flat_parts_of_a_potential_in_the_plane_have_finite_gradients():
     gradient = jax.grad(jd.value)
     ball, constant = (gradient(jd.Game(loss=losses.Ball(r), delta=1, diffusion=np.eye(2) / 2)) for r in (1, 1e3))

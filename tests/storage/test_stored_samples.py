@@ -1,8 +1,10 @@
 """Files that a release wrote. They are never regenerated: a new format version adds new ones."""
 
+import pickle
 import shutil
 from pathlib import Path
 
+import equinox as eqx
 import numpy as np
 import pytest
 import xarray as xr
@@ -39,3 +41,27 @@ def test_a_cut_sweep_resumes(tmp_path, monkeypatch):
     game = jd.Game(loss=jd.losses.Interval(1), delta=1)
     result = jd.sweep(game, {"delta": [0.5, 1]}, output=tmp_path / "cut.nc")
     np.testing.assert_allclose(result["value"], oracles.interval(np.array([0.5, 1]), 1))
+
+
+def test_pickled_boosters_predict_as_they_did():
+    stored = pickle.loads((STORED / "boosters.pickle").read_bytes())
+    for booster, decisions in zip(stored["boosters"], stored["decisions"], strict=True):
+        np.testing.assert_array_equal(booster.decision_function(stored["X"]), decisions)
+
+
+def test_games_saved_by_equinox():
+    like = jd.Game(loss=jd.losses.PiecewiseConstant([0, 1], [0, 0, 0]), delta=0, norm=jd.norms.Polytope([-1, 1]))
+    game, discrete = eqx.tree_deserialise_leaves(STORED / "games.eqx", (like, like.discretize(16)))
+    assert jd.value(discrete) == pytest.approx(0.5894917655740639, rel=1e-13)
+    assert jd.value(game, jd.solvers.HighOrder(81)) == pytest.approx(0.5413338825889139, rel=1e-9)
+
+
+def test_pickled_games_and_solvers_open_before_jaxdrift_is_imported(python):
+    code = f"""
+import pickle
+game, discrete, _, recursion, high_order, *others, status = pickle.load(open({str(STORED / "objects.pickle")!r}, "rb"))
+import jaxdrift as jd
+assert (recursion, high_order, status) == (jd.solvers.Recursion(9), jd.solvers.HighOrder(81), jd.Status.BAD_LOSS)
+print(jd.value(discrete, recursion), jd.value(game, high_order))
+"""
+    np.testing.assert_allclose(np.array(python(code).split(), float), [0.5894917655740639, 0.5413338825889139])

@@ -12,7 +12,6 @@ PLANE = jd.DiscreteGame(loss=losses.Ball(3), delta=0.1, rounds=30, steps=np.vsta
 
 
 @pytest.mark.parametrize("game", [LINE, PLANE], ids=["line", "plane"])
-@pytest.mark.usefixtures("optimised")
 def test_many_sheep_come_close_to_the_bound(game):
     result = jd.play(game, sheep=100_000, key=KEY)
     assert result.bound - 0.01 < result.loss <= result.bound

@@ -72,8 +72,8 @@ def test_a_different_sweep_neither_resumes_nor_replaces(tmp_path, monkeypatch):
 
 
 def test_a_killed_command_resumes_to_the_identical_result(tmp_path):
-    # Each number of rounds has to compile, which leaves time to kill the command after its first block.
-    command = [*COMMAND, "--delta", "0:2:200", "--rounds", "503,505", "-o"]
+    # Each kind of game has to compile, which leaves time to kill the command after its first block.
+    command = [*COMMAND, "--delta", "0:2:200", "--rounds", "503,inf", "-o"]
     with subprocess.Popen([*command, tmp_path / "cut.nc"], stderr=subprocess.DEVNULL) as process:
         while process.poll() is None and not list(tmp_path.glob("cut.nc.partial/*.npz")):
             time.sleep(0.01)

@@ -1,0 +1,1 @@
+"""Kinks, small matrices and quadrature, with derivatives that stay finite."""

@@ -1,0 +1,16 @@
+"""Blocks of cells."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Shaped
+
+
+def mesh(lines: list[Array]) -> Shaped[Array, "*grid d"]:
+    """Every combination of one entry from each line."""
+    return jnp.stack(jnp.meshgrid(*lines, indexing="ij"), -1)
+
+
+def shifted(values: Float[Array, "*outer"], offset: np.ndarray, trim: int | np.ndarray) -> Float[Array, "*inner"]:
+    """The block that begins at `offset` and is `trim` cells shorter on each axis."""
+    return jax.lax.slice(values, offset.tolist(), (offset + values.shape - trim).tolist())

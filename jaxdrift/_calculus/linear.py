@@ -1,0 +1,57 @@
+"""Linear algebra on the small matrices that describe a game."""
+
+import functools
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxdrift._validation.arrays import Matrix, float_type, namespace
+
+
+def dot(left: Any, right: Any) -> Any:
+    """A matrix product in full precision; a GPU's default keeps only three digits of a float32."""
+    if namespace(left, right) is np:
+        return (left @ right).astype(float_type())
+    if left.shape[-1] <= 2 and right.ndim == 2:
+        # So short a sum fuses with its neighbours, where a matrix product would be a kernel of its own.
+        rows = right.reshape((len(right),) + (1,) * (left.ndim - 1) + (-1,))
+        return total(left[..., k : k + 1] * rows[k] for k in range(len(right)))
+    return jnp.matmul(left, right, precision=jax.lax.Precision.HIGHEST)
+
+
+def inverse(matrix: Any) -> Any:
+    """The inverse. One and two dimensions, the common cases, need no call to LAPACK in each game of a batch."""
+    xp = namespace(matrix)
+    if len(matrix) == 2:
+        # Scaling keeps the determinant in range.
+        size = abs(matrix).max() if xp is np else abs(jax.lax.stop_gradient(matrix)).max()
+        adjugate = matrix[::-1, ::-1].T * np.array([[1, -1], [-1, 1]], matrix.dtype) / size
+        return adjugate / (adjugate[0] * matrix[:, 0]).sum()
+    return 1 / matrix if len(matrix) == 1 else xp.linalg.inv(matrix)
+
+
+def cholesky(matrix: Matrix) -> Matrix:
+    """The lower Cholesky factor of the symmetric part. Unlike `eigh`, it is differentiable at a multiple of I."""
+    if len(matrix) == 2:
+        first = jnp.sqrt(matrix[0, 0])
+        below = (matrix[1, 0] + matrix[0, 1]) / (2 * first)
+        last = jnp.sqrt(matrix[1, 1] - below * below)
+        return jnp.where(
+            np.eye(2, dtype=bool), jnp.where(np.array([[True, False]]), first, last), below * np.eye(2, k=-1)
+        )
+    return jnp.sqrt(matrix) if len(matrix) == 1 else jnp.linalg.cholesky(matrix)
+
+
+def total(terms: Iterable[Array]) -> Array:
+    """The sum, without the leading `0 +` of the built-in, which costs an addition in every cell."""
+    return functools.reduce(operator.add, terms)
+
+
+def combine(coefficients: Any, fields: Sequence[Float[Array, "*grid"]]) -> Float[Array, "*grid"]:
+    """Σ coefficients[k]·fields[k], term by term so that the compiler fuses it into a stencil."""
+    return total(coefficients[k] * field for k, field in enumerate(fields))

@@ -1,0 +1,1 @@
+"""Potentials that have a formula."""

@@ -1,0 +1,108 @@
+"""Potentials in closed form, as functions of the position and the time to go, θ = 1 − τ > 0.
+
+The paper's table is corrected: its exponential row has an extra 2, and its interval row holds for |s| only.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.special import log_ndtr, ndtr
+from jax.scipy.stats import norm as normal
+from jaxtyping import Array, Float
+
+from jaxdrift._calculus.linear import dot
+from jaxdrift._calculus.quadrature import gauss, split
+from jaxdrift._games.continuous import Game
+from jaxdrift._validation.arrays import Point, Scalar
+from jaxdrift.losses import Exponential, HalfSpace, Interval, ZeroOne
+from jaxdrift.losses._base import Shape
+from jaxdrift.norms._gauges import PNorm
+
+Formula = Callable[[Game, Point, Scalar], Scalar]
+
+_DEVIATIONS = 12
+_PANELS = 16
+_ORDER = 10
+
+
+def formula_for(game: Game) -> Formula | None:
+    """The formula that the game's types show to apply, if any."""
+    if isinstance(game.loss, Exponential):
+        return _exponential
+    if isinstance(game.loss, HalfSpace | ZeroOne):
+        return _half_space
+    if game.dimension == 1 and game.loss._shape is Shape.MONOTONE:
+        return _monotone
+    if game.dimension == 1 and game.loss._shape is Shape.RISES_WITH_DISTANCE and isinstance(game.norm, PNorm):
+        return _interval if isinstance(game.loss, Interval) else _reflected
+    return None
+
+
+def _exponential(game: Game, point: Point, theta: Scalar) -> Scalar:
+    assert isinstance(game.loss, Exponential)
+    rate = game.loss.rate.ravel()
+    variance = (dot(rate, game._spread) ** 2).sum()
+    return jnp.exp(dot(rate, point) + theta * (variance / 2 - game.delta * game.norm(-rate)))
+
+
+def _half_space(game: Game, point: Point, theta: Scalar) -> Scalar:
+    loss = game.loss
+    assert isinstance(loss, HalfSpace | ZeroOne)
+    inward, offset = (jnp.ones(1), loss.threshold) if isinstance(loss, ZeroOne) else (loss.normal.ravel(), loss.offset)
+    deviation = jnp.sqrt(theta) * jnp.linalg.norm(dot(inward, game._spread))
+    return ndtr((offset - dot(inward, point) - game.delta * theta * game.norm(inward)) / deviation)
+
+
+def _monotone(game: Game, point: Point, theta: Scalar) -> Scalar:
+    """The weights keep one sign, so the drift is constant and the final position is Gaussian."""
+    downhill = jnp.where(game.loss._rising() > 0, -1.0, 1.0)
+    mean = point[0] + theta * game.delta * downhill * game.norm(downhill)
+    deviation = jnp.sqrt(theta) * game._spread[0, 0]
+    reach = _DEVIATIONS * deviation
+    return _expected_loss(game, lambda r: normal.pdf(r, mean, deviation), mean - reach, mean + reach, jnp.zeros(0))
+
+
+def _in_deviations(game: Game, point: Point, theta: Scalar) -> tuple[Scalar, Scalar, Scalar]:
+    """The deviation of the motion to come, and in those units the distance from 0 and the drift to come."""
+    deviation = jnp.sqrt(theta) * game._spread[0, 0]
+    # φ has zero slope at 0, so either branch gives its derivatives there. `abs` would lose the second.
+    distance = jnp.where(point[0] < 0, -point[0], point[0])
+    return deviation, distance / deviation, game.delta * theta / deviation
+
+
+def _interval(game: Game, point: Point, theta: Scalar) -> Scalar:
+    assert isinstance(game.loss, Interval)
+    deviation, distance, drift = _in_deviations(game, point, theta)
+    width = game.loss.half_width / deviation
+    return ndtr(distance - width - drift) + jnp.exp(-2 * width * drift) * ndtr(drift - width - distance)
+
+
+def _reflected(game: Game, point: Point, theta: Scalar) -> Scalar:
+    """Sheep drift towards 0, so |s| has the density (18) of a falling particle above a reflecting floor."""
+    deviation, distance, drift = _in_deviations(game, point, theta)
+
+    def density(position: Array) -> Array:
+        r = position / deviation
+        # Each exponential factor is merged with its Gaussian, since alone it can overflow.
+        mirrored = jnp.exp(2 * distance * drift + normal.logpdf(r + distance + drift))
+        settled = 2 * drift * jnp.exp(log_ndtr(drift - r - distance) - 2 * r * drift)
+        return (normal.pdf(r - distance + drift) + mirrored + settled) / deviation
+
+    centre = jnp.maximum(distance - drift, 0)
+    low, high = jnp.maximum(centre - _DEVIATIONS, 0), centre + _DEVIATIONS
+    # A strong drift packs the sheep into a thin layer on the floor, which needs panels of its own.
+    layer = np.array([1.0, 2.5, 5, 10, 20]) / jnp.maximum(drift, 1)
+    return _expected_loss(game, density, low * deviation, high * deviation, layer * deviation)
+
+
+def _expected_loss(
+    game: Game, density: Callable[[Array], Array], low: Scalar, high: Scalar, cuts: Float[Array, " cuts"]
+) -> Scalar:
+    low, high, cuts = jax.lax.stop_gradient((low, high, cuts))
+    panels = split(
+        (low + high) / 2, (high - low) / _PANELS, _PANELS // 2, jnp.concatenate([game.loss._breakpoints(), cuts])
+    )
+    nodes, weights, losses = panels.sample(lambda s: game.loss._sample(s[..., None]), gauss(_ORDER))
+    return (weights * density(nodes) * losses).sum()

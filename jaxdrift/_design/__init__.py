@@ -1,0 +1,1 @@
+"""Searching among games: for the best, or for the one with a given value."""

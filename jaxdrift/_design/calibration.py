@@ -1,0 +1,92 @@
+"""The `calibrate` function."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import ArrayLike
+
+from jaxdrift._design.roots import Bracket, Pair, narrow
+from jaxdrift._games import paths
+from jaxdrift._games.common import AbstractGame
+from jaxdrift._games.continuous import Game
+from jaxdrift._games.paths import Recipe
+from jaxdrift._schemes.interface import Solver
+from jaxdrift._solving.arguments import as_game
+from jaxdrift._solving.driver import value
+from jaxdrift._validation.arrays import Scalar, all_known, as_count, as_float, epsilon, show
+from jaxdrift._validation.checks import Check, Status, enforce, finite, first_failure
+from jaxdrift._validation.failures import guard, taint, unless_failed
+
+
+def calibrate(
+    game: AbstractGame,
+    path: str,
+    *,
+    target: ArrayLike,
+    bracket: Any,
+    rounds: int | None = None,
+    solver: Solver | None = None,
+) -> Scalar:
+    """The number at the dotted `path` for which the game's value equals `target`, between the ends of `bracket`.
+
+    It works under `jit` and `vmap`, and is differentiable in the game and the target by the implicit function theorem.
+    If the value does not cross the target in the bracket, or jumps over it, the `ValueError` gives the values; where
+    that is traced, the result is NaN. Given `rounds`, a `Game` is discretized last, so that its δ stays unscaled.
+    """
+    game = as_game(game)
+    if paths.read(game, path).size != 1:
+        raise ValueError(f"path {path!r} names an array; calibrate one entry, such as '{path}.0'")
+    target, ends = as_float(target, "target", ndim=(0,)), as_float(bracket, "bracket", ndim=(1,))
+    if len(ends) != 2:
+        raise ValueError(f"bracket must be two numbers, not {bracket!r}")
+    enforce(finite(target=target, bracket=ends))
+    if rounds is not None and not isinstance(game, Game):
+        raise ValueError("rounds discretizes a Game; a DiscreteGame has its own")
+    recipe = Recipe((path,), None if rounds is None else as_count(rounds, "rounds"))
+    root, found = _calibrate(game, recipe, target, ends, solver)
+    if (outcome := all_known((game, target, ends, found))) is not None:
+        game, target, ends, found = outcome
+        with jax.core.eval_context():
+            for point in found.points[:2][jnp.isnan(found.values[:2])]:
+                value(_with(game, recipe, point), solver)  # It raises with the cause.
+            enforce(_checks(path, target, ends, found))
+    return root
+
+
+def _with(game: Any, recipe: Recipe, number: Scalar) -> Any:
+    return recipe.finish(recipe.fill(game, [number.reshape(paths.read(game, recipe.paths[0]).shape)]))
+
+
+@jax.jit(static_argnums=(1, 4))
+def _calibrate(game: Any, recipe: Recipe, target: Scalar, ends: Pair, solver: Any) -> tuple[Scalar, Bracket]:
+    def excess_of(game: Any, target: Scalar) -> Any:
+        return lambda number: value(_with(game, recipe, number), solver) - target
+
+    found = narrow(excess_of(*jax.lax.stop_gradient((game, target))), jax.lax.stop_gradient(ends))
+    ok = first_failure(_checks(recipe.paths[0], target, ends, found)) == Status.OK
+    excess = excess_of(*guard(ok, (game, target)))
+    root = jax.lax.custom_root(excess, found.root, lambda _, root: root, lambda slope, y: y / slope(jnp.ones_like(y)))
+    return unless_failed(ok, root, taint(ok, (game, target))), found
+
+
+def _checks(path: str, target: Scalar, ends: Pair, found: Bracket) -> Iterator[Check]:
+    yield Check(
+        jnp.sign(found.at_ends).prod() <= 0,
+        lambda: (
+            f"the value does not cross the target {show(target)} in the bracket: it is "
+            f"{show(found.at_ends[0] + target)} at {path} = {show(ends[0])}, and {show(found.at_ends[1] + target)} at "
+            f"{path} = {show(ends[1])}; widen or move the bracket"
+        ),
+    )
+    # A grid's width moves in steps, which leaves jumps of the size of the solver's error.
+    allowed = 1e-4 * abs(target) + 1e3 * epsilon() * abs(found.at_ends).min()
+    yield Check(
+        abs(found.values[:2]).min() <= allowed,
+        lambda: (
+            f"the value jumps over the target {show(target)} at {path} = {show(found.root)}, between "
+            f"{show(found.values[:2] + target)}; a discrete game's value is a staircase in the position of a jump"
+        ),
+        Status.NOT_CONVERGED,
+    )

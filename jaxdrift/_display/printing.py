@@ -1,0 +1,33 @@
+"""Printing modules the way that they are constructed."""
+
+import dataclasses
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from jaxdrift._validation.arrays import show
+
+
+def arguments(module: Any) -> dict[str, Any]:
+    """A module's public fields, which are the arguments of its constructor."""
+    fields = dataclasses.fields(module)
+    return {field.name: getattr(module, field.name) for field in fields if not field.name.startswith("_")}
+
+
+def printed(name: str, fields: dict[str, Any]) -> str:
+    """`name(key=value, ...)`, with arrays as numbers and without the fields that are None."""
+    texts = (
+        f"{key}={show(value) if isinstance(value, jax.Array | np.ndarray) else repr(value)}"
+        for key, value in fields.items()
+        if value is not None
+    )
+    return f"{name}({', '.join(texts)})"
+
+
+class Printable(eqx.Module):
+    """A module that prints its values, where Equinox would print their shapes."""
+
+    def __repr__(self) -> str:
+        return printed(type(self).__name__, arguments(self))

@@ -1,0 +1,173 @@
+"""One round of recursion (2): its value, and both players' best moves.
+
+Each takes `following`, the potential after the round at s + z for each step z, as a list of arrays over s.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxdrift._calculus.blocks import shifted
+from jaxdrift._calculus.kinks import magnitude
+from jaxdrift._calculus.linear import combine, inverse, total
+from jaxdrift._validation.arrays import Matrix, Point, Scalar, epsilon
+from jaxdrift._validation.failures import non_negative
+from jaxdrift.norms._gauges import Components, Norm
+from jaxdrift.steps._lattice import Lattice
+
+Values = Float[Array, "*points"]
+Stacked = Float[Array, "rows *points"]
+PerStep = Sequence[Values]
+
+
+class LineRound(eqx.Module):
+    """(5) for two steps, where every norm is a multiple of the rise plus a multiple of its size."""
+
+    skew: Scalar
+    pull: Scalar
+    kernel = "line round"
+
+    def value(self, following: PerStep) -> Values:
+        first, second = following
+        rise = second - first
+        # The plain mean keeps a symmetric potential symmetric to the last bit.
+        return (first + second) * 0.5 + self.skew * rise - self.pull * magnitude(rise)
+
+    def back(self, potential: Float[Array, " cells"]) -> Float[Array, " cells-1"]:
+        return self.value([potential[:-1], potential[1:]])
+
+
+class Round(eqx.Module):
+    """A round, in the coordinates of the lattice. `to_weights` takes the slopes along them to the weights, and
+    `standstill` is where a step of zero would lead."""
+
+    lattice: Lattice = eqx.field(static=True)
+    delta: Scalar
+    norm: Norm
+    to_weights: Matrix
+    standstill: Point
+
+    @property
+    def kernel(self) -> str:
+        return f"plane round {self.norm._kernel}"
+
+    def simplified(self) -> "Round | LineRound":
+        """A rule with the same `value` and `back`."""
+        if len(self.lattice.offsets) > 2:
+            return self
+        odd, even = self.norm._on_line(self.to_weights[0, 0])
+        return LineRound(self.standstill[0] - 0.5 - self.delta * odd, self.delta * even)
+
+    def following(self, potential: Float[Array, "*outer"]) -> PerStep:
+        return [shifted(potential, offset, self.lattice.span) for offset in self.lattice.offsets]
+
+    def back(self, potential: Float[Array, "*outer"]) -> Float[Array, "*inner"]:
+        """The potential one round earlier, on a block of the lattice that is a span shorter."""
+        return self.value(self.following(potential))
+
+    def value(self, following: PerStep) -> Values:
+        if len(following) == 2:
+            return self.simplified().value(following)
+        if not self.lattice.is_simplex:
+            return _least_bound(self, list(following))
+        slopes = _rises(following)
+        return following[0] + (combine(self.standstill, slopes) - self.delta * self.norm._of(self._weights(slopes)))
+
+    def weights(self, following: PerStep) -> Components:
+        """The shepherd's w*."""
+        if self.lattice.is_simplex:
+            return self._weights(_rises(following))
+        # At δ = 0 planes that meet above the origin tie. The steepest gives the derivative in δ from the right.
+        delta = jnp.where(self.delta == 0, epsilon() ** 0.5 / abs(self.to_weights).max(), self.delta)
+        return list(self._best_plane(lambda plane: self._bound(plane, following, delta)))
+
+    def drift(self, weights: Components) -> Components:
+        """The mean step with which the adversary just meets constraint (1)."""
+        return [self.delta * component for component in self.norm._direction(weights)]
+
+    def probabilities(self, following: PerStep, weights: Components) -> PerStep:
+        """The adversary's chance of each step: of all with the mean `drift`, those with the highest mean potential."""
+        drift = self.drift(weights)
+        target = [rest - combine(row, drift) for rest, row in zip(self.standstill, self.to_weights.T, strict=True)]
+
+        def candidate(plane: Array) -> tuple[Values, Stacked]:
+            chances = _times(plane.T, [jnp.ones_like(target[0]), *target])
+            mean_rise = combine(chances[1:], _rises(following))
+            return jnp.where(chances.min(0) > -256 * epsilon(), -mean_rise, jnp.inf), chances
+
+        chances = self._best_plane(candidate)
+        return list(non_negative(chances))
+
+    def _weights(self, slopes: Components) -> Components:
+        return [combine(row, slopes) for row in self.to_weights]
+
+    def _bound(self, plane: Array, following: PerStep, delta: Scalar) -> tuple[Values, Stacked]:
+        """What the shepherd secures, less following[0], with the slope of the plane through one subset of the steps."""
+        rises = _rises(following)
+        slopes = [combine(row[1:], rises) for row in plane[1:]]
+        worst = -combine(self.lattice.offsets[0] - self.standstill, slopes)
+        for rise, offset in zip(rises, self.lattice.offsets[1:], strict=True):
+            worst = jnp.maximum(worst, rise - combine(offset - self.standstill, slopes))
+        return worst - delta * self.norm._of(self._weights(slopes)), _times(self.to_weights, slopes)
+
+    def _best_plane(self, candidate: Callable[[Array], tuple[Values, Stacked]]) -> Stacked:
+        """What comes with the least score that `candidate` gives any subset of the steps.
+
+        It is one array, chosen in a real loop. Given separate arrays, XLA computes the scores again for each, rounds
+        them differently, and at a tie mixes two subsets.
+        """
+
+        def keep_better(best: tuple[Values, Stacked], plane: Array) -> tuple[tuple[Values, Stacked], None]:
+            score, other = candidate(plane)
+            return (jnp.minimum(best[0], score), jnp.where(best[0] <= score, best[1], other)), None
+
+        planes = jnp.asarray(self.lattice.planes)
+        score, first = candidate(planes[0])
+        if len(planes) == 1:
+            return first
+        return jax.lax.scan(keep_better, (jnp.full_like(score, jnp.inf), jnp.full_like(first, jnp.nan)), planes)[0][1]
+
+
+def _times(matrix: Float[Array, "rows columns"], fields: Sequence[Values]) -> Stacked:
+    return combine(matrix.T.reshape(matrix.T.shape + (1,) * fields[0].ndim), fields)
+
+
+def _rises(following: PerStep) -> list[Values]:
+    return [value - following[0] for value in following[1:]]
+
+
+@jax.custom_jvp
+def _least_bound(rule: Round, following: list[Values]) -> Values:
+    """(2) for any step set. Every plane's slope is a legal choice of weights, and the best choice is among them."""
+    planes = jnp.asarray(rule.lattice.planes)
+
+    def bound(plane: Array) -> Values:
+        return rule._bound(plane, following, rule.delta)[0]
+
+    least, _ = jax.lax.scan(
+        lambda least, plane: (jnp.minimum(least, bound(plane)), None), bound(planes[0]), planes[1:], unroll=3
+    )
+    return following[0] + least
+
+
+@_least_bound.defjvp
+def _least_bound_tangent(primals: tuple[Round, list[Values]], tangents: Any) -> tuple[Values, Values]:
+    # The envelope theorem. Differentiating the winning plane would, at a tie, weigh the steps with negative
+    # "probabilities", and those grow exponentially over the rounds.
+    rule, following = primals
+    weights = rule.weights(following)
+    chances = rule.probabilities(following, weights)
+
+    def payoff(rule: Round, following: list[Values]) -> Values:
+        mean_cell = [combine(axis, chances) for axis in rule.lattice.offsets.T.astype(float).tolist()]
+        slopes = [combine(row, weights) for row in inverse(rule.to_weights)]
+        work = total(
+            (rest - cell) * slope for rest, cell, slope in zip(rule.standstill, mean_cell, slopes, strict=True)
+        )
+        return combine(chances, following) + work - rule.delta * rule.norm._of(weights)
+
+    return _least_bound(rule, following), jax.jvp(payoff, primals, tangents)[1]

@@ -1,1 +1,0 @@
-"""Grids, lattices, stencils, interpolation and formulas: the parts that solvers are made of."""

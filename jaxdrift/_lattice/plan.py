@@ -1,0 +1,153 @@
+"""The recursion for one size of window."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from jaxdrift._games.discrete import DiscreteGame
+from jaxdrift._lattice.backward import play_back, play_back_natively
+from jaxdrift._lattice.field import LatticeField
+from jaxdrift._lattice.window import (
+    Cell,
+    Layout,
+    Window,
+    cells_per_deviation,
+    measure_lattice_reach,
+    positions,
+    sampled_loss,
+)
+from jaxdrift._native.library import Target
+from jaxdrift._schemes.baseline import is_finite, measure_baseline
+from jaxdrift._schemes.interface import Plan
+from jaxdrift._schemes.reach import Reach, finite_loss
+from jaxdrift._validation.arrays import Point
+from jaxdrift._validation.checks import Check, Status
+
+
+class Survey(NamedTuple):
+    """`velocity` is how many cells the sheep's mean moves in a round with no drift."""
+
+    reach: Reach
+    velocity: Point
+
+
+def rounded_up(band: float) -> float:
+    """A band in steps, so that similar games share a compilation."""
+    return max(1.0, float(np.ceil(4 * band + 0.01)) / 4)
+
+
+@dataclasses.dataclass(frozen=True)
+class RecursionPlan(Plan):
+    """`kept_rounds` is None for all of them. `may_narrow` says that the user chose no band, so a kernel may."""
+
+    layout: Layout
+    kept_rounds: tuple[int, ...] | None
+    region: float
+    may_narrow: bool
+    target: Target | None
+    memory_limit: float
+
+    @property
+    def keep(self) -> np.ndarray:
+        """After how many rounds, from the last, to keep the window. A query about round t starts from round t + 1."""
+        rounds = self.layout.rounds
+        if self.kept_rounds is None:
+            return np.arange(rounds)
+        return np.array([rounds - 1 - played for played in reversed(self.kept_rounds) if played < rounds])
+
+    @property
+    def cells(self) -> int:
+        return math.prod(self.layout.shape)
+
+    @property
+    def time_steps(self) -> int:
+        return self.layout.rounds
+
+    @property
+    def arrays(self) -> float:
+        kept = self.layout.rounds if self.kept_rounds is None else 2 * len(self.kept_rounds)
+        return 3 + self.layout.lattice.dimension + kept
+
+    @property
+    def is_native(self) -> bool:
+        return self.target is not None
+
+    def survey(self, game: DiscreteGame) -> Survey:
+        return Survey(measure_lattice_reach(game), game._frame.standstill)
+
+    def checks(self, game: DiscreteGame, survey: Survey) -> Iterator[Check]:
+        layout = self.layout
+        yield finite_loss(survey.reach.defined)
+        if not layout.is_whole:
+            needed = survey.reach.half_width(0.0).max()
+            holds_all = (layout.exact_shape(game._horizon) <= np.array(layout.shape)).all()
+            yield Check(
+                holds_all | (needed * (game._horizon / layout.rounds) ** 0.5 <= layout.band),
+                lambda: (
+                    f"this game needs a band of {needed:.3g} standard deviations, but the solver keeps "
+                    f"{layout.band:g}; pass solvers.Recursion(band={rounded_up(float(needed)):g})"
+                ),
+                Status.BAND_TOO_NARROW,
+            )
+
+    def run(self, game: DiscreteGame, survey: Survey) -> LatticeField:
+        layout, rounds = self.layout, game._horizon
+        corner = layout.corner(survey.velocity, rounds)
+        losses = sampled_loss(game, positions(game, corner, layout.shape, rounds))
+        matters, central = self._masks(game, survey.velocity, corner)
+        losses = jnp.where(matters, losses, 0)
+        baseline, loss_range = measure_baseline(losses, central)
+
+        final, ends = Window(baseline.remove(losses), corner), jnp.reshape(rounds, 1)
+        rules = jax.tree.map(lambda leaf: leaf[None], game._round.simplified())
+        if self.target is None:
+            windows = play_back(layout, final, rules, ends, survey.velocity, self.keep)
+        else:
+            windows = play_back_natively(
+                layout,
+                final,
+                rules,
+                ends,
+                self._cones(game, survey),
+                self.keep,
+                target=self.target,
+                reversible=self.gradient_gigabytes <= self.memory_limit,
+            )
+        defined = is_finite(loss_range)
+        return LatticeField(
+            game, windows, baseline, survey.reach, survey.velocity, defined, layout, self.kept_rounds, self.region
+        )
+
+    def _masks(self, game: DiscreteGame, velocity: Point, corner: Cell) -> tuple[Bool[Array, "*block"], ...]:
+        """The final cells that the answers depend on, and those of them within three deviations of the sheep's mean."""
+        layout, rounds = self.layout, game._horizon
+        last, reach = (
+            rounds * layout.lattice.span + layout.margin,
+            3 * cells_per_deviation(layout.lattice, rounds) + 0.5,
+        )
+        matters = central = jnp.ones(layout.shape, bool)
+        for axis in range(len(corner)):
+            cells = corner[axis] + jax.lax.broadcasted_iota(corner.dtype, layout.shape, axis)
+            matters &= cells <= last[axis]
+            central &= abs(cells - rounds * velocity[axis]) <= reach[axis]
+        return matters, matters & central
+
+    def _cones(self, game: DiscreteGame, survey: Survey) -> Float[Array, "d 4"]:
+        """The cells that a kernel works on, as `Course` describes them."""
+        layout, reach = self.layout, survey.reach
+        half_width, spread = layout.half_width(layout.band, layout.unit), np.full(len(layout.unit), np.inf)
+        # If only the start is asked about, early rounds matter only as far out as its sheep have got by then.
+        if self.kept_rounds == (0,) and not layout.is_whole:
+            spread = reach.furthest() * layout.lattice.span / 2
+            if self.may_narrow:
+                unit = cells_per_deviation(layout.lattice, game._horizon)
+                half_width = jnp.minimum(half_width, layout.half_width(reach.half_width(layout.margin / unit), unit))
+            else:
+                spread = jnp.maximum(spread, layout.band * layout.lattice.span / 2)
+        return jnp.stack([survey.velocity, layout.margin.astype(float), half_width, spread], 1)

@@ -1,0 +1,154 @@
+"""The exact recursion, on a band of the lattice."""
+
+import dataclasses
+import math
+from typing import Any, ClassVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxdrift._games.discrete import DiscreteGame
+from jaxdrift._lattice.density import lattice_flow
+from jaxdrift._lattice.plan import RecursionPlan, rounded_up
+from jaxdrift._lattice.window import DEVIATIONS, Layout, measure_lattice_reach
+from jaxdrift._native.library import Backend, Target, as_backend, choose_target
+from jaxdrift._schemes.interface import DEFAULT_MEMORY_LIMIT, DensityPlan, Flock, Request, Solver, check_memory
+from jaxdrift._validation.arrays import Scalar, all_known, as_size, eagerly, known
+from jaxdrift._validation.checks import Status, first_failure
+
+# Below this many cell updates, a narrower band saves less time than compiling for it would cost.
+_CHEAP = 2**27
+# Sampling the loss on a window of this many cells takes a small part of the time to compile for a smaller one.
+_SMALL_WINDOW = 2**18
+
+
+class Recursion(Solver):
+    """Recursion (2) on the lattice of a `DiscreteGame`, exact to rounding. For a normal set it is (5).
+
+    `band` is the half-width of the lattice that is kept, in standard deviations of the final position; `inf` keeps it
+    all. By default it follows from the game where its values are known, and covers a total drift δT of 8 standard
+    deviations where they are traced. A game that outgrows its band fails. `memory_limit` is in GB.
+
+    `backend` is "auto", "native" or "jax". There are kernels for d + 1 steps in d = 1 and 2, in the plane with the
+    norms 1, 2 and ∞. `fused` lets "auto" use the CUDA kernels, which have not yet been run on a GPU.
+    """
+
+    band: float | None = eqx.field(static=True)
+    fused: bool = eqx.field(static=True)
+    memory_limit: float = eqx.field(static=True)
+    backend: Backend = eqx.field(static=True, default="auto")
+    _solves: ClassVar = DiscreteGame
+
+    def __init__(
+        self,
+        band: float | None = None,
+        *,
+        fused: bool = False,
+        memory_limit: float = DEFAULT_MEMORY_LIMIT,
+        backend: Backend = "auto",
+    ):
+        self.fused, self.backend = bool(fused), as_backend(backend)
+        self.band = None if band is None else as_size(band, "band", infinite=True)
+        self.memory_limit = as_size(memory_limit, "memory_limit", infinite=True)
+
+    def _plan(self, game: DiscreteGame, request: Request) -> RecursionPlan:
+        values = all_known(game)
+        alone = None if values is None else Flock(1, lambda function: np.array([eagerly(_measure, function, values)]))
+        return self._plan_for_all(game, request, alone)
+
+    def _plan_for_all(self, game: DiscreteGame, request: Request, games: Flock | None) -> RecursionPlan:
+        """`games` is None where their values are traced."""
+        bands = [self.band] if self.band is not None else self._bands(game, request, games)
+        plans = [self._with_band(game, request, band) for band in bands]
+        # Games that need a wider band than there is memory for fail, and leave the rest to be solved.
+        plan = next((plan for plan in plans if plan.gigabytes <= self.memory_limit), plans[-1])
+        check_memory(plan.gigabytes, self.memory_limit, "use fewer rounds or times, or a smaller region")
+        return plan
+
+    def _bands(self, game: DiscreteGame, request: Request, games: Flock | None) -> list[float]:
+        """The bands that the games need, from the widest."""
+
+        def is_cheap(plan: RecursionPlan) -> bool:
+            updates = plan.cells * plan.time_steps * (games.count if games else 1)
+            return updates <= _CHEAP and plan.gigabytes <= self.memory_limit
+
+        # Later rounds are asked about wherever sheep are, which can be a band's width from the start.
+        later, region = request.times != (0,), _region_on_lattice(game, request.region)
+        roomy = self._with_band(game, request, region + _traced_band(game) * (2 if later else 1))
+        if (later or roomy.layout.is_whole) and is_cheap(self._with_band(game, request, math.inf)):
+            return [math.inf]
+        if games is None:
+            return [roomy.layout.band]
+        if self._with_band(game, request, narrowest := region + DEVIATIONS / 2).gigabytes > self.memory_limit:
+            return [narrowest]
+        needed = np.unique(np.ceil(8 * games.measure(_NeededBand(region, later))) / 8)
+        if needed[-1] <= roomy.layout.band and is_cheap(roomy):
+            return [roomy.layout.band]
+        return [rounded_up(band) for band in needed[::-1] if band > 0] or [narrowest]
+
+    def _with_band(self, game: DiscreteGame, request: Request, band: float) -> RecursionPlan:
+        layout = Layout(game._lattice, game.rounds, band, _region_on_lattice(game, request.region))
+        rounds = None if request.times == "all" else tuple(map(int, request.times))
+        return RecursionPlan(layout, rounds, request.region, self.band is None, self._target(game), self.memory_limit)
+
+    def _target(self, game: DiscreteGame) -> Target | None:
+        obstacle = None
+        if not game._lattice.is_simplex or game.dimension > 2:
+            obstacle = f"it has {len(game.steps)} steps in d={game.dimension}, and not d + 1 steps in d = 1 or 2"
+        elif game.dimension == 2 and game.norm._kernel is None:
+            obstacle = f"its norm is {game.norm!r}, and not 1, 2 or inf"
+        return choose_target(self.backend, obstacle, unchecked=self.fused)
+
+    def _shares_rounds(self, game: DiscreteGame) -> bool:
+        plan = self._with_band(game, Request(), self.band or _traced_band(game))
+        return plan.is_native and plan.cells <= _SMALL_WINDOW and plan.gradient_gigabytes <= self.memory_limit
+
+    def _pinned(self, plan: RecursionPlan) -> "Recursion":
+        return dataclasses.replace(self, band=plan.layout.band)
+
+    def _density_plan(self, game: DiscreteGame, times: Any) -> DensityPlan:
+        kept = tuple(range(game.rounds + 1) if times == "all" else sorted({*times, game.rounds}))
+        return DensityPlan(self._plan(game, Request("all")), kept, lattice_flow)
+
+
+def _traced_band(game: DiscreteGame) -> float:
+    """Room for δ = 8 with regular unit steps, and for a loss that grows like exp(3s).
+
+    A drift of unit 2-norm moves a lattice coordinate by up to 2d/(d + 1) of its deviations.
+    """
+    d = game.dimension
+    return DEVIATIONS + 8 * game.norm._longest_drift(d) * 2 * d / (d + 1) + 4.5
+
+
+def _region_on_lattice(game: DiscreteGame, region: float) -> float:
+    """The half-width along the lattice's axes that holds a box of this half-width along the axes of space."""
+    if game.dimension == 1 or region == 0:
+        return region
+    steps = known(game.steps)
+    if steps is None or not np.isfinite(steps).all():
+        return region * 2 * math.sqrt(game.dimension)
+    # No mean-zero step between these bounds has a larger variance.
+    deviations = np.sqrt(abs(steps.min(0) * steps.max(0)))
+    cells = abs(np.linalg.pinv((game._lattice.fit[1:] @ steps).T)) @ deviations
+    return rounded_up(region * (cells * 2 / game._lattice.span).max())
+
+
+@dataclasses.dataclass(frozen=True)
+class _NeededBand:
+    """The narrowest band that solves a game exactly; 0 for a game that fails whatever the band."""
+
+    region: float
+    later: bool
+
+    def __call__(self, game: DiscreteGame) -> Scalar:
+        reach = measure_lattice_reach(game)
+        band = reach.half_width(self.region + (reach.drift + DEVIATIONS if self.later else 0)).max()
+        band *= (game._horizon / game.rounds) ** 0.5
+        return jnp.where((first_failure(game._checks()) == Status.OK) & ~jnp.isnan(band), band, 0)
+
+
+@jax.jit(static_argnums=0)
+def _measure(function: _NeededBand, game: DiscreteGame) -> Scalar:
+    return function(game)

@@ -1,0 +1,115 @@
+"""The block of the lattice that the recursion keeps, which follows the sheep from round to round."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxdrift._calculus.blocks import mesh
+from jaxdrift._calculus.linear import dot
+from jaxdrift._games.discrete import DiscreteGame
+from jaxdrift._schemes.reach import Reach, measure_reach
+from jaxdrift._validation.arrays import Point
+from jaxdrift.steps._lattice import Lattice
+
+Cell = Int[Array, " d"]
+
+# A Gaussian tail beyond this is 6e-16.
+DEVIATIONS = 8.0
+
+
+class Window(NamedTuple):
+    """The potential, or the mass, on a block of cells. A cell sums the lattice coordinates of a sheep's steps."""
+
+    values: Float[Array, "*block"]
+    corner: Cell
+
+
+def cells_per_deviation(lattice: Lattice, rounds: Any) -> Any:
+    """The largest standard deviation of the final cell that any adversary can bring about, as in Hoeffding's bound."""
+    return lattice.span / 2 * rounds**0.5
+
+
+def measure_lattice_reach(game: DiscreteGame) -> Reach:
+    unit, frame = cells_per_deviation(game._lattice, game._horizon), game._frame
+    covariance = np.atleast_2d(np.cov(game._lattice.offsets.T))
+    likeliest = covariance * (unit / covariance.diagonal())[:, None]
+    return measure_reach(
+        game,
+        to_axes=frame.inverse_basis / unit[:, None],
+        rays=dot(likeliest, frame.basis.T),
+        total_drift=game.delta * game._horizon,
+        deviations=DEVIATIONS,
+    )
+
+
+def positions(
+    game: DiscreteGame, corner: Cell, shape: tuple[int, ...], played: int | Array
+) -> Float[Array, "*block d"]:
+    """Where a block's cells lie after this many rounds."""
+    return game._origin + game._frame.displacement(corner + mesh([jnp.arange(size) for size in shape]), played)
+
+
+def sampled_loss(game: DiscreteGame, points: Float[Array, "*block d"]) -> Float[Array, "*block"]:
+    """The loss at final positions, where one within rounding of a jump is on it."""
+    return game.loss._sample(points, game._frame.rounding(game._origin, points, game._horizon))
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """The static size of a window. `band` and `region` are in standard deviations along the lattice's axes."""
+
+    lattice: Lattice
+    rounds: int
+    band: float
+    region: float
+
+    @property
+    def unit(self) -> np.ndarray:
+        return cells_per_deviation(self.lattice, self.rounds)
+
+    @property
+    def margin(self) -> np.ndarray:
+        """The cells beyond those that sheep can reach, on each side, that the region needs."""
+        return np.ceil(self.region * self.unit).astype(int)
+
+    def exact_shape(self, played: Any) -> Any:
+        """The cells that the start and the region depend on, after this many rounds."""
+        return played * self.lattice.span + 1 + 2 * self.margin
+
+    def half_width(self, band: Any, unit: Any) -> Any:
+        """The cells on each side of the centre that hold a band, with a step to spare."""
+        xp = unit.__array_namespace__() if np.isscalar(band) else jnp
+        return xp.maximum(xp.ceil(band * unit), self.lattice.span) + self.lattice.span
+
+    @functools.cached_property
+    def shape(self) -> tuple[int, ...]:
+        width = 2 * self.half_width(self.band, self.unit) + 1
+        return tuple(int(size) for size in np.minimum(width, self.exact_shape(self.rounds)))
+
+    @property
+    def is_whole(self) -> bool:
+        return self.shape == tuple(self.exact_shape(self.rounds))
+
+    def corner(self, velocity: Point, played: int | Array, shape: tuple[int, ...] | None = None) -> Cell:
+        """The corner of a window, or of a block of this shape, as near to centred on the sheep as the cells that matter
+        allow. The sheep's mean moves by `velocity` cells a round."""
+        if shape is None and self.is_whole:
+            return -jnp.asarray(self.margin)
+        size = np.array(shape or self.shape)
+        wanted = jnp.floor(played * velocity - (size - 1) / 2 + 0.51).astype(int)
+        return jnp.maximum(jnp.minimum(wanted, played * self.lattice.span + 1 + self.margin - size), -self.margin)
+
+
+def moved(window: Window, corner: Cell, shape: tuple[int, ...], fill: float | None = None) -> Window:
+    """Another block of the same round. Cells that the window lacks hold `fill`, or else repeat its nearest."""
+    values, mode = window.values, "clip" if fill is None else "fill"
+    for axis, size in enumerate(shape):
+        cells = jnp.arange(size) + corner[axis] - window.corner[axis]
+        values = values.at[(slice(None),) * axis + (cells,)].get(
+            mode=mode, fill_value=fill, wrap_negative_indices=False
+        )
+    return Window(values, corner)

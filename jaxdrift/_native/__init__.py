@@ -1,0 +1,1 @@
+"""The time loop as an XLA custom call, in C++ and CUDA."""

@@ -1,0 +1,156 @@
+"""The native time loop as a JAX primitive. Its first derivatives are kernels too, and higher ones are JAX's."""
+
+import dataclasses
+import enum
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jaxtyping import Array, Float, Int
+
+from jaxdrift._native.library import Target
+
+
+class Course(NamedTuple):
+    """When and where a loop works. Leading axes are independent loops, and all of it may be traced.
+
+    Attributes:
+        ends: The step at which each period of constant coefficients ends. The last is the number of rounds.
+        keep: After how many steps to keep each snapshot, ascending. The loop stops at the last.
+        corners: The first cell of the initial window, and then of each snapshot.
+        cones: For each axis, (velocity, margin, half-width, spread) in cells. After t rounds the loop works on the
+            cells within margin + spread·√t, and within the half-width, of velocity·t. Their edge reflects.
+    """
+
+    ends: Int[Array, "*loops periods"]
+    keep: Int[Array, "*loops slots"]
+    corners: Int[Array, "*loops 1+slots d"]
+    cones: Float[Array, "*loops d 4"]
+
+
+Definition = Callable[[Course, Array, Array], Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    """`definition(course, initial, coefficients)` is the same loop in JAX, and `steps` bounds the number of steps.
+
+    Without `reversible`, no checkpoints are kept for the adjoint, and the caller must refuse reverse mode.
+    """
+
+    target: Target
+    rule: str
+    steps: int
+    reversible: bool
+    definition: Definition
+
+    @property
+    def stage_length(self) -> int:
+        """About √steps, which minimises the adjoint's memory."""
+        return max(1, math.isqrt(self.steps))
+
+
+class _Mode(enum.IntEnum):
+    """After the course, each takes `initial` and `coefficients`, and then what its comment says."""
+
+    VALUE = 0  # → snapshots, checkpoints
+    TANGENT = 1  # their two tangents, checkpoints → the snapshots' tangent
+    ADJOINT = 2  # checkpoints, the snapshots' cotangent → their two cotangents
+
+
+_march = Primitive("jaxdrift_march")
+_march.multiple_results = True
+_FIRST = len(Course._fields)
+
+
+def native_march(
+    kernel: Kernel,
+    course: Course,
+    initial: Float[Array, "*windows"],
+    coefficients: Float[Array, "*loops periods count"],
+) -> Float[Array, "*snapshots"]:
+    """The snapshots of the loop, along a new axis between those of the loops and those of the window."""
+    whole = (jnp.asarray(part, jnp.int32) for part in course[:3])
+    cones = jax.lax.stop_gradient(jnp.asarray(course.cones, initial.dtype))
+    return _march.bind(*whole, cones, initial, coefficients, kernel=kernel, mode=_Mode.VALUE, stages=0, vmaps=0)[0]
+
+
+@_march.def_abstract_eval
+def _result_types(ends: Any, keep: Any, *operands: Any, mode: _Mode, stages: int, **_: Any) -> list[Any]:
+    initial, coefficients, loops = operands[2], operands[3], ends.ndim - 1
+
+    def stack(count: int) -> Any:
+        return initial.update(shape=(*initial.shape[:loops], count, *initial.shape[loops:]), weak_type=False)
+
+    snapshots = stack(keep.shape[-1])
+    return [[snapshots, stack(stages)], [snapshots], [initial, coefficients]][mode]
+
+
+@_march.def_impl
+def _eagerly(*operands: Any, **settings: Any) -> Any:
+    with jax.disable_jit(False):
+        return jax.jit(functools.partial(_march.bind, **settings))(*operands)
+
+
+def _by_kernel(*operands: Any, kernel: Kernel, mode: _Mode, stages: int, vmaps: int) -> Sequence[Array]:
+    types = _result_types(*map(jax.typeof, operands), mode=mode, stages=stages)
+    call = jax.ffi.ffi_call(kernel.target.name, types)
+    settings = {"mode": mode, "stage_length": kernel.stage_length, "loops": math.prod(operands[0].shape[vmaps:-1])}
+    return call(*operands, rule=kernel.rule, **{name: np.int32(number) for name, number in settings.items()})
+
+
+def _by_jax(*operands: Any, kernel: Kernel, mode: _Mode, stages: int, vmaps: int) -> Sequence[Array]:
+    course, primals, rest = Course(*operands[:_FIRST]), operands[_FIRST : _FIRST + 2], operands[_FIRST + 2 :]
+    definition = kernel.definition
+    for _ in range(vmaps):
+        definition = jax.vmap(definition)
+    loop = functools.partial(definition, course)
+    if mode is _Mode.VALUE:
+        checkpoints = _result_types(*map(jax.typeof, operands), mode=mode, stages=stages)[1]
+        return [loop(*primals), jnp.zeros_like(primals[0], shape=checkpoints.shape)]
+    return [jax.jvp(loop, primals, rest[:2])[1]] if mode is _Mode.TANGENT else jax.vjp(loop, *primals)[1](rest[1])
+
+
+def _lower(platform: str | None, context: Any, *operands: Any, kernel: Kernel, **settings: Any) -> Any:
+    # Arrays can be on another kind of device than the default one, for which the kernel was chosen.
+    function = _by_kernel if platform == kernel.target.platform else _by_jax
+    return mlir.lower_fun(function)(context, *operands, kernel=kernel, **settings)
+
+
+def _batch(operands: Sequence[Array], axes: Sequence[int | None], *, vmaps: int, **settings: Any) -> Any:
+    size = next(operand.shape[axis] for operand, axis in zip(operands, axes, strict=True) if axis is not None)
+    stacked = (batching.bdim_at_front(operand, axis, size) for operand, axis in zip(operands, axes, strict=True))
+    results = _march.bind(*stacked, vmaps=vmaps + 1, **settings)
+    return results, [0] * len(results)
+
+
+def _differentiate(primals: Any, tangents: Any, *, kernel: Kernel, mode: _Mode, stages: int, vmaps: int) -> Any:
+    changes = [ad.instantiate_zeros(tangent) for tangent in tangents[_FIRST:]]
+    if mode is not _Mode.VALUE:
+        function = functools.partial(_by_jax, *primals[:_FIRST], kernel=kernel, mode=mode, stages=stages, vmaps=vmaps)
+        return jax.jvp(function, list(primals[_FIRST:]), changes)
+    needed = math.ceil(kernel.steps / kernel.stage_length) if kernel.reversible else 0
+    snapshots, checkpoints = _march.bind(*primals, kernel=kernel, mode=mode, stages=needed, vmaps=vmaps)
+    (change,) = _march.bind(*primals, *changes, checkpoints, kernel=kernel, mode=_Mode.TANGENT, stages=0, vmaps=vmaps)
+    checkpoints = jax.lax.slice_in_dim(checkpoints, 0, stages, axis=primals[0].ndim - 1)
+    return [snapshots, checkpoints], [change, ad.Zero(jax.typeof(checkpoints).to_tangent_aval())]
+
+
+def _transpose(cotangents: Any, *operands: Any, mode: _Mode, **settings: Any) -> list[Array | None]:
+    assert mode is _Mode.TANGENT
+    *primals, _, _, checkpoints = operands
+    gradients = _march.bind(*primals, checkpoints, ad.instantiate_zeros(cotangents[0]), mode=_Mode.ADJOINT, **settings)
+    return [*[None] * len(primals), *gradients, None]
+
+
+for _platform in (None, "cpu", "cuda"):
+    mlir.register_lowering(_march, functools.partial(_lower, _platform), platform=_platform)
+batching.primitive_batchers[_march] = _batch
+ad.primitive_jvps[_march] = _differentiate
+ad.primitive_transposes[_march] = _transpose

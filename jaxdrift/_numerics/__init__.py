@@ -1,1 +1,0 @@
-"""Numerical helpers that know nothing of drifting games."""

@@ -1,0 +1,119 @@
+"""The loss on a grid, as local averages.
+
+A sampled jump has no gradient in its position, and an error that depends on where it falls in a cell. A Gaussian
+average about a cell wide has neither fault, so the error that it leaves can be extrapolated away.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxdrift._calculus.linear import combine, dot, inverse
+from jaxdrift._calculus.quadrature import Panels, Rule, gauss, simpson, split
+from jaxdrift._calculus.tables import add_rows
+from jaxdrift._pde.breaks import Breaks, find_breaks, roughness
+from jaxdrift._pde.grid import Grid
+from jaxdrift.losses._base import Loss
+
+OnGrid = Float[Array, "*grid"]
+Samples = Float[Array, "panels order"]
+
+# In cells. Narrower leaves a sawtooth that depends on where a jump falls; wider costs accuracy on coarse grids.
+_BLUR = 0.8
+LINE_BLUR = 1.25
+_KERNEL_CELLS = 6
+# A rank-1 lattice rule in the cell: its 16 points are evenly spaced along every axis.
+_CELL_SAMPLES = ((np.arange(16)[:, None] + 0.5) * [1, 7, 5] / 16) % 1 - 0.5
+
+
+def undeclared_breaks(loss: Loss, grid: Grid) -> Breaks | None:
+    return find_breaks(loss, grid) if loss._may_hide_breaks else None
+
+
+def averages(loss: Loss, grids: Grid, breaks: Breaks | None, *, perturb: bool = False) -> Float[Array, "levels *grid"]:
+    """The loss's local average at each node of a stack of grids, differentiable in the loss and in the grids.
+
+    With `perturb`, those on the first grid are raised by a bound on the error from breaks that were not located.
+    """
+    dimension = grids.centre.shape[1]
+    if dimension == 1 and not loss._is_staircase:
+        return _by_quadrature(loss, grids, breaks, perturb)
+    if breaks is None:
+        return jax.vmap(_blurred, (None, 0))(loss, grids)
+    means = jax.vmap(_cell_means, (None, 0, None))(loss, grids, breaks)
+    # A jump of 1 has fourth differences that add up to 6 or more, and a sample stands for 1/16 of a cell.
+    return _raise_first(means, roughness(means[0]).sum(0) / 96) if perturb else means
+
+
+def _raise_first(stack: Array, amount: Array) -> Array:
+    amount = jax.lax.stop_gradient(jnp.where(jnp.isfinite(amount), amount, 0))
+    is_first = (np.arange(len(stack)) == 0).reshape((-1,) + (1,) * amount.ndim)
+    return stack + jnp.where(is_first, amount[None], 0)
+
+
+def _blurred(loss: Loss, grid: Grid) -> OnGrid:
+    nodes, blur = grid.nodes(), LINE_BLUR if len(grid.centre) == 1 else _BLUR
+    blurred = loss._blurred_sample(nodes.reshape(-1, nodes.shape[-1]), blur * grid.axes)
+    return blurred.reshape(nodes.shape[:-1])
+
+
+def _by_quadrature(loss: Loss, grids: Grid, breaks: Breaks | None, perturb: bool) -> Float[Array, "levels cells"]:
+    cuts = jnp.concatenate([loss._breakpoints(), *([] if breaks is None else [breaks.positions[:, 0]])])
+
+    def panels_of(grid: Grid) -> Panels:
+        panels = split(grid.centre[0], grid.axes[0, 0], grid.cells + _KERNEL_CELLS, cuts)
+        # Beyond the part of the array that the grid uses, the loss may overflow, and it is not needed.
+        centre, reach = jax.lax.stop_gradient((grid.centre[0], (grid.used + _KERNEL_CELLS) * grid.axes[0, 0]))
+        floor, ceiling = (jnp.clip(bound, centre - reach, centre + reach) for bound in (panels.floor, panels.ceiling))
+        return panels._replace(floor=floor, ceiling=ceiling)
+
+    def sample(panels: Panels, rule: Rule) -> tuple[Samples, Samples, Samples]:
+        return panels.sample(lambda s: loss._sample(s[..., None]), rule)
+
+    panels = jax.vmap(panels_of)(grids)
+    nodes, weights, losses = jax.vmap(functools.partial(sample, rule=gauss(4)))(panels)
+    if perturb:
+        # For a jump anywhere in a panel, these two rules differ by at least half of the error of either.
+        (inner, inner_shares), (outer, outer_shares) = gauss(3), simpson()
+        *_, probes = sample(jax.tree.map(lambda leaf: leaf[0], panels), (np.append(inner, outer), np.zeros(6)))
+        difference = (probes * np.append(inner_shares, -outer_shares)[None]).sum(1, keepdims=True)
+        losses = _raise_first(losses, 2 * abs(difference))
+    return jax.vmap(_smoothed)(grids, panels.cell, nodes, weights, losses)
+
+
+def _smoothed(grid: Grid, cell: Int[Array, " panels"], points: Samples, weights: Samples, losses: Samples) -> OnGrid:
+    """At each node, the mean of the losses near it, with Gaussian weights."""
+    within = (points - grid.centre[0]) / grid.axes[0, 0] - cell[:, None].astype(points.dtype)
+    distances = within[:, None] - np.arange(1.0 - _KERNEL_CELLS, _KERNEL_CELLS + 1)[None, :, None]
+    kernel = jnp.exp(distances * distances * (-0.5 / _BLUR**2))
+    shares = (kernel[:, :, None] * jnp.stack([weights * losses, weights], 1)[:, None]).sum(-1).reshape(len(cell), -1)
+    whole = 2 * (grid.cells + _KERNEL_CELLS)
+    shares = add_rows(shares[:whole], cell[whole:] + whole // 2, shares[whole:])
+    # Each cell gives to the nodes around it. With a row for each offset, lengthening the rows by one lines them up.
+    nodes, taps = 2 * grid.cells + 1, 2 * _KERNEL_CELLS
+    by_tap = shares.reshape(whole, taps, 2)[:, ::-1].transpose(1, 0, 2).reshape(-1, 2)
+    sums = jnp.pad(by_tap, ((0, taps), (0, 0))).reshape(taps, whole + 1, 2)[:, :nodes].sum(0)
+    return sums[:, 0] / sums[:, 1]
+
+
+def _cell_means(loss: Loss, grid: Grid, breaks: Breaks) -> OnGrid:
+    """The mean of a user's function over each cell, in two or three dimensions."""
+    # Samples of a jump do not change as the grid moves with the start or with D. So where there is one, the samples
+    # stay put, and Taylor's theorem moves the means.
+    fixed_grid = jax.lax.stop_gradient(grid)
+    sampled = jax.tree.map(lambda fixed, moving: jnp.where(breaks.has_jump, fixed, moving), fixed_grid, grid)
+    nodes = sampled.nodes()
+
+    @jax.checkpoint
+    def add_sample(sums: OnGrid, offset: Array) -> tuple[OnGrid, None]:
+        return sums + loss._sample(nodes + dot(sampled.axes, offset)), None
+
+    offsets = jnp.asarray(_CELL_SAMPLES[:, : len(grid.centre)])
+    means = jax.lax.scan(add_sample, jnp.zeros_like(nodes[..., 0]), offsets)[0] / len(offsets)
+    motion = jnp.moveaxis(dot(grid.nodes() - nodes, inverse(fixed_grid.axes).T), -1, 0)
+    slopes = list(jnp.gradient(means))
+    curvature = combine(motion, [combine(motion, list(jnp.gradient(slope))) for slope in slopes])
+    return means + combine(motion, slopes) + curvature / 2

@@ -1,0 +1,170 @@
+"""The Fokker–Planck equation (14), as the transpose of centred steps of PDE (12) on two grids.
+
+A monotone step's transpose keeps mass and sign. Means are extrapolated over the two grids.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxdrift._calculus.linear import dot
+from jaxdrift._games.continuous import Game
+from jaxdrift._native.library import Backend
+from jaxdrift._pde.averaging import averages, undeclared_breaks
+from jaxdrift._pde.euler import Snapshots, stencils_for
+from jaxdrift._pde.field import GridField
+from jaxdrift._pde.grid import Domain, Grid
+from jaxdrift._pde.plan import GridPlan, Stack, always_converged, default_half_cells, euler_target
+from jaxdrift._pde.stencil import Inner
+from jaxdrift._schemes.interface import DensityPlan, Flow, Request, check_memory
+from jaxdrift._schemes.reach import Reach
+from jaxdrift._validation.arrays import Scalar, all_known, eagerly, epsilon
+from jaxdrift._validation.checks import Check, Status
+from jaxdrift._validation.failures import instead, non_negative, taint
+from jaxdrift.losses._base import Loss
+
+# Euler steps of this share of the stable length leave room for the softened kink of the norm.
+_STEP_SHARE = 2 / 3
+# With times="all", this many equal intervals are kept.
+_INTERVALS = 50
+
+
+class GridFlow(Flow):
+    """The masses on a grid, and on one with half its spacing."""
+
+    game: Game
+    grids: Grid
+    masses: Float[Array, "times 2 *grid"]
+
+    def expect(self, loss: Loss, slot: Int[Array, ""]) -> Scalar:
+        breaks = undeclared_breaks(loss, self.grids.level(-1))
+        losses = averages(loss, self.grids, breaks)
+        mean = dot(np.array(MonotonePlan.shares), (self.masses[slot] * losses).reshape(2, -1).sum(1))
+        mean = instead(jnp.clip(mean, losses[1].min(), losses[1].max()), mean)
+        mean = jnp.where(slot == 0, loss._sample(self.game._origin), mean)
+        return mean if breaks is None else mean + taint(~breaks.has_jump, loss)
+
+    def on_grid(self, slot: int, offset: Scalar) -> tuple[Float[Array, "*grid d"], Float[Array, "*grid"]]:
+        grid = self.grids.level(-1)
+        return grid.nodes(), self.masses[slot, -1] / grid.axes.diagonal().prod() + offset
+
+
+@dataclasses.dataclass(frozen=True)
+class MonotonePlan(GridPlan):
+    """Centred steps that are short enough, on grids that are fine enough, to be monotone.
+
+    The time between the request's times is cut into segments of equally many steps, with a snapshot at each end.
+    """
+
+    shares = (-1 / 3, 4 / 3)
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return self.half_cells // 2, self.half_cells
+
+    @property
+    def time_steps(self) -> int:
+        return math.ceil(self.dimension * (self.half_cells / self.domain.least_half_width) ** 2 / _STEP_SHARE)
+
+    @property
+    def arrays(self) -> float:
+        return super().arrays + 2 * len(self.thetas)
+
+    @property
+    def steps_per_segment(self) -> Int[np.ndarray, "2 1"]:
+        return np.array([[1], [4]]) * math.ceil(math.sqrt(self.time_steps) / 8)
+
+    @property
+    def segments(self) -> Int[np.ndarray, " intervals"]:
+        return np.ceil(np.diff(self.request.times) * self.time_steps / self.steps_per_segment[1]).astype(int)
+
+    @property
+    def lengths(self) -> Float[np.ndarray, " segments"]:
+        return np.repeat(np.diff(self.request.times) / self.segments, self.segments)
+
+    @functools.cached_property
+    def thetas(self) -> tuple[float, ...]:
+        return 0.0, *np.cumsum(self.lengths[::-1]).tolist()
+
+    def least_half_cells(self, game: Game, reach: Reach) -> Scalar:
+        """Centred differences are monotone up to a cell Péclet number of 1, and softened ones up to about half."""
+        return (reach.drift * self.domain.half_width(game, reach)).max() * (4 if self.dimension == 1 else 2)
+
+    def checks(self, game: Game, survey: Reach) -> Iterator[Check]:
+        yield from super().checks(game, survey)
+        least = self.least_half_cells(game, survey)
+        yield Check(
+            least <= self.half_cells,
+            lambda: f"delta is too large for this grid; pass solvers.HighOrder(points={8 * math.ceil(least / 4) + 1})",
+            Status.GRID_TOO_COARSE,
+        )
+
+    def steps(self, game: Game, grids: Grid, potentials: Stack, durations: Any, counts: np.ndarray) -> Snapshots:
+        # A softened kink takes in the diagonal neighbours when d ≥ 2, and is then not monotone.
+        return self.euler(stencils_for(game, grids, durations, soften=self.dimension == 1), potentials, counts)
+
+    def evolve(self, game: Game, grids: Grid, losses: Stack) -> tuple[Snapshots, Bool[Array, ""]]:
+        counts = self.steps_per_segment * (np.array(self.thetas) > 0)
+        final = jax.vmap(_with_ties_broken)(losses, grids)
+        return always_converged(self.steps(game, grids, final, self.step_durations(counts), counts))
+
+
+def plan_density(game: Game, times: Any, points: int | None, backend: Backend, memory_limit: float) -> DensityPlan:
+    if game.dimension > 3:
+        raise ValueError(f"a Game has a density in d = 1, 2 or 3, not d={game.dimension}; try game.discretize(rounds)")
+    kept = tuple((np.arange(_INTERVALS + 1) / _INTERVALS).tolist() if times == "all" else sorted({*times, 1.0}))
+    domain = Domain(0.0, {1: 6.5, 2: 4.5, 3: 4.0}[game.dimension], flat=False)
+    cells = (
+        4 * math.ceil((points - 1) / 8) if points else default_half_cells(domain, {1: 80, 2: 14, 3: 6}[game.dimension])
+    )
+    plan = MonotonePlan(Request(kept), game.dimension, cells, domain, euler_target(game, backend), memory_limit)
+    if points is None and (values := all_known(game)) is not None:
+        least = float(eagerly(functools.partial(_least_half_cells, plan), values))
+        plan = dataclasses.replace(
+            plan, half_cells=max(cells, 4 * math.ceil(least / 4 + 0.01) if least < np.inf else 0)
+        )
+    check_memory(plan.gigabytes, memory_limit, "use fewer points or times")
+    return DensityPlan(plan, kept, _flow)
+
+
+@jax.jit(static_argnums=0)
+def _least_half_cells(plan: MonotonePlan, game: Game) -> Scalar:
+    return plan.least_half_cells(game, plan.survey(game))
+
+
+def _flow(plan: MonotonePlan, field: GridField, _: tuple[float, ...]) -> GridFlow:
+    counts = plan.steps_per_segment
+
+    def carry_forward(masses: Stack, segment: tuple[Stack, Scalar]) -> tuple[Stack, Stack]:
+        later, length = segment
+        _, transpose = jax.vjp(
+            lambda later: plan.steps(field.game, field.grids, later, length / (1.0 * counts), counts), later
+        )
+        masses = non_negative(transpose(masses[:, None])[0])
+        return masses, masses
+
+    laters = jnp.moveaxis(field.snapshots, 1, 0)[-2::-1]
+    start = jnp.zeros_like(laters[0]).at[(slice(None),) + (field.grids.cells,) * plan.dimension].set(1)
+    _, masses = jax.lax.scan(carry_forward, start, (laters, plan.lengths))
+    kept = jnp.concatenate([start[None], masses[np.cumsum(plan.segments) - 1]])
+    return GridFlow(field.game, field.grids, kept)
+
+
+def _with_ties_broken(losses: Inner, grid: Grid) -> Inner:
+    """Far from a jump the potential's slope is below rounding, but its sign still sets the drift. A trace of the loss,
+    spread far and wide, restores the sign and costs the shepherd next to nothing."""
+    constant, grid = jax.lax.stop_gradient((losses, grid))
+    # The cap keeps the far reaches of a growing loss from swamping its middle.
+    trace = jnp.clip(constant - constant[(grid.cells,) * losses.ndim], -1, 1)
+    cells = np.arange(len(losses), dtype=float)
+    for axis, spacing in enumerate(grid.spacing):
+        kernel = jnp.exp(-abs(cells[:, None] - cells) * spacing)
+        trace = jnp.moveaxis(dot(jnp.moveaxis(trace, axis, -1), kernel / kernel.sum(0, keepdims=True)), -1, axis)
+    return losses + math.sqrt(epsilon()) * trace

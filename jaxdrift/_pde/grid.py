@@ -1,0 +1,101 @@
+"""The grid of the PDE solvers."""
+
+import dataclasses
+import math
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxdrift._calculus.blocks import mesh, shifted
+from jaxdrift._calculus.linear import dot, inverse
+from jaxdrift._games.continuous import Game
+from jaxdrift._schemes.reach import CLEARANCE, Reach, measure_reach
+from jaxdrift._validation.arrays import Matrix, Point, Scalar, float_type
+
+
+class Grid(eqx.Module):
+    """Nodes centred on the start, along axes in which the diffusion is the identity.
+
+    There the five-point Laplacian is monotone for any D, which a cross difference is not. Arrays have 2·cells + 1
+    entries on each axis. The grid itself ends `used` cells from the centre, and beyond that its last node repeats, so
+    grids of several sizes can be stacked and share one compiled program.
+    """
+
+    cells: int = eqx.field(static=True)
+    used: Scalar
+    centre: Point
+    spacing: Point
+    axes: Matrix
+
+    def nodes(self, margin: int = 0) -> Float[Array, "*grid d"]:
+        return self.centre + dot(mesh([self.line(margin)] * len(self.centre)), self.axes.T)
+
+    def line(self, margin: int = 0) -> Float[Array, " cells"]:
+        """The nodes along one axis in cells from the centre, with `margin` more at each end."""
+        end = self.used + margin
+        return jnp.clip(jnp.arange(-self.cells - margin, self.cells + margin + 1.0), -end, end)
+
+    def cell_of(self, point: Point) -> Point:
+        """The point's coordinates, in cells from the centre."""
+        return dot(inverse(self.axes), point - self.centre)
+
+    def finer(self, factor: int) -> "Grid":
+        return Grid(factor * self.cells, factor * self.used, self.centre, self.spacing / factor, self.axes / factor)
+
+    def level(self, index: int) -> "Grid":
+        """One grid of a stack."""
+        return jax.tree.map(lambda leaf: leaf[index], self)
+
+
+def stacked_grids(game: Game, half_width: Point, sizes: tuple[int, ...]) -> Grid:
+    """A grid with each of these numbers of cells from the centre to the edge. `half_width` is in deviations."""
+
+    def grid(used: Scalar) -> Grid:
+        return Grid(max(sizes), used, game._origin, half_width / used, game._spread * (half_width / used)[None])
+
+    return jax.vmap(grid)(np.array(sizes, float_type()))
+
+
+def with_ghosts(values: Float[Array, "*inner"], count: int = 1) -> Float[Array, "*outer"]:
+    """Add cells at the ends of each axis that repeat the cells beside them: a reflecting boundary."""
+    return jnp.pad(values, count, mode="edge")
+
+
+def without_ghosts(values: Float[Array, "*outer"], count: int = 1) -> Float[Array, "*inner"]:
+    return shifted(values, np.full(values.ndim, count), 2 * count)
+
+
+@dataclasses.dataclass(frozen=True)
+class Domain:
+    """The static choices behind a grid's width. The width itself follows from the game's values, and may be traced.
+
+    `flat` lets it shrink for a loss whose type shows it to be constant far away.
+    """
+
+    region: float
+    deviations: float
+    flat: bool
+
+    @property
+    def least_half_width(self) -> float:
+        """No grid is narrower, so that a stable number of time steps follows from the number of points alone."""
+        if self.flat:
+            return max((self.deviations + self.region) / 2 + 0.6, self.region + CLEARANCE)
+        return self.region + self.deviations + 1
+
+    def measure(self, game: Game) -> Reach:
+        spread = game._spread
+        reach = measure_reach(
+            game, to_axes=inverse(spread), rays=spread.T, total_drift=game.delta, deviations=self.deviations
+        )
+        return reach if self.flat else dataclasses.replace(reach, features=None)
+
+    def half_width(self, game: Game, reach: Reach) -> Point:
+        spread = jax.lax.stop_gradient(game._spread)
+        region = self.region * dot(abs(inverse(spread)), jnp.linalg.norm(spread, axis=1))
+        # Widths come in steps, so that a gradient is the exact derivative of the computed value almost everywhere.
+        eighths = jnp.ceil(8 / math.log(2) * jnp.log(reach.half_width(region) / self.least_half_width) - 0.01)
+        return self.least_half_width * jnp.exp2(jnp.maximum(eighths, 0) / 8)

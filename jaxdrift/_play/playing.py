@@ -1,0 +1,193 @@
+"""The `play` function."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from jaxdrift._calculus.tables import take
+from jaxdrift._display.printing import printed
+from jaxdrift._games.discrete import DiscreteGame
+from jaxdrift._lattice.field import LatticeField
+from jaxdrift._lattice.window import sampled_loss
+from jaxdrift._play.adversary import best_move, judge
+from jaxdrift._schemes.interface import DEFAULT_MEMORY_LIMIT, Request, check_memory
+from jaxdrift._solving.arguments import as_game
+from jaxdrift._solving.driver import solve
+from jaxdrift._solving.solution import Solution
+from jaxdrift._validation.arrays import Scalar, all_known, as_count, epsilon, float_type, gigabytes_of, namespace, show
+from jaxdrift._validation.checks import Check, Status, enforce, first_failure
+from jaxdrift._validation.failures import taint, unless_failed
+from jaxdrift.solvers import Recursion
+
+Flock = Float[Array, "sheep *d"]
+Cells = Int[Array, "sheep d"]
+Shepherd = Callable[[Flock, Int[Array, ""]], Any]
+Adversary = Callable[[Flock, Flock, Int[Array, ""], PRNGKeyArray], Any]
+
+
+class Play(eqx.Module):
+    """What `play` returns. Positions have no axis of coordinates when d = 1.
+
+    Attributes:
+        loss: The sheep's average final loss.
+        bound: The game's value. By (3), `loss` is at most this whenever the shepherd is the optimal one.
+        positions: Where the sheep end.
+        surplus: For each round, the average of w·z − δ‖w‖ over the sheep, which (1) keeps from being negative.
+        trajectories: The positions after 0, 1, …, T rounds, or None if they were not asked for.
+        status: A code of `Status`; 0 is `OK`.
+    """
+
+    loss: Scalar
+    bound: Scalar
+    positions: Flock
+    surplus: Float[Array, " rounds"]
+    trajectories: Float[Array, "rounds+1 sheep *d"] | None
+    status: Int[Array, ""]
+
+    def __repr__(self) -> str:
+        return printed("Play", {"loss": self.loss, "bound": self.bound})
+
+
+class _Verdicts(NamedTuple):
+    """What the referee saw in a round."""
+
+    in_band: Bool[Array, "*rounds"]
+    finite_weights: Bool[Array, "*rounds"]
+    known_steps: Bool[Array, "*rounds"]
+    enough_drift: Bool[Array, "*rounds"]
+    surplus: Float[Array, "*rounds"]
+
+    def checks(self) -> Iterator[Check]:
+        passed = namespace(self.surplus).stack(self[:4])
+        first = passed.all(0).argmin()
+        faults = (
+            "a sheep left the lattice that was solved; pass solver=Recursion(band=inf), with room in its memory_limit",
+            "the shepherd made an illegal move: its weights are not finite",
+            "the adversary made an illegal move: it gave a sheep a step that is not one of the game's steps",
+            "the adversary made an illegal move: it broke constraint (1), since the mean of w·z − δ‖w‖ is {}",
+        )
+        for kind, fault in enumerate(faults):
+            yield Check(
+                passed[kind, first],
+                lambda fault=fault: f"at t = {first}, {fault.format(show(self.surplus[first]))}",  # type: ignore[misc]
+                Status.ILLEGAL_MOVE if kind else Status.BAND_TOO_NARROW,
+            )
+
+
+def play(
+    game: DiscreteGame,
+    *,
+    sheep: int,
+    key: PRNGKeyArray,
+    shepherd: Shepherd | None = None,
+    adversary: Adversary | None = None,
+    trajectories: bool = False,
+    solver: Recursion | None = None,
+    throw: bool = True,
+) -> Play:
+    """Play a discrete game with this many `sheep`, who all begin at its start.
+
+    Args:
+        game: A `DiscreteGame`.
+        sheep: How many.
+        key: A `jax.random.key`.
+        shepherd: `shepherd(positions, t)` returns the weights for the round after t rounds. The default is optimal.
+        adversary: `adversary(positions, weights, t, key)` returns each sheep's step, one of `game.steps`. The default
+            draws the best steps for the weights, then changes as few as it needs to meet (1) with none to spare.
+        trajectories: Whether to keep the positions of every round.
+        solver: A `Recursion`. The default keeps the whole lattice if that fits in memory.
+        throw: Whether an illegal move raises `ValueError`. If not, or where it is traced, the `loss` is NaN and the
+            `status` is `ILLEGAL_MOVE`.
+
+    Positions, weights and steps are `(sheep,)` for d = 1 and `(sheep, d)` otherwise. Both players are compiled, so
+    they are written with `jax.numpy`, and `t` is traced.
+    """
+    if not isinstance(game := as_game(game), DiscreteGame):
+        raise ValueError("play needs a DiscreteGame; call game.discretize(rounds)")
+    sheep = as_count(sheep, "sheep")
+    if not isinstance(key, jax.Array) or key.shape != (() if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else (2,)):
+        raise ValueError(f"key must be one random key, such as jax.random.key(0), not {key!r}")
+    limit = getattr(solver, "memory_limit", DEFAULT_MEMORY_LIMIT)
+    arrays = 4 * len(game.steps) + game.dimension * (4 + (2 * game.rounds if trajectories else 0))
+    check_memory(gigabytes_of(arrays * sheep), limit, "use fewer sheep or no trajectories")
+    solution = solve(game, solver or _widest(game), times="all", region=0, throw=throw)
+    result, verdicts = _play(solution, sheep, key, shepherd, adversary, trajectories)
+    if throw and (seen := all_known(verdicts)) is not None:
+        with jax.core.eval_context():
+            enforce(seen.checks())
+    return result
+
+
+def _widest(game: DiscreteGame) -> Recursion:
+    """A legal adversary can send a few sheep anywhere, so a band is the last resort."""
+    whole = Recursion(np.inf, memory_limit=np.inf)._plan(game, Request("all"))
+    return Recursion(np.inf if whole.gigabytes <= DEFAULT_MEMORY_LIMIT else None)
+
+
+@eqx.filter_jit
+def _play(
+    solution: Solution, sheep: int, key: Any, shepherd: Shepherd | None, adversary: Adversary | None, keep: bool
+) -> tuple[Play, _Verdicts]:
+    field = jax.lax.stop_gradient(solution._field)
+    assert isinstance(field, LatticeField)
+    game, rule, shape = field.game, field.game._round, field.layout.shape
+    flock_shape = (sheep, *game.start.shape)
+
+    def places(cells: Cells, played: Any) -> Flock:
+        return (game._origin[None] + game._frame.displacement(cells.astype(int), played)).reshape(flock_shape)
+
+    def as_vectors(move: Any, name: str) -> Float[Array, "sheep d"]:
+        move = jnp.asarray(move, float_type())
+        if move.shape not in (flock_shape, (sheep, game.dimension), game.start.shape):
+            raise ValueError(f"{name} must return the shape of the positions, {flock_shape}, not {move.shape}")
+        return jnp.broadcast_to(move.reshape(-1, game.dimension), (sheep, game.dimension))
+
+    def play_round(cells: Cells, turn: tuple[Int[Array, ""], PRNGKeyArray, Array]) -> tuple[Cells, Any]:
+        played, key, seeds = turn
+        corner = field.corner(played)
+        following = rule.following(field.after(played, corner, shape))
+        kinds = jnp.ravel_multi_index(
+            tuple((cells - corner.astype(cells.dtype)[None]).T), shape, mode="clip", dtype=cells.dtype
+        )
+        following = [values.ravel() for values in following]
+
+        # Many sheep share a cell, so the optimal moves are found for the cells.
+        if shepherd is None:
+            best = rule.weights(following)
+            weights, chances = field.baseline.scale * jnp.stack(best, -1), rule.probabilities(following, best)
+        else:
+            weights = as_vectors(shepherd(places(cells, played), played), "shepherd")
+            chances = rule.probabilities([values[kinds] for values in following], list(weights.T))
+            kinds = jnp.arange(sheep, dtype=cells.dtype)
+
+        known_steps = jnp.ones((), bool)
+        if adversary is None:
+            move = best_move(game, weights, chances, kinds, tags, seeds)
+        else:
+            moves = adversary(places(cells, played), weights[kinds].reshape(flock_shape), played, key)
+            misses = abs(as_vectors(moves, "adversary")[:, None] - game.steps[None]).max(-1)
+            move = judge(game, weights, kinds, misses.argmin(1).astype(cells.dtype))
+            known_steps = (misses.min(1) <= 1e-6 * abs(game.steps).max()).all()
+        in_band = jnp.ones((), bool) if field.layout.is_whole else field.answers(cells.astype(int), played).all()
+        legal = jnp.isfinite(move.size), known_steps, move.surplus >= -64 * epsilon() * move.size
+        verdicts = _Verdicts(in_band, *legal, move.surplus / sheep)
+        taken = jnp.stack([take(jnp.asarray(axis, cells.dtype), move.choices) for axis in game._lattice.offsets.T], -1)
+        return cells + taken, (verdicts, places(cells, played) if keep else None)
+
+    # Only the default adversary uses the bits, and only another uses the keys.
+    tags, seeds = jnp.split(jax.random.bits(key, (sheep + 3 * game.rounds,), jnp.uint32), [sheep])
+    turns = jnp.arange(game.rounds), jax.random.split(key, game.rounds), seeds.reshape(-1, 3)
+    cells, (verdicts, before) = jax.lax.scan(play_round, jnp.zeros((sheep, game.dimension), jnp.int32), turns)
+    final = places(cells, game.rounds)
+    status = jnp.where(solution.status == Status.OK, first_failure(verdicts.checks()), solution.status)
+    # Random steps hide how the loss depends on the game, so its derivative is NaN rather than 0.
+    stain = taint(jnp.zeros((), bool), solution._field.game)
+    loss = unless_failed(status == Status.OK, sampled_loss(game, final.reshape(sheep, -1)).mean(), stain)
+    paths = jnp.concatenate([before, final[None]]) if keep else None
+    result = Play(loss, solution.value, final, verdicts.surplus, paths, status)
+    return result, verdicts._make(jnp.where(solution.status == Status.OK, seen, True) for seen in verdicts)

@@ -1,0 +1,86 @@
+"""Queries on a solved continuous game."""
+
+import abc
+from collections.abc import Iterator
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxdrift._calculus.blocks import mesh
+from jaxdrift._games.continuous import Game
+from jaxdrift._schemes.interface import Field, Request
+from jaxdrift._validation.arrays import Point, Scalar, epsilon, show
+from jaxdrift._validation.checks import Check
+from jaxdrift._validation.failures import guard
+from jaxdrift.losses._base import loss_at
+
+
+class ContinuousField(Field):
+    """A potential that is smooth before the deadline, and is the loss itself at it."""
+
+    game: Game
+    request: Request = eqx.field(static=True)
+    points: int = eqx.field(static=True)
+
+    @abc.abstractmethod
+    def before_deadline(self, point: Point, theta: Scalar) -> Scalar:
+        """The potential with θ = 1 − τ > 0 to go."""
+
+    def value(self) -> Scalar:
+        return self.before_deadline(self.game._origin, jnp.ones(()))
+
+    def potential(self, point: Point, time: Scalar) -> Scalar:
+        if self.request.times != "all" and self.request.times[-1] < 1:
+            return self.before_deadline(point, 1 - time)
+        over = time >= 1 - 2 * epsilon()
+        final = loss_at(*guard(over, (self.game.loss, point)))
+        return jnp.where(over, final, self.before_deadline(point, jnp.where(over, 1, 1 - time)))
+
+    def weights(self, point: Point, time: Scalar) -> Point:
+        return -jax.grad(self.potential)(point, time)
+
+    def drift(self, point: Point, time: Scalar) -> Point:
+        return self.game.delta * jnp.stack(self.game.norm._direction(list(self.weights(point, time))))
+
+    def kept_times(self) -> tuple[float, ...]:
+        return (0.0, 1.0) if self.request.times == "all" else self.request.times
+
+    def spread_of_times(self, most: int) -> np.ndarray:
+        return np.linspace(0, 1, most) if self.request.times == "all" else super().spread_of_times(most)
+
+    def extent(self) -> Float[Array, "2 d"]:
+        return self.game._origin + np.array([[-1], [1]]) * self.request.region * self._deviations()
+
+    def _deviations(self) -> Point:
+        return jnp.linalg.norm(self.game._spread, axis=1)
+
+    def query_checks(self, point: Point, time: Scalar, *, move: bool) -> Iterator[Check]:
+        times, region = self.request.times, self.request.region
+        if times == "all":
+            yield Check(
+                (time >= -epsilon()) & (time <= 1 + epsilon()), lambda: f"t must be in [0, 1], not {show(time)}"
+            )
+        else:
+            yield Check(
+                (abs(np.array(times) - time) <= 4 * epsilon()).any(),
+                lambda: (
+                    f"t = {show(time)} is not among the kept times {list(times)}; pass times=[...] or 'all' to solve"
+                ),
+            )
+        distance = abs(point - self.game._origin) - 4 * epsilon() * abs(self.game._origin)
+        distance = (distance / self._deviations()).max()
+        yield Check(
+            distance <= region * (1 + 16 * epsilon()),
+            lambda: (
+                f"s = {show(point.squeeze())} is {distance:.4g} standard deviations from the start, outside the "
+                f"region of {region:g}; pass a larger region to solve"
+            ),
+        )
+
+    def nodes(self, time: Scalar) -> Float[Array, "*grid d"]:
+        # A solver's own outer nodes feel its boundary, and are skewed by D. These cover just the region.
+        line = jnp.linspace(-1, 1, self.points if self.request.region else 1) * self.request.region
+        return self.game._origin + mesh([line] * self.game.dimension) * self._deviations()

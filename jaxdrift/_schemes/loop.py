@@ -1,0 +1,102 @@
+"""The time loop that all schemes share, in JAX and in a native kernel."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxdrift._native.library import Target
+from jaxdrift._native.primitive import Course, Kernel, native_march
+
+State = TypeVar("State")
+Rule = TypeVar("Rule")
+Index = Int[Array, ""]
+
+
+def stage_length(count: int) -> int:
+    """About √count, which minimises the memory of reverse mode. A divisor saves compiling a loop for the rest."""
+    ideal = max(1, math.isqrt(count))
+    divisors = [length for length in range(ideal // 2 + 1, 3 * ideal // 2 + 2) if count % length == 0]
+    return min(divisors, key=lambda length: abs(length - ideal), default=ideal)
+
+
+def staged(count: int) -> int:
+    """The least number of steps, from `count` up, that splits into equal stages."""
+    return next(steps for steps in itertools.count(count) if steps % stage_length(steps) == 0)
+
+
+def rule_at(rules: Rule, ends: Any, done: Index) -> Rule:
+    """The rule for the step after `done` steps, from a stack with one for each period, which `ends` at these steps."""
+    period = 0 if len(ends) == 1 else jnp.searchsorted(jnp.asarray(ends), done, side="right")
+    return jax.tree.map(lambda leaf: leaf[period], rules)
+
+
+def march(
+    advance: Callable[[State, Index], State], state: State, keep: Sequence[int], *, recompute: bool = True
+) -> State:
+    """Apply `advance(state, steps_done)` again and again, and stack the states after each number of steps in `keep`.
+
+    `keep` ascends, and its last entry is the number of steps. Reverse mode stores one state for each stage of about
+    √steps, and recomputes the rest. With `recompute`, it also recomputes each step from its state alone.
+    """
+    count = keep[-1]
+    if recompute:
+        advance = jax.checkpoint(advance, prevent_cse=False)
+    if len(keep) == count + 1 and np.array_equal(keep, np.arange(count + 1)):
+        # Every state is a result, so stages would save reverse mode nothing.
+        return jax.lax.scan(lambda state, done: (advance(state, done), state), state, jnp.arange(count + 1))[1]
+
+    def step(carry: tuple[State, Any], done: Index) -> tuple[tuple[State, Any], None]:
+        state, kept = advance(carry[0], done), carry[1]
+        if kept is not None:
+            # Every step writes to the slot of the next state to keep, so the last write to a slot is the right one.
+            slot = jnp.searchsorted(np.asarray(keep), done + 1)
+            kept = jax.tree.map(lambda stack, new: stack.at[slot].set(new), kept, state)
+        return (state, kept), None
+
+    @functools.partial(jax.checkpoint, prevent_cse=False, static_argnums=0)
+    def stage(length: int, carry: tuple[State, Any], first: Index) -> tuple[tuple[State, Any], None]:
+        return jax.lax.scan(step, carry, first + jnp.arange(length))
+
+    def repeated(state: State) -> State:
+        return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (len(keep), *leaf.shape)), state)
+
+    carry = state, repeated(state) if len(keep) > 1 else None
+    length = stage_length(count)
+    rest = count % length
+    for firsts, steps in ((np.arange(0, count - rest, length), length), (np.array([count - rest]), rest)):
+        if len(firsts) and steps:
+            carry, _ = jax.lax.scan(functools.partial(stage, steps), carry, firsts)
+    return carry[1] if len(keep) > 1 else repeated(carry[0])
+
+
+def march_natively(
+    definition: Callable[[Course, Array, Any], Array],
+    course: Course,
+    initial: Float[Array, "*windows"],
+    rules: Any,
+    *,
+    target: Target,
+    steps: int,
+    reversible: bool,
+) -> Float[Array, "*snapshots"]:
+    """`definition(course, initial, rules)`, by the kernel that the rules name. `rules` is stacked like `course.ends`,
+    and its leaves are the kernel's coefficients. The definition must close over no traced value."""
+    leaves, structure = jax.tree.flatten(rules)
+    stack, shapes = np.shape(course.ends), [leaf.shape for leaf in leaves]
+    columns = [leaf.reshape(*stack, -1) for leaf in leaves]
+    cuts = np.cumsum([column.shape[-1] for column in columns[:-1]])
+
+    def from_coefficients(course: Course, initial: Array, coefficients: Array) -> Array:
+        return definition(
+            course, initial, structure.unflatten(map(jnp.reshape, jnp.split(coefficients, cuts, -1), shapes))
+        )
+
+    kernel = Kernel(target, rules.kernel, steps, reversible, from_coefficients)
+    return native_march(kernel, course, initial, jnp.concatenate(columns, -1))

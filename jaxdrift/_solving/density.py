@@ -1,0 +1,109 @@
+"""The `density` function."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxdrift._display.printing import printed
+from jaxdrift._games.common import AbstractGame
+from jaxdrift._games.continuous import Game
+from jaxdrift._schemes.interface import DensityPlan, Flow, Solver
+from jaxdrift._solving.arguments import as_game, as_request, choose_solver
+from jaxdrift._solving.driver import solve_by
+from jaxdrift._solving.solution import Solution
+from jaxdrift._validation.arrays import Scalar, all_known, as_float, epsilon, known, left_to_right, show
+from jaxdrift._validation.checks import Status, enforce, first_failure
+from jaxdrift._validation.failures import taint, unless_failed
+from jaxdrift.losses._base import Loss
+from jaxdrift.losses._custom import Custom, as_loss
+from jaxdrift.solvers import HighOrder
+
+
+class Density(eqx.Module):
+    """What `density` returns: where the sheep are under optimal play. `t` is one of `times`, and by default the last.
+
+    Attributes:
+        status: A code of `Status`; 0 is `OK`.
+    """
+
+    status: Int[Array, ""]
+    _flow: Flow
+    _stain: Scalar
+    _times: tuple[float, ...] = eqx.field(static=True)
+
+    def __repr__(self) -> str:
+        return printed("Density", {"times": self.times})
+
+    @property
+    def times(self) -> np.ndarray:
+        """The kept τ, or rounds."""
+        return np.array(self._times)
+
+    def expect(self, f: Callable[[Any], Any], t: float | None = None) -> Float[Array, "..."]:
+        """The mean of `f` over the sheep. `f` is a loss, or a function from one point to a number or an array."""
+        dimension, slot = self._flow.game.dimension, self._slot(t)
+        if callable(f) and not isinstance(f, Loss | type):
+            shape = jax.eval_shape(lambda s: jnp.asarray(f(s)), self._flow.game.start).shape
+            if shape:
+                entries = [self.expect(lambda s, i=index: jnp.asarray(f(s))[i], t) for index in np.ndindex(shape)]  # type: ignore[misc]
+                return jnp.stack(entries).reshape(shape)
+        loss = as_loss(f, dimension)
+        return _expect(self, loss._without_closure(dimension) if isinstance(loss, Custom) else loss, slot)
+
+    def on_grid(self, t: float | None = None) -> tuple[Float[Array, "*grid"], Float[Array, "*grid"]]:
+        """Nodes, and the probability of each in a discrete game, or the density at each in a continuous one.
+
+        For d ≥ 2 the nodes have a last axis of coordinates.
+        """
+        spoiled = unless_failed(self.status == Status.OK, jnp.zeros(()), self._stain)
+        nodes, values = self._flow.on_grid(self._slot(t), spoiled)
+        return (nodes, values) if nodes.shape[-1] > 1 else left_to_right(nodes, values)
+
+    def _slot(self, t: float | None) -> int:
+        if self.status.ndim:
+            raise ValueError("this is a batch of densities; query it under jax.vmap, as it was made")
+        time = self._times[-1] if t is None else known(as_float(t, "t", ndim=(0,)))
+        if time is None or not abs(self.times - time).min() <= 4 * epsilon():
+            raise ValueError(f"t = {t} is not among the kept times {show(self.times)}; pass times=[...] to density")
+        return int(np.argmin(abs(self.times - time)))
+
+
+@jax.jit
+def _expect(density: Density, loss: Loss, slot: Any) -> Scalar:
+    return unless_failed(density.status == Status.OK, density._flow.expect(loss, slot), density._stain)
+
+
+def density(game: AbstractGame, solver: Solver | None = None, *, times: Any = None, throw: bool = True) -> Density:
+    """The sheep's distribution when both players are optimal, so that `.expect(game.loss)` is the value (15).
+
+    It is exact for a discrete game. For a continuous one it solves the Fokker–Planck equation (14). Either way it
+    keeps its mass and is never negative.
+
+    Args:
+        game: A `Game` or a `DiscreteGame`.
+        solver: A `Recursion` or a `HighOrder`, for its size and its memory limit.
+        times: The τ, or the rounds, to keep besides the last. `"all"` keeps every round, or every multiple of 0.02.
+        throw: As for `solve`.
+    """
+    game = as_game(game)
+    if solver is None and isinstance(game, Game):
+        solver = HighOrder()
+    planned = choose_solver(game, solver)._density_plan(game, as_request(game, times, 0).times)
+    solution = solve_by(game, planned.plan, throw=throw)
+    flow, status, stain = _flow(planned, solution, game)
+    if throw and (values := all_known(flow)) is not None:
+        with jax.core.eval_context():
+            enforce(values.checks())
+    return Density(status, flow, stain, planned.times)
+
+
+@jax.jit(static_argnums=0)
+def _flow(planned: DensityPlan, solution: Solution, game: AbstractGame) -> tuple[Flow, Int[Array, ""], Scalar]:
+    flow = planned.flow(planned.plan, solution._field, planned.times)
+    status = jnp.where(solution.status == Status.OK, first_failure(flow.checks()), solution.status)
+    return flow, status, taint(status == Status.OK, game)

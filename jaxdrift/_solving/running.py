@@ -1,0 +1,118 @@
+"""Running a plan, where a failure is a status and a NaN that stays out of the other games' derivatives."""
+
+import functools
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Int
+
+from jaxdrift._calculus.linear import total
+from jaxdrift._schemes.interface import Plan, too_large
+from jaxdrift._schemes.reach import finite_loss
+from jaxdrift._solving.solution import Solution
+from jaxdrift._validation.arrays import Scalar
+from jaxdrift._validation.checks import Check, Status, first_failure
+from jaxdrift._validation.failures import guard, nan_unless, refuse_reverse_mode, taint, unless_failed
+
+# The value, the status, and whether the gradient in the loss can be trusted.
+Outcome = tuple[Scalar, Int[Array, ""], Bool[Array, ""]]
+
+
+def run(game: Any, plan: Plan, *, differentiable: bool = True) -> Solution:
+    """Solve a converted game by a plan, with no Python-level checks.
+
+    Unless it is `differentiable`, the derivatives of a failed game are not set apart. Then all that the games of a
+    batch have in common is computed once.
+    """
+    game = _varying_alike(game)
+    if plan.gradient_gigabytes > plan.memory_limit:
+        remedy = "use a smaller game, or forward mode"
+        game = refuse_reverse_mode(
+            game, too_large("this game's gradient", plan.gradient_gigabytes, plan.memory_limit, remedy)
+        )
+
+    constant = jax.lax.stop_gradient(game)
+    survey = plan.survey(constant)
+    before = first_failure([*constant._checks(), *plan.checks(constant, survey)])
+    field = plan.run(guard(before == Status.OK, game) if differentiable else game, survey)
+    result = field.value()
+    after = first_failure([*field.checks(), finite_value(result)])
+    status = jnp.where(before == Status.OK, after, before)
+
+    ok = status == Status.OK
+    stain = _poison(game, ok, field.differentiable_in_loss()) if differentiable else jnp.zeros(())
+    error = jax.lax.stop_gradient(field).error(constant._origin, jnp.zeros(()))
+    error = None if error is None else jnp.where(ok, error, jnp.nan)
+    return Solution(unless_failed(ok, result, stain), error, status, field, stain)
+
+
+def _varying_alike(game: Any) -> Any:
+    """Inside `shard_map`, a loop's carry must vary over the same devices as all that it meets. So do all leaves."""
+
+    def axes_of(leaf: Array) -> frozenset[Any]:
+        return jax.typeof(leaf).manual_axis_type.varying
+
+    axes = frozenset().union(*map(axes_of, jax.tree.leaves(game)))
+    return jax.tree.map(lambda leaf: jax.lax.pcast(leaf, tuple(axes - axes_of(leaf)), to="varying"), game)
+
+
+def finite_value(result: Scalar) -> Check:
+    return finite_loss(jnp.isfinite(result))
+
+
+def _poison(game: Any, ok: Bool[Array, ""], differentiable_in_loss: Bool[Array, ""]) -> Scalar:
+    """Zero, with NaN for its derivatives where they cannot be trusted."""
+    zero = taint(ok, game)
+    return zero + taint(differentiable_in_loss, game.loss) if game.loss._may_hide_breaks else zero
+
+
+def run_for_value(game: Any, plan: Plan) -> Outcome:
+    if plan.is_native and plan.gradient_gigabytes <= plan.memory_limit:
+        return _by_adjoint(_varying_alike(game), plan)
+    return _compiled_outcome(game, plan, True)
+
+
+def _outcome(game: Any, plan: Plan, differentiable: bool) -> Outcome:
+    solution = run(game, plan, differentiable=differentiable)
+    return solution.value, solution.status, solution._field.differentiable_in_loss()
+
+
+_compiled_outcome = jax.jit(_outcome, static_argnums=(1, 2))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _by_adjoint(game: Any, plan: Plan) -> Outcome:
+    """The value's derivative, in either mode, is a dot product with its gradient.
+
+    The two are then one program. Split in two, every array that passes between them would be a kernel to compile.
+    """
+    return _compiled_outcome(game, plan, False)
+
+
+@functools.partial(_by_adjoint.defjvp, symbolic_zeros=True)
+def _by_adjoint_tangent(plan: Plan, primals: tuple[Any], tangents: tuple[Any]) -> Any:
+    moves = jax.tree.map(lambda change: not isinstance(change, jax.custom_derivatives.SymbolicZero), tangents[0])
+    outcome, gradient, ok = _with_gradient(*eqx.partition(primals[0], moves), plan)
+    unmoved = np.zeros((), jax.dtypes.float0)
+    return outcome, (_directional(gradient, eqx.filter(tangents[0], moves), ok, outcome[2]), unmoved, unmoved)
+
+
+@jax.jit(static_argnums=2)
+def _with_gradient(moving: Any, held: Any, plan: Plan) -> tuple[Outcome, Any, Bool[Array, ""]]:
+    def value_of(moving: Any) -> tuple[Scalar, Outcome]:
+        outcome = _outcome(eqx.combine(moving, held), plan, False)
+        return outcome[0], outcome
+
+    gradient, outcome = jax.grad(value_of, has_aux=True)(moving)
+    ok = outcome[1] == Status.OK
+    return outcome, jax.tree.map(lambda slope: jnp.where(ok, slope, 0), gradient), ok
+
+
+@jax.jit
+def _directional(gradient: Any, change: Any, ok: Bool[Array, ""], differentiable_in_loss: Bool[Array, ""]) -> Scalar:
+    terms = jax.tree.leaves(jax.tree.map(lambda slope, move: (slope * move).sum(), gradient, change))
+    untrusted = [nan_unless(differentiable_in_loss, change.loss)] if change.loss._may_hide_breaks else []
+    return total([*terms, nan_unless(ok, change), *untrusted])

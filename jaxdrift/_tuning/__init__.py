@@ -1,0 +1,1 @@
+"""Refining a solver until it meets a tolerance."""

@@ -1,0 +1,1 @@
+"""Converting input, checking it, and failing one game of a batch."""

@@ -1,0 +1,137 @@
+"""Converting input to arrays, and reading arrays that may be traced."""
+
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+Shape = tuple[int, ...]
+Scalar = Float[Array, ""]
+Point = Float[Array, " d"]
+Matrix = Float[Array, "d d"]
+
+
+def float_type() -> np.dtype:
+    """The working precision, which follows JAX's x64 switch."""
+    return jnp.result_type(float)
+
+
+def epsilon() -> float:
+    """The relative spacing of numbers in the working precision."""
+    return float(jnp.finfo(float_type()).eps)
+
+
+def gigabytes_of(numbers: float) -> float:
+    """The memory that this many numbers take in the working precision."""
+    return numbers * float_type().itemsize / 1e9
+
+
+def known(array: Any) -> np.ndarray | None:
+    """The array's value, or None while it is traced. Differentiation alone does not hide a value."""
+    if isinstance(array, jax.core.Tracer):
+        array = array.to_concrete_value()
+    return None if array is None else np.asarray(array)
+
+
+def all_known(tree: Any) -> Any | None:
+    """The pytree with NumPy leaves, or None if any leaf is traced."""
+    leaves, structure = jax.tree.flatten(tree)
+    values = [known(leaf) for leaf in leaves]
+    return None if any(value is None for value in values) else jax.tree.unflatten(structure, values)
+
+
+def namespace(*arrays: Any) -> Any:
+    """NumPy, which compiles nothing, unless one of the arrays is JAX's."""
+    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
+
+
+def eagerly(function: Callable[..., Any], *trees: Any) -> Any:
+    """`function(*trees)`, computed at once if no leaf is traced, even under `jit`, so that its result is known too."""
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees)):
+        return function(*trees)
+    with jax.core.eval_context():
+        return function(*trees)
+
+
+def rearranged(change: Callable[[Any], Any], array: Any) -> Array:
+    """Slice or reshape an array. Unless it is traced NumPy does it, since JAX would compile for each new shape."""
+    return change(array) if isinstance(array, jax.core.Tracer) else jax.device_put(change(np.asarray(array)))
+
+
+def left_to_right(nodes: Float[Array, "count 1"], values: Float[Array, " count"]) -> tuple[Array, Array]:
+    """Nodes that run either way along a line, and their values, from left to right."""
+    if (line := known(nodes)) is None:
+        order = jnp.argsort(nodes[:, 0])
+        return nodes[order, 0], values[order]
+    step = 1 if line[0, 0] <= line[-1, 0] else -1
+    return rearranged(lambda nodes: nodes[::step, 0], nodes), rearranged(lambda values: values[::step], values)
+
+
+def peek(array: Any) -> Any:
+    """The array for a check to read: NumPy where it is known, so that the verdict is known too."""
+    value = known(array)
+    return jax.lax.stop_gradient(array) if value is None else value
+
+
+def as_float(
+    value: Any, name: str, *, ndim: tuple[int, ...] | None = None, shape: Callable[[Shape], Shape] | None = None
+) -> Float[Array, "..."]:
+    """Convert the argument `name` to the working precision. What is known stays known, even under `jit`."""
+    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+    try:
+        array = jnp.asarray(value) if traced else np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must be a number or a rectangular array of numbers, not {value!r}") from error
+    if array.dtype.kind not in "fiub":
+        raise ValueError(f"{name} must hold real numbers, not {value!r}")
+    if ndim is not None and array.ndim not in ndim:
+        wanted = " or ".join(("a single number", "a list of numbers", "a matrix")[n] for n in ndim)
+        hint = "; to solve many games use jax.vmap or jaxdrift.sweep" if array.ndim > max(ndim) else ""
+        raise ValueError(f"{name} must be {wanted}, but has shape {array.shape}{hint}")
+    if shape is not None:
+        array = array.reshape(shape(array.shape))
+    return array.astype(float_type()) if traced else eagerly(jax.device_put, array.astype(float_type()))
+
+
+def as_rows(value: Any, name: str) -> Float[Array, "count d"]:
+    """Convert the argument `name`, which has a vector in each row, or is a flat list for d = 1."""
+    rows = as_float(value, name, ndim=(1, 2), shape=lambda shape: (*shape, 1)[:2])
+    if rows.size == 0:
+        raise ValueError(f"{name} is empty")
+    return rows
+
+
+def as_count(value: Any, name: str, *, least: int = 1) -> int:
+    """Convert the argument `name` to a static whole number."""
+    if isinstance(value, jax.core.Tracer):
+        raise ValueError(f"{name} sets the size of arrays, so it cannot be traced; pass a Python int")
+    number = value.item() if getattr(value, "shape", None) == () else value
+    if isinstance(number, bool) or not isinstance(number, numbers.Real) or not float(number).is_integer():
+        raise ValueError(f"{name} must be a whole number, not {value!r}")
+    if number < least:
+        raise ValueError(f"{name} must be at least {least}, not {int(float(number))}")
+    return int(float(number))
+
+
+def as_size(value: Any, name: str, *, zero: bool = False, infinite: bool = False) -> float:
+    """Convert the argument `name` to a static positive number."""
+    if isinstance(value, jax.core.Tracer):
+        raise ValueError(f"{name} is static, so it cannot be traced; pass a Python number")
+    number = value.item() if getattr(value, "shape", None) == () else value
+    size = float(number) if isinstance(number, numbers.Real) else np.nan
+    if not (size > 0 or (zero and size == 0)) or (size == np.inf and not infinite):
+        raise ValueError(f"{name} must be a {'non-negative' if zero else 'positive'} number, not {value!r}")
+    return size
+
+
+def show(array: Any) -> str:
+    """A short text for a number or an array, for messages and printing."""
+    value = known(array)
+    if value is None or value.dtype.kind not in "fiub":
+        return str(array)
+    text = np.array2string(value, separator=", ", threshold=12, formatter={"float_kind": "{:.7g}".format})
+    return " ".join(text.split())

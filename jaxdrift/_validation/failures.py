@@ -1,0 +1,77 @@
+"""Failing one member of a batch without touching the derivatives of the others.
+
+`where(ok, value, nan)` gives a failed game a gradient of zero, which looks right. `value * nan` spoils the gradient of
+every shared parameter, even when the game is masked out. So the inputs are cut off with `guard`, and `taint` puts a
+NaN wherever a non-zero tangent or cotangent reaches a failed game.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jaxtyping import Array, Bool, Float
+
+from jaxdrift._validation.arrays import Scalar, float_type
+
+Flag = Bool[Array, ""]
+
+
+def guard(ok: Flag, tree: Any) -> Any:
+    """The same pytree, through which no derivative passes unless `ok`."""
+    return jax.tree.map(lambda leaf: jnp.where(ok, leaf, jax.lax.stop_gradient(leaf)), tree)
+
+
+@jax.custom_jvp
+def taint(ok: Flag, tree: Any) -> Scalar:
+    """Zero. Its derivative in the pytree is zero if `ok`, and otherwise NaN."""
+    # Under vmap, a custom derivative may be batched only where the function is, so the zero mentions every input.
+    return jnp.where(ok | True, jnp.zeros((), float_type()), sum(jnp.sum(leaf) for leaf in jax.tree.leaves(tree)))
+
+
+@taint.defjvp
+def _taint_tangent(primals: tuple[Flag, Any], tangents: tuple[Any, Any]) -> tuple[Scalar, Scalar]:
+    return taint(*primals), nan_unless(primals[0], tangents[1])
+
+
+def nan_unless(ok: Flag, tangents: Any) -> Scalar:
+    """Zero, as a linear function of the tangents. Unless `ok`, it and its transpose take all but zero to NaN."""
+    moved = jnp.concatenate([jnp.zeros(1), *(jnp.ravel(leaf) for leaf in jax.tree.leaves(tangents))])
+    # A linear solve is the one public way to give both a map and its transpose, and so to serve both modes.
+    spoiled = jax.lax.custom_linear_solve(
+        lambda x: x, jnp.where(ok, 0, moved), lambda _, b: jnp.where(ok | (b == 0), b, jnp.nan), symmetric=True
+    )
+    return spoiled.sum()
+
+
+def unless_failed(ok: Flag, value: Float[Array, "*shape"], stain: Scalar) -> Float[Array, "*shape"]:
+    """`value` if `ok` and otherwise NaN, with the derivatives of the `taint` called `stain`."""
+    return jnp.where(ok, value, jnp.nan) + stain
+
+
+def instead(value: Float[Array, "*shape"], original: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """`value` with the derivatives of `original`, for corrections at the level of rounding or of the grid's error."""
+    return jax.lax.stop_gradient(value) + (original - jax.lax.stop_gradient(original))
+
+
+def non_negative(mass: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """A chance of exactly 0 can come out a rounding error below it."""
+    return instead(jnp.maximum(mass, 0), mass)
+
+
+def refuse_reverse_mode(tree: Any, error: Exception) -> Any:
+    """The same pytree. Forward mode passes through it, and reverse mode raises the error."""
+    return jax.tree.map(lambda leaf: _forward_only.bind(leaf, error=error), tree)
+
+
+def _refuse(*_: Any, error: Exception) -> Any:
+    raise error
+
+
+_forward_only = Primitive("jaxdrift_forward_only")
+_forward_only.def_impl(lambda x, error: x)
+_forward_only.def_abstract_eval(lambda x, error: x)
+mlir.register_lowering(_forward_only, lambda context, x, error: [x])
+batching.defvectorized(_forward_only)
+ad.deflinear2(_forward_only, _refuse)

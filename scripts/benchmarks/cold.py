@@ -1,0 +1,89 @@
+"""Measurements in a new process with no compilation cache, of this checkout or of release 1."""
+
+import functools
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+RELEASE_1 = "75f072a"
+
+_TIMED = """
+import time, jax, jax.numpy as jnp, jaxdrift as jd
+jnp.ones(1).block_until_ready()
+began = time.perf_counter()
+two_sided = lambda: jd.Game(loss=jd.losses.PiecewiseConstant([-0.7, 1.1], [1.0, 0.0, 2.0]), delta=1.0)
+own = lambda: jd.Game(loss=lambda s: jnp.sin(3 * s) + 0.2 * s**2, delta=1.0)
+ball = lambda: jd.Game(loss=jd.losses.Ball(0.93), delta=1.0, diffusion=[[0.5, 0], [0, 0.5]])
+jax.block_until_ready({})
+print(time.perf_counter() - began)
+"""
+FIRST_CALLS = {
+    "recursion, gradient": "jax.grad(jd.value)(two_sided().discretize(1001))",
+    "two-sided, value": "jd.value(two_sided())",
+    "two-sided, gradient": "jax.grad(jd.value)(two_sided())",
+    "own loss, weights": "jd.solve(own(), times=[0.5]).weights(0.3, 0.5)",
+    "own loss, gradient": "jax.grad(jd.value)(own())",
+    "ball, value": "jd.value(ball(), jd.solvers.HighOrder())",
+    "ball, gradient": "jax.grad(jd.value)(ball(), jd.solvers.HighOrder())",
+}
+MILLION_SHEEP = (
+    "jd.play(jd.Game(loss=jd.losses.Interval(1), delta=1).discretize(100), sheep=10**6, key=jax.random.key(0))"
+)
+
+_GRADIENT = """
+import timeit, jax, numpy as np, jaxdrift as jd
+knots = np.linspace(-4, 4, 64)
+game = lambda x: jd.Game(loss=jd.losses.PiecewiseLinear(knots, x[1:]), delta=x[0]).discretize(20_001)
+value = jax.jit(lambda x: jd.value(game(x)))
+slopes = jax.jit(jax.grad(value))
+x, direction = np.append(1, np.minimum(knots**2, 2) + 0.1 * knots), np.random.default_rng(0).normal(size=65)
+difference = (value(x + 1e-7 * direction) - value(x - 1e-7 * direction)) / 2e-7
+np.testing.assert_allclose(slopes(x) @ direction, difference, rtol=1e-5)
+times = [[timeit.timeit(lambda: f(x).block_until_ready(), number=1) for f in (value, slopes)] for _ in range(30)]
+print(*np.min(times, 0))
+"""
+
+
+@functools.cache
+def _scratch():
+    return tempfile.TemporaryDirectory()
+
+
+@functools.cache
+def release_1():
+    archive = subprocess.check_output(["git", "-C", ROOT, "archive", RELEASE_1, "jaxdrift"])
+    subprocess.run(["tar", "-x", "-C", _scratch().name], input=archive, check=True)
+    return Path(_scratch().name)
+
+
+def _python(folder, *arguments):
+    settings = {"JAX_ENABLE_X64": "1", "JAX_ENABLE_COMPILATION_CACHE": "0", "PYTHONPATH": str(folder)}
+    done = subprocess.run([sys.executable, "-P", *arguments], env=os.environ | settings, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def first_call(folder, call):
+    """Seconds to the answer, without the import."""
+    return float(_python(folder, "-c", _TIMED.format(call)))
+
+
+def gradient_seconds(folder):
+    """The warm value and gradient at 20,001 rounds."""
+    return tuple(map(float, _python(folder, "-c", _GRADIENT).split()))
+
+
+def main_job(folder):
+    began = time.perf_counter()
+    _python(folder, "-m", "jaxdrift", "sweep", ROOT / "scripts" / "main_job.toml")
+    return time.perf_counter() - began
+
+
+def beside_release_1(measure, *arguments, repeats=3):
+    """The best time of each. They take turns, so that a slow spell of the machine falls on both."""
+    runs = [[measure(folder, *arguments) for folder in (ROOT, release_1())] for _ in range(repeats)]
+    return tuple(map(min, zip(*runs, strict=True)))
