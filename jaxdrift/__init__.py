@@ -1,6 +1,6 @@
 """Drifting games in JAX: the exact recursion and its PDE, batched and differentiable."""
 
-from jaxdrift import _renamed, losses, norms, solvers, steps  # noqa: F401
+from jaxdrift import _interrupts, _renamed, losses, norms, solvers, steps  # noqa: F401
 from jaxdrift._design.calibration import calibrate
 from jaxdrift._design.designing import Design, design
 from jaxdrift._games.continuous import Game
@@ -12,7 +12,7 @@ from jaxdrift._solving.solution import Solution
 from jaxdrift._storage.files import load, save
 from jaxdrift._sweeps.sweeping import sweep
 from jaxdrift._tuning.tuning import tune
-from jaxdrift._validation.checks import Status
+from jaxdrift._validation.status import Status
 
 __all__ = [
     "Density",

@@ -5,7 +5,7 @@ import sys
 
 _MOVED = {
     "_numerics": "_validation",
-    "_numerics.checks": "_validation.checks",
+    "_numerics.checks": "_validation.status",
     "_studies": "_design",
     "_studies.designing": "_design.designing",
     "_studies.playing": "_play.playing",

@@ -12,7 +12,15 @@ ROOT = Path(__file__).parents[1]
 _CACHE = tempfile.TemporaryDirectory(prefix="jaxdrift-tests-")
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", _CACHE.name)
 os.environ |= {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.05", "JAX_ENABLE_X64": "1", "MPLBACKEND": "agg"}
-os.environ["PYTHONPATH"] = str(ROOT)
+os.environ |= {"JAX_NUMPY_RANK_PROMOTION": "raise", "JAX_NUMPY_DTYPE_PROMOTION": "strict", "PYTHONPATH": str(ROOT)}
+
+
+def pytest_configure(config):
+    import jaxdrift
+    from tests import shapes
+
+    if not config.getoption("numprocesses", None):
+        shapes.check_package(jaxdrift)
 
 
 @pytest.fixture

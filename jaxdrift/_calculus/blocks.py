@@ -1,5 +1,7 @@
 """Blocks of cells."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +11,11 @@ from jaxtyping import Array, Float, Shaped
 def mesh(lines: list[Array]) -> Shaped[Array, "*grid d"]:
     """Every combination of one entry from each line."""
     return jnp.stack(jnp.meshgrid(*lines, indexing="ij"), -1)
+
+
+def beside(vector: Shaped[Any, " d"], vectors: Shaped[Any, "*batch d"]) -> Shaped[Any, "*#batch d"]:
+    """One vector with the rank of many, so that they broadcast under strict rank promotion too."""
+    return vector.reshape((1,) * (vectors.ndim - 1) + (-1,))
 
 
 def shifted(values: Float[Array, "*outer"], offset: np.ndarray, trim: int | np.ndarray) -> Float[Array, "*inner"]:

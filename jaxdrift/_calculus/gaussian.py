@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +19,7 @@ def _tail_polynomial() -> list[float]:
     """Φ(−x) = t·exp(−x²/2)·p(2t − 1) with t = 4/(4 + x), where p is smooth on [−1, 1]. This is its Chebyshev
     interpolant, highest power first, and is good to 10⁻¹⁴ of Φ(−x)."""
 
-    def smooth_part(u: np.ndarray) -> np.ndarray:
+    def smooth_part(u: Any) -> Any:
         t = (u + 1) / 2
         return erfcx(_SCALE * (1 / t - 1) / math.sqrt(2)) / (2 * t)
 
@@ -32,7 +33,7 @@ _POLYNOMIAL = _tail_polynomial()
 def normal_cdf(x: Values) -> Values:
     """Φ(x), with its relative accuracy in the lower tail."""
     stretch = 1 + abs(x) * (1 / _SCALE)
-    u = 2 / stretch - 1
+    u: Any = 2 / stretch - 1
     # XLA repeats cheap arithmetic for each use of its result, but never a division, so that comes last.
     tail = jnp.exp(-0.5 * x * x) * functools.reduce(lambda p, coefficient: p * u + coefficient, _POLYNOMIAL) / stretch
     # Exactly a half at 0 keeps a symmetric loss symmetric.

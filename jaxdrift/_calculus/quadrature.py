@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxdrift._calculus.tables import count_below, take
 from jaxdrift._validation.arrays import Scalar, epsilon
-from jaxdrift._validation.failures import instead
+from jaxdrift._validation.failures import straight_through
 
 Rule = tuple[np.ndarray, np.ndarray]
 
@@ -45,7 +45,7 @@ class Panels(NamedTuple):
         nodes = self.left[:, None] + length * rule[0][None]
         # A panel of no length, beside a jump, still carries the derivative in the jump's position.
         # It has to see its own side of the jump.
-        inside = instead(jnp.minimum(jnp.maximum(nodes, self.floor[:, None]), self.ceiling[:, None]), nodes)
+        inside = straight_through(jnp.minimum(jnp.maximum(nodes, self.floor[:, None]), self.ceiling[:, None]), nodes)
         return nodes, length * rule[1][None], function(inside)
 
 

@@ -5,12 +5,15 @@ from typing import Annotated
 
 import typer
 
+from jaxdrift import _interrupts
 from jaxdrift._cli.figures import figures
 from jaxdrift._cli.one_game import play, solve
 from jaxdrift._cli.studies import calibrate, design
 from jaxdrift._cli.sweeps import sweep
 from jaxdrift._native.library import kernel_summary
 from jaxdrift._sweeps.record import release
+
+_LONGEST_MESSAGE = 500
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -44,10 +47,13 @@ def _about(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    """Bad input gets one short message. Any other error is in our code or the user's, and keeps its traceback."""
+    _interrupts.imports_are_done()
     try:
         app(arguments, prog_name="jaxdrift")
-    except Exception as error:
-        expected = isinstance(error, ValueError | OSError | ImportError)
-        cause = str(error).strip().splitlines() or [""]
-        print(f"Error: {'' if expected else type(error).__name__ + ': '}{cause[0]}", file=sys.stderr)
+    except (ValueError, OSError, ImportError) as error:
+        cause = (str(error).strip().splitlines() or [""])[0]
+        if len(cause) > _LONGEST_MESSAGE:
+            cause = f"{cause[: _LONGEST_MESSAGE // 3]} … {cause[-_LONGEST_MESSAGE // 2 :]}"
+        print(f"Error: {cause}", file=sys.stderr)
         sys.exit(1)

@@ -1,6 +1,6 @@
 """The notation of flags and sweep files: numbers, ranges, and calls such as `Interval(half_width=1)`.
 
-Text is parsed and never evaluated. The one thing that runs the user's code is a loss named as `module:attribute`.
+Text is parsed and never evaluated. The one thing that runs the user's code is a loss or norm named as `module:name`.
 """
 
 import ast
@@ -37,7 +37,7 @@ def _evenly(first: float, last: float, count: int) -> np.ndarray:
     return np.linspace(first, last, int(count))
 
 
-LOSSES: Names = {name: getattr(losses, name) for name in losses.__all__ if name != "Custom"}
+LOSSES: Names = {name: getattr(losses, name) for name in losses.__all__ if name not in ("Custom", "Loss", "Region")}
 STEPS: Names = {"regular": steps.regular, "triangle": steps.triangle}
 NORMS: Names = {"Polytope": norms.Polytope}
 SOLVERS: Names = {name: getattr(solvers, name) for name in solvers.__all__}
@@ -135,16 +135,22 @@ def read_loss(value: Any, folder: Path = Path()) -> tuple[str, Loss]:
     if text.lower().endswith(".json"):
         return text, load(folder / Path(text).expanduser())
     if _IMPORT_PATH.fullmatch(text):
-        return text, as_loss(_imported(text, folder))
+        return text, as_loss(_imported("loss", text, folder))
     loss = read(value, "loss", LOSSES)
     if not isinstance(loss, Loss):
         raise ValueError(f"loss must be one loss, such as Interval(half_width=1), not {value!r}")
     return repr(loss), loss
 
 
-def _imported(path: str, folder: Path) -> Any:
+def read_norm(value: Any) -> Any:
+    if isinstance(value, str) and _IMPORT_PATH.fullmatch(value.strip()):
+        return _imported("norm", value.strip(), Path())
+    return read(value, "norm", NORMS)
+
+
+def _imported(what: str, path: str, folder: Path) -> Any:
     sys.path.extend(place for place in (str(folder.resolve()), str(Path.cwd())) if place not in sys.path)
     try:
         return pkgutil.resolve_name(path)
     except Exception as error:
-        raise ValueError(f"loss: cannot import {path!r}: {type(error).__name__}: {error}") from error
+        raise ValueError(f"{what}: cannot import {path!r}: {type(error).__name__}: {error}") from error

@@ -12,7 +12,7 @@ from jaxdrift._cli.output import check_picture, picture, report
 from jaxdrift._display.printing import arguments
 from jaxdrift._games import paths
 from jaxdrift._solving.arguments import choose_solver
-from jaxdrift.losses import Custom
+from jaxdrift._storage.plain import is_own
 
 
 def solve(
@@ -67,9 +67,10 @@ def solve(
 
 
 def _loss_paths(loss: Any) -> list[str]:
-    if isinstance(loss, Custom):
+    if is_own(loss):
         return []
-    return [f"loss.{name}" for name in arguments(loss) if name not in paths.fixed_fields(loss)]
+    free = {name: value for name, value in arguments(loss).items() if name not in paths.fixed_fields(loss)}
+    return [f"loss.{name}" for name, value in free.items() if isinstance(value, jax.Array)]
 
 
 def _sensitivities(game: Any, wanted: list[str], rounds: float, solver: Any) -> dict[str, Any]:

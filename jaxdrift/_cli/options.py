@@ -1,19 +1,19 @@
 """The flags that several commands share, and the game that they describe."""
 
 import math
-import os
 from pathlib import Path
 from typing import Annotated, Any
 
 import jax
 from typer import Option
 
-from jaxdrift._cli.notation import NORMS, SOLVERS, STEPS, read, read_loss
+from jaxdrift._cli.cache import use_compilation_cache
+from jaxdrift._cli.notation import SOLVERS, STEPS, read, read_loss, read_norm
 from jaxdrift._games.continuous import Game
 from jaxdrift._games.discrete import DiscreteGame
 
 LOSS_HELP = "A call such as 'Interval(half_width=1)', a saved FILE.json, or your own MODULE:NAME."
-NORM_HELP = "The norm of the weights: any p ≥ 1, inf, or 'Polytope([0,1])'.  [default: 2]"
+NORM_HELP = "The norm of the weights: any p ≥ 1, inf, 'Polytope([0,1])' or your own MODULE:NAME.  [default: 2]"
 STEPS_HELP = "The steps: -1,1 (the default), '[[0,1],[1,0],[-1,-1]]', triangle or 'regular(3)'."
 DIFFUSION_HELP = "The matrix D, in place of steps: '[[1,0.3],[0.3,1]]'."
 SOLVER_HELP = "Such as 'HighOrder(points=201)' or 'Recursion(memory_limit=16)'.  [default: by the game]"
@@ -38,10 +38,7 @@ Json = Annotated[bool, Option("--json", help="Print JSON, for scripts.")]
 
 def prepare_jax(float32: bool) -> None:
     jax.config.update("jax_enable_x64", not float32)
-    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-        jax.config.update("jax_compilation_cache_dir", str(caches / "jaxdrift"))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+    use_compilation_cache()
 
 
 def make_game(*, unscaled: bool, rounds: Any, diffusion: Any, **fields: Any) -> Game | DiscreteGame:
@@ -61,7 +58,7 @@ def read_game(
         loss=read_loss(loss)[1] if isinstance(loss, str) else loss,
         delta=delta,
         rounds=rounds,
-        norm=read(norm, "norm", NORMS),
+        norm=read_norm(norm),
         steps=read(steps, "steps", STEPS),
         diffusion=read(diffusion, "diffusion"),
         start=read(start, "start"),

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxdrift._cli.notation import NORMS, STEPS, folded, read, read_loss, read_numbers
+from jaxdrift._cli.notation import STEPS, folded, read, read_loss, read_norm, read_numbers
 from jaxdrift._cli.options import make_game, read_solver
 from jaxdrift._games.paths import suggestion
+from jaxdrift._sweeps.axes import Typed
 from jaxdrift._validation.arrays import show
 
 Settings = dict[str, Any]
@@ -75,11 +76,14 @@ def sweep_arguments(settings: Settings, folder: Path) -> dict[str, Any]:
         start=read(settings.get("start"), "start"),
         unscaled=settings.get("unscaled", False),
     )
-    axes = {key: values for key, values in choices.items() if key == "loss" or len(values) > 1} | numbers
+    axes: dict[str, Any] = {
+        key: values for key, values in choices.items() if key == "loss" or len(values) > 1
+    } | numbers
     for path, values in settings.get("axis", {}).items():
         if (path := _as_path(path)) in (*_KEYS, "output") and path != "start":
             raise ValueError(f"{path!r} is a setting of its own, not an axis; in a file, put it above the [axis] table")
         axes[path] = read_numbers(values, path)
+    axes |= {path: Typed(values) for path, values in axes.items() if isinstance(values, np.ndarray)}
     solvers = [read_solver(solver) for solver in _as_list(settings.get("solver", []))]
     gradients = [_as_path(path) for text in _as_list(settings.get("gradient", [])) for path in str(text).split(",")]
     tolerance = read(settings.get("tolerance"), "tolerance")
@@ -112,7 +116,7 @@ def _labelled(value: Any, what: str, reader: Callable[[Any], list[tuple[Any, Any
 
 
 def _norms(value: Any) -> list[tuple[Any, Any]]:
-    norms = read(value, "norm", NORMS)
+    norms = read_norm(value)
     norms = list(norms) if isinstance(norms, list | np.ndarray) else [norms]
     return [(float(norm) if isinstance(norm, int | float) else repr(norm), norm) for norm in norms]
 

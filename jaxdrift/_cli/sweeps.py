@@ -1,7 +1,10 @@
 """The command `sweep`."""
 
+import contextlib
+import os
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,9 +17,10 @@ from typer import Argument, Option
 
 import jaxdrift as jd
 from jaxdrift._cli import options
-from jaxdrift._cli.notation import read_loss
+from jaxdrift._cli.notation import read_loss, read_norm
 from jaxdrift._cli.output import check_picture, picture, report
 from jaxdrift._cli.sweep_settings import Settings, read_file, sweep_arguments
+from jaxdrift._storage.plain import is_own
 from jaxdrift._sweeps.record import recorded_call, recorded_precision
 
 _MOST_ROWS = 40
@@ -78,7 +82,8 @@ def sweep(
     check_picture(plot, overwrite)
 
     began = time.monotonic()
-    result = jd.sweep(**arguments, output=output, overwrite=overwrite, progress=None if json else True)
+    with _standard_output_aside():
+        result = jd.sweep(**arguments, output=output, overwrite=overwrite, progress=None if json else True)
     if jax.process_index() > 0:
         return
     if json:
@@ -103,6 +108,8 @@ def _join_cluster(distributed: bool, coordinator: str | None, processes: int | N
     given = [part is not None for part in (coordinator, processes, process_id)]
     if any(given) and not (all(given) and 0 <= process_id < processes):  # type: ignore[operator]
         raise ValueError("--coordinator, --processes and --process-id go together, with ids from 0 to processes − 1")
+    # This service would swallow the SIGTERM with which a scheduler stops a job.
+    jax.config.update("jax_enable_preemption_service", False)
     if coordinator is not None:
         # Left to itself, the coordinator listens on every address of its host.
         jax.distributed.initialize(
@@ -119,6 +126,21 @@ def _join_cluster(distributed: bool, coordinator: str | None, processes: int | N
             raise ValueError("--distributed found no cluster; launch with srun, or pass --coordinator") from error
 
 
+@contextlib.contextmanager
+def _standard_output_aside() -> Iterator[None]:
+    """Gloo greets on standard output when processes first meet, which would spoil the JSON."""
+    if jax.process_count() == 1:
+        yield
+        return
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)
+
+
 def _split_axes(texts: list[str] | None) -> dict[str, str]:
     axes = {}
     for path, equals, values in (text.partition("=") for text in texts or []):
@@ -132,11 +154,14 @@ def _split_axes(texts: list[str] | None) -> dict[str, str]:
 
 def _arguments(file: Path | None, flags: Settings) -> tuple[Settings, dict[str, Any]]:
     if file is not None and file.suffix.lower() in (".nc", ".csv"):
-        if changes := sorted(flags.keys() - {"loss"}):
+        if changes := sorted(flags.keys() - {"loss", "norm"}):
             raise ValueError(f"a saved sweep is repeated as it was, so it takes no --{changes[0]}")
         saved = jd.load(file)
         options.prepare_jax(recorded_precision(saved) == "float32")
-        return {}, recorded_call(saved, [read_loss(text)[1] for text in flags.get("loss", [])])
+        norms = [read_norm(text) for text in flags.get("norm", [])]
+        if not all(map(is_own, norms)):
+            raise ValueError("a saved sweep is repeated as it was, so it takes no --norm but your own")
+        return {}, recorded_call(saved, [read_loss(text)[1] for text in flags.get("loss", [])] + norms)
     settings = {} if file is None else read_file(file)
     folder = Path() if file is None or "loss" in flags else file.parent
     settings |= flags | {"axis": settings.get("axis", {}) | flags.get("axis", {})}

@@ -16,9 +16,7 @@ from jaxdrift._calculus.linear import dot
 from jaxdrift._calculus.quadrature import gauss, split
 from jaxdrift._games.continuous import Game
 from jaxdrift._validation.arrays import Point, Scalar
-from jaxdrift.losses import Exponential, HalfSpace, Interval, ZeroOne
-from jaxdrift.losses._base import Shape
-from jaxdrift.norms._gauges import PNorm
+from jaxdrift.losses._base import Shape, VouchedLoss
 
 Formula = Callable[[Game, Point, Scalar], Scalar]
 
@@ -29,39 +27,42 @@ _ORDER = 10
 
 def formula_for(game: Game) -> Formula | None:
     """The formula that the game's types show to apply, if any."""
-    if isinstance(game.loss, Exponential):
+    shape = game._loss._shape
+    if Shape.EXPONENTIAL in shape:
         return _exponential
-    if isinstance(game.loss, HalfSpace | ZeroOne):
+    if Shape.HALF_SPACE in shape:
         return _half_space
-    if game.dimension == 1 and game.loss._shape is Shape.MONOTONE:
+    if game.dimension == 1 and Shape.MONOTONE in shape:
         return _monotone
-    if game.dimension == 1 and game.loss._shape is Shape.RISES_WITH_DISTANCE and isinstance(game.norm, PNorm):
-        return _interval if isinstance(game.loss, Interval) else _reflected
+    if game.dimension == 1 and Shape.RISES_WITH_DISTANCE in shape and game._norm._is_unit_on_line:
+        return _interval if Shape.INTERVAL in shape else _reflected
     return None
 
 
+def uses_quadrature(game: Game) -> bool:
+    return formula_for(game) in (_monotone, _reflected)
+
+
 def _exponential(game: Game, point: Point, theta: Scalar) -> Scalar:
-    assert isinstance(game.loss, Exponential)
-    rate = game.loss.rate.ravel()
+    (rate,) = game._loss._shape_parameters()
     variance = (dot(rate, game._spread) ** 2).sum()
-    return jnp.exp(dot(rate, point) + theta * (variance / 2 - game.delta * game.norm(-rate)))
+    return jnp.exp(dot(rate, point) + theta * (variance / 2 - game.delta * game._norm(-rate)))
 
 
 def _half_space(game: Game, point: Point, theta: Scalar) -> Scalar:
-    loss = game.loss
-    assert isinstance(loss, HalfSpace | ZeroOne)
-    inward, offset = (jnp.ones(1), loss.threshold) if isinstance(loss, ZeroOne) else (loss.normal.ravel(), loss.offset)
+    inward, offset = game._loss._shape_parameters()
     deviation = jnp.sqrt(theta) * jnp.linalg.norm(dot(inward, game._spread))
-    return ndtr((offset - dot(inward, point) - game.delta * theta * game.norm(inward)) / deviation)
+    return ndtr((offset - dot(inward, point) - game.delta * theta * game._norm(inward)) / deviation)
 
 
 def _monotone(game: Game, point: Point, theta: Scalar) -> Scalar:
     """The weights keep one sign, so the drift is constant and the final position is Gaussian."""
-    downhill = jnp.where(game.loss._rising() > 0, -1.0, 1.0)
-    mean = point[0] + theta * game.delta * downhill * game.norm(downhill)
+    downhill = jnp.where(game._loss._rising() > 0, -1.0, 1.0)
+    loss, origin = game._near_start(game._loss)
+    mean = (point if origin is None else point - origin)[0] + theta * game.delta * downhill * game._norm(downhill)
     deviation = jnp.sqrt(theta) * game._spread[0, 0]
     reach = _DEVIATIONS * deviation
-    return _expected_loss(game, lambda r: normal.pdf(r, mean, deviation), mean - reach, mean + reach, jnp.zeros(0))
+    return _expected_loss(loss, lambda r: normal.pdf(r, mean, deviation), mean - reach, mean + reach, jnp.zeros(0))
 
 
 def _in_deviations(game: Game, point: Point, theta: Scalar) -> tuple[Scalar, Scalar, Scalar]:
@@ -73,9 +74,8 @@ def _in_deviations(game: Game, point: Point, theta: Scalar) -> tuple[Scalar, Sca
 
 
 def _interval(game: Game, point: Point, theta: Scalar) -> Scalar:
-    assert isinstance(game.loss, Interval)
     deviation, distance, drift = _in_deviations(game, point, theta)
-    width = game.loss.half_width / deviation
+    width = game._loss._shape_parameters()[0] / deviation
     return ndtr(distance - width - drift) + jnp.exp(-2 * width * drift) * ndtr(drift - width - distance)
 
 
@@ -94,15 +94,15 @@ def _reflected(game: Game, point: Point, theta: Scalar) -> Scalar:
     low, high = jnp.maximum(centre - _DEVIATIONS, 0), centre + _DEVIATIONS
     # A strong drift packs the sheep into a thin layer on the floor, which needs panels of its own.
     layer = np.array([1.0, 2.5, 5, 10, 20]) / jnp.maximum(drift, 1)
-    return _expected_loss(game, density, low * deviation, high * deviation, layer * deviation)
+    return _expected_loss(game._loss, density, low * deviation, high * deviation, layer * deviation)
 
 
 def _expected_loss(
-    game: Game, density: Callable[[Array], Array], low: Scalar, high: Scalar, cuts: Float[Array, " cuts"]
+    loss: VouchedLoss, density: Callable[[Array], Array], low: Scalar, high: Scalar, cuts: Float[Array, " cuts"]
 ) -> Scalar:
     low, high, cuts = jax.lax.stop_gradient((low, high, cuts))
-    panels = split(
-        (low + high) / 2, (high - low) / _PANELS, _PANELS // 2, jnp.concatenate([game.loss._breakpoints(), cuts])
-    )
-    nodes, weights, losses = panels.sample(lambda s: game.loss._sample(s[..., None]), gauss(_ORDER))
-    return (weights * density(nodes) * losses).sum()
+    panels = split((low + high) / 2, (high - low) / _PANELS, _PANELS // 2, jnp.concatenate([loss._breakpoints(), cuts]))
+    nodes, weights, losses = panels.sample(lambda s: loss._sample(s[..., None]), gauss(_ORDER))
+    # The masses add up to 1, unless the nodes are so far from the origin that they round.
+    masses = weights * density(nodes)
+    return (masses * losses).sum() / masses.sum()

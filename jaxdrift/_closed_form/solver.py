@@ -2,13 +2,20 @@
 
 import dataclasses
 import math
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
-from jaxdrift._closed_form.formulas import formula_for
+import jax
+import numpy as np
+
+from jaxdrift._closed_form.formulas import formula_for, uses_quadrature
 from jaxdrift._games.continuous import Game
 from jaxdrift._schemes.continuous_field import ContinuousField
 from jaxdrift._schemes.interface import Plan, Request, Solver
+from jaxdrift._schemes.rounding import position_rounding
 from jaxdrift._validation.arrays import Point, Scalar, epsilon
+from jaxdrift._validation.checks import Check
+from jaxdrift._validation.status import GameError
 
 
 class ClosedForm(Solver):
@@ -25,7 +32,7 @@ class ClosedForm(Solver):
 
     def _plan(self, game: Game, request: Request) -> "FormulaPlan":
         if formula_for(game) is None:
-            raise ValueError(
+            raise GameError(
                 f"ClosedForm has no formula for the loss {type(game.loss).__name__} in d={game.dimension} with this "
                 "norm; use solvers.HighOrder(), or leave the solver out"
             )
@@ -59,6 +66,11 @@ class FormulaPlan(Plan):
 
 
 class FormulaField(ContinuousField):
+    def checks(self) -> Iterator[Check]:
+        if uses_quadrature(game := jax.lax.stop_gradient(self.game)) and game._near_start(game._loss)[1] is None:
+            nearby = game._loss._sample(game._origin[None] + np.array([[-3.0], [0], [3]]) * game._spread)
+            yield position_rounding(game, (nearby.min(), nearby.max())).check()  # type: ignore[union-attr]
+
     def before_deadline(self, point: Point, theta: Scalar) -> Scalar:
         formula = formula_for(self.game)
         assert formula is not None

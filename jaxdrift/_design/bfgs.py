@@ -63,7 +63,7 @@ def _accept(search: Search, point: Vector, value: Scalar, gradient: Vector) -> S
     return _begin(point, value, gradient, _learn(search, growth * search.inverse_hessian, move, change))
 
 
-def _turn(search: Search, point: Vector, value: Scalar, gradient: Vector) -> Search:
+def _cross_kink(search: Search, point: Vector, value: Scalar, gradient: Vector) -> Search:
     """On a kink, as a symmetric start often is, the gradient can point uphill. The trial shows the other side."""
     inverse = _learn(search, search.inverse_hessian, point - search.point, gradient - search.gradient)
     return _begin(search.point, search.value, search.gradient, inverse)
@@ -90,7 +90,7 @@ def bfgs() -> optax.GradientTransformationExtraArgs:
         overshoots = is_finite & (dot(gradient, search.direction) > 0)
         stuck = too_long & overshoots & (search.low == 0) & (search.step <= 1 / 16)
         outcome = jnp.argmax(jnp.stack([search.value == jnp.inf, stuck, too_long | too_short, True]))
-        search = jax.lax.switch(outcome, [_first, _turn, try_again, _accept], search, point, value, gradient)
+        search = jax.lax.switch(outcome, [_first, _cross_kink, try_again, _accept], search, point, value, gradient)
         return unravel(search.point + search.step * search.direction - point), search
 
     return optax.GradientTransformationExtraArgs(init, update)

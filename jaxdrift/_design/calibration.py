@@ -16,8 +16,9 @@ from jaxdrift._schemes.interface import Solver
 from jaxdrift._solving.arguments import as_game
 from jaxdrift._solving.driver import value
 from jaxdrift._validation.arrays import Scalar, all_known, as_count, as_float, epsilon, show
-from jaxdrift._validation.checks import Check, Status, enforce, finite, first_failure
-from jaxdrift._validation.failures import guard, taint, unless_failed
+from jaxdrift._validation.checks import Check, enforce, finite, first_failure
+from jaxdrift._validation.failures import nan_gradient_unless, stop_gradient_unless, unless_failed
+from jaxdrift._validation.status import Status
 
 
 def calibrate(
@@ -66,9 +67,9 @@ def _calibrate(game: Any, recipe: Recipe, target: Scalar, ends: Pair, solver: An
 
     found = narrow(excess_of(*jax.lax.stop_gradient((game, target))), jax.lax.stop_gradient(ends))
     ok = first_failure(_checks(recipe.paths[0], target, ends, found)) == Status.OK
-    excess = excess_of(*guard(ok, (game, target)))
+    excess = excess_of(*stop_gradient_unless(ok, (game, target)))
     root = jax.lax.custom_root(excess, found.root, lambda _, root: root, lambda slope, y: y / slope(jnp.ones_like(y)))
-    return unless_failed(ok, root, taint(ok, (game, target))), found
+    return unless_failed(ok, root, nan_gradient_unless(ok, (game, target))), found
 
 
 def _checks(path: str, target: Scalar, ends: Pair, found: Bracket) -> Iterator[Check]:

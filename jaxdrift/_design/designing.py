@@ -33,7 +33,9 @@ class Design:
     Attributes:
         params: The best pytree that was met, with the structure of `initial`.
         objective: The objective there.
-        history: The objective at each iteration, from the initial point on.
+        history: The objective at each iteration, from the initial point on. For the default optimiser, whose line
+            search tries points that it rejects, it is the least so far.
+        objectives: The objective at the point that each iteration evaluated, whatever the optimiser, finite or not.
         converged: Whether the objective settled, rather than the iterations running out or a failure ending them.
     """
 
@@ -41,6 +43,10 @@ class Design:
     objective: Scalar
     history: Float[np.ndarray, " iterations"]
     converged: bool
+    objectives: Float[np.ndarray, " iterations"] = dataclasses.field(default_factory=lambda: np.zeros(0))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"objectives": state["history"]} | state)  # Release 1 kept no `objectives`.
 
     def __repr__(self) -> str:
         fields = {"objective": self.objective, "iterations": len(self.history), "converged": self.converged}
@@ -76,7 +82,7 @@ def design(
             is one evaluation; beyond 2,000 parameters it is `optax.lbfgs()`.
         iterations: The most to take.
         fixed: Dotted paths of the arrays or branches to hold, such as `"knots"`.
-        tolerance: Stop once 20 iterations in a row agree to this relative difference.
+        tolerance: Stop once 20 iterations in a row, pauses aside, agree to this relative difference.
         progress: Whether to show a bar; by default, once the loop has run for two seconds.
 
     An objective or a gradient that is not finite at `initial` raises `ValueError`. If one turns up later, the default
@@ -91,6 +97,8 @@ def design(
     free, held = _split(initial, [fixed] if isinstance(fixed, str) else fixed)
     if optimizer is None:
         optimizer = bfgs() if sum(leaf.size for leaf in jax.tree.leaves(free)) <= _MOST_FOR_BFGS else optax.lbfgs()
+    if isinstance(optimizer, optax.MultiSteps):
+        optimizer = optax.GradientTransformation(optimizer.init, optimizer.update)
     if not isinstance(optimizer, optax.GradientTransformation):
         raise ValueError(f"optimizer must be an optax optimiser, such as optax.adam(0.01), not {optimizer!r}")
 
@@ -100,20 +108,21 @@ def design(
             raise ValueError(f"objective must return a scalar, but returned shape {result.shape}")
         return result
 
-    no, unknown = np.zeros((), bool), np.full(_WINDOW, np.nan, float_type())
+    no, unknown = np.zeros((), bool), np.full(_WINDOW, np.inf, float_type())
     state = _Descent(free, optimizer.init(free), free, np.array(np.inf, float_type()), unknown, no, no)  # type: ignore[arg-type]
     # A weakly typed count would compile the loop twice.
     state = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.asarray(leaf).dtype), state)
-    descend = _compiled_loop(of_parts, optax.with_extra_args_support(optimizer), tolerance)
-    history, count = np.zeros(0, float_type()), 1
-    with progress_bar("Designing", iterations, progress) as advance:
+    descend = _compiled_loop(of_parts, optimizer, tolerance)
+    history, count = np.zeros((0, 2), float_type()), 1
+    # A trial that is not finite is the loop's own business.
+    with progress_bar("Designing", iterations, progress) as advance, jax.debug_nans(False):
         while len(history) < iterations and not (state.converged or state.failed):
             began = time.monotonic()
             state, values, done = jax.block_until_ready(
                 descend(state, held, np.array(min(count, iterations - len(history))))
             )
             count = int(np.clip(count * _SECONDS_PER_CHUNK / (time.monotonic() - began + 1e-9), 1, _CHUNK))
-            history = np.append(history, np.asarray(values)[: int(done)])
+            history = np.concatenate([history, np.asarray(values)[: int(done)]])
             advance(int(done))
 
     if state.failed and len(history) == 1:
@@ -123,7 +132,10 @@ def design(
     if state.failed:
         message = f"the objective or its gradient was not finite at iteration {len(history)}; returning the best before"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
-    return Design(eqx.combine(state.best, held), state.least, history[np.isfinite(history)], bool(state.converged))
+    accepted, objectives = history.T
+    return Design(
+        eqx.combine(state.best, held), state.least, accepted[np.isfinite(accepted)], bool(state.converged), objectives
+    )
 
 
 def _split(initial: Any, fixed: Sequence[str]) -> tuple[Any, Any]:
@@ -153,37 +165,61 @@ def _split(initial: Any, fixed: Sequence[str]) -> tuple[Any, Any]:
     return jax.tree.map(lambda leaf: as_float(leaf, "initial"), free), held
 
 
+def _largest(tree: Any) -> Scalar:
+    return jnp.stack([abs(leaf).max(initial=0) for leaf in jax.tree.leaves(tree)]).max()
+
+
+def _update(optimizer: Any, state: _Descent, objective: Callable[[Any], Scalar], value: Scalar, gradient: Any) -> Any:
+    """Optimisers want different extra arguments, and some that claim to ignore the others do not."""
+    usual = {"value": value, "grad": gradient, "value_fn": objective}
+    by_sophia, by_sam = {"obj_fn": objective}, {"grad_fn": lambda free, _: jax.grad(objective)(free)}
+    errors = []
+    for extras in (usual, {}, by_sophia, by_sam, usual | by_sophia | by_sam):
+        try:
+            # optax's own arithmetic mixes integers and floats.
+            with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+                return optimizer.update(gradient, state.optimizer_state, state.free, **extras)
+        except (TypeError, ValueError, AssertionError) as error:
+            errors.append(error)
+    raise ValueError(
+        f"the optimizer's update failed with: {errors[1]}. design can give it params, and value, grad, value_fn, "
+        "obj_fn and grad_fn; bind any other argument with functools.partial"
+    ) from errors[1]
+
+
 def _compiled_loop(of_parts: Callable[..., Scalar], optimizer: Any, tolerance: float) -> Callable[..., Any]:
     from jaxdrift._design.bfgs import Search
 
-    def iterate(state: _Descent, held: Any) -> _Descent:
+    def iterate(state: _Descent, held: Any) -> tuple[_Descent, Float[Array, " 2"]]:
         objective = functools.partial(of_parts, held=held)
         value, gradient = jax.value_and_grad(objective)(state.free)
         sound = jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves((value, gradient))]).all()
         better = sound & (value < state.least)
         best = jax.tree.map(lambda new, old: jnp.where(better, new, old), state.free, state.best)
         least = jnp.where(better, value, state.least)
-        updates, optimizer_state = optimizer.update(
-            gradient, state.optimizer_state, state.free, value=value, grad=gradient, value_fn=objective
-        )
+        updates, optimizer_state = _update(optimizer, state, objective, value, gradient)
+        evaluated, moves = value, _largest(updates) > 0
         if isinstance(optimizer_state, Search):
             # Its evaluations include trials that it rejects.
-            value, sound = least, least < jnp.inf
-        recent = jnp.append(state.recent[1:], value)
+            value, sound, moves = least, least < jnp.inf, jnp.ones((), bool)
+        # An optimiser that pauses, to gather gradients or to warm up, has not settled unless the gradient has.
+        is_level = _largest(gradient) * jnp.maximum(_largest(state.free), 1) <= tolerance * abs(least)
+        recent = jnp.where(moves | is_level, jnp.append(state.recent[1:], value), state.recent)
         converged = sound & (jnp.ptp(recent) <= tolerance * abs(least))
-        return _Descent(eqx.apply_updates(state.free, updates), optimizer_state, best, least, recent, converged, ~sound)
+        free = eqx.apply_updates(state.free, updates)
+        return _Descent(free, optimizer_state, best, least, recent, converged, ~sound), jnp.stack([value, evaluated])
 
     @eqx.filter_jit
     def descend(
         state: _Descent, held: Any, count: Int[Array, ""]
-    ) -> tuple[_Descent, Float[Array, " chunk"], Int[Array, ""]]:
+    ) -> tuple[_Descent, Float[Array, "chunk 2"], Int[Array, ""]]:
         def step(carry: Any) -> Any:
-            state = iterate(carry[0], held)
-            return state, carry[1].at[carry[2]].set(state.recent[-1]), carry[2] + 1
+            state, values = iterate(carry[0], held)
+            return state, carry[1].at[carry[2]].set(values), carry[2] + 1
 
         def go_on(carry: Any) -> Bool[Array, ""]:
             return (carry[2] < count) & ~carry[0].converged & ~carry[0].failed
 
-        return jax.lax.while_loop(go_on, step, (state, jnp.zeros(_CHUNK), jnp.zeros_like(count)))
+        return jax.lax.while_loop(go_on, step, (state, jnp.zeros((_CHUNK, 2)), jnp.zeros_like(count)))
 
     return descend

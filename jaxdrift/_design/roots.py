@@ -56,5 +56,5 @@ def narrow(function: Callable[[Scalar], Scalar], ends: Pair) -> Bracket:
         unfinished = straddles & (least_share(bracket) < 0.5) & (bracket.evaluations < _MOST_EVALUATIONS)
         return (bracket.evaluations < 2) | unfinished
 
-    unknown = jnp.full(3, jnp.nan, ends.dtype)
+    unknown = jnp.zeros(3, ends.dtype)
     return jax.lax.while_loop(go_on, step, Bracket(unknown, unknown, unknown[:2], jnp.zeros((), int)))

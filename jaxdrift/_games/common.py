@@ -4,15 +4,18 @@ import abc
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 import numpy as np
 from jaxtyping import Array, Float
 
 from jaxdrift._display.printing import Printable
 from jaxdrift._validation.arrays import Point, Scalar, as_float
 from jaxdrift._validation.checks import Check, finite, require
-from jaxdrift.losses._base import Loss
+from jaxdrift._validation.status import GameError
+from jaxdrift.losses import _base as losses
 from jaxdrift.losses._custom import as_loss
-from jaxdrift.norms._gauges import Norm, as_norm
+from jaxdrift.norms import _base as norms
+from jaxdrift.norms._gauges import as_norm
 
 UNIT_STEPS = [-1.0, 1.0]
 
@@ -20,9 +23,9 @@ UNIT_STEPS = [-1.0, 1.0]
 class AbstractGame(Printable):
     """A loss, a drift δ in a norm, and a start."""
 
-    loss: Loss
+    loss: losses.Loss
     delta: Scalar
-    norm: Norm
+    norm: norms.Norm
     start: Float[Array, "*d"]
 
     def _convert(self, dimension: int, *, loss: Any, delta: Any, norm: Any, start: Any) -> None:
@@ -32,7 +35,7 @@ class AbstractGame(Printable):
         position = np.zeros(dimension) if start is None else start
         self.start = as_float(position, "start", ndim=(0, 1), shape=lambda shape: () if shape == (1,) else shape)
         if self.start.size != dimension:
-            raise ValueError(f"start has {self.start.size} coordinate(s), but the game has d={dimension}")
+            raise GameError(f"start has {self.start.size} coordinate(s), but the game has d={dimension}")
 
     @property
     def dimension(self) -> int:
@@ -43,6 +46,21 @@ class AbstractGame(Printable):
     def _origin(self) -> Point:
         return self.start.reshape(-1)
 
+    @property
+    def _loss(self) -> losses.VouchedLoss:
+        return losses.vouched(self.loss)
+
+    def _near_start(self, loss: losses.VouchedLoss) -> tuple[losses.VouchedLoss, Point | None]:
+        """The loss as a function of s − origin, and that origin. It is the start if the loss can be moved there, so
+        that moving a game changes nothing. Otherwise it is None, and positions round as the start does."""
+        origin = jax.lax.stop_gradient(self._origin)
+        moved = loss._seen_from(origin)
+        return (loss, None) if moved is None else (moved, origin)
+
+    @property
+    def _norm(self) -> norms.VouchedNorm:
+        return norms.vouched(self.norm)
+
     @abc.abstractmethod
     def _lasting(self, rounds: int, horizon: Scalar | None = None) -> Any:
         """The discrete game of this many rounds; or, if `horizon` is given, a `ShortenedGame` of that many."""
@@ -51,4 +69,4 @@ class AbstractGame(Printable):
         yield from finite(delta=self.delta, start=self.start)
         yield require("delta", self.delta, lambda x: x >= 0, "at least 0")
         yield from self.loss._checks()
-        yield from self.norm._checks()
+        yield from self._norm._checks_in(self.dimension)

@@ -25,18 +25,19 @@ from jaxdrift._validation.arrays import (
     peek,
     show,
 )
-from jaxdrift._validation.checks import Check, Status, enforce, finite
-from jaxdrift._validation.failures import guard, taint, unless_failed
+from jaxdrift._validation.checks import Check, enforce, finite, require
+from jaxdrift._validation.failures import nan_gradient_unless, stop_gradient_unless, unless_failed
+from jaxdrift._validation.status import GameError, Status
 from jaxdrift.steps._frame import Steps
 from jaxdrift.steps._lattice import simplex
-from jaxdrift.steps._sets import as_steps, regular, step_checks
+from jaxdrift.steps._sets import as_steps, check_dimension, regular, step_checks
 
 
 class Game(AbstractGame):
     """The continuous game on τ in [0, 1], whose potential solves PDE (12).
 
     Give either `steps`, a normal set (d + 1 steps that span the space and sum to zero), or the matrix `diffusion`.
-    With neither, the steps are ±1. `norm` is a number p ≥ 1, `inf` or a `norms.Polytope`.
+    With neither, the steps are ±1. `norm` is a number p ≥ 1, `inf` or one of `norms`.
     """
 
     steps: Steps | None
@@ -52,7 +53,7 @@ class Game(AbstractGame):
             self.steps, self.diffusion = None, _as_diffusion(diffusion)
             dimension = len(self.diffusion)
         else:
-            raise ValueError("give steps or diffusion, not both: the steps fix the diffusion")
+            raise GameError("give steps or diffusion, not both: the steps fix the diffusion")
         self._convert(dimension, loss=loss, delta=delta, norm=norm, start=start)
         enforce(self._checks())
 
@@ -73,6 +74,23 @@ class Game(AbstractGame):
         delta = (self.delta if isinstance(self.delta, jax.core.Tracer) else np.asarray(self.delta)) / rounds
         return DiscreteGame(loss=self.loss, delta=delta, rounds=rounds, steps=scaled, norm=self.norm, start=self.start)
 
+    def hamiltonian(self, t: ArrayLike, gradient: ArrayLike, hessian: ArrayLike) -> Scalar:
+        """H in ∂φ/∂τ + H = 0 at one point: ½ tr(D·hessian) − δ‖−gradient‖, as in (12).
+
+        `gradient` is `(d,)` and `hessian` is `(d, d)`, or both are scalars for d = 1. `t` is τ.
+        """
+        d, time = self.dimension, as_float(t, "t", ndim=(0,))
+        slopes, bends = as_float(gradient, "gradient"), as_float(hessian, "hessian")
+        if (slopes.shape, bends.shape) != ((d,), (d, d)) and not d == slopes.size == bends.size == 1:
+            raise GameError(
+                f"hamiltonian takes one point's gradient ({d},) and hessian ({d}, {d}), not {slopes.shape} and "
+                f"{bends.shape}; use jax.vmap for many"
+            )
+        enforce([require("t", time, lambda t: (t >= 0) & (t <= 1), "in [0, 1]")])
+        spread = self._spread
+        whitened = dot(dot(spread.T, bends.reshape(d, d)), spread)
+        return self._hamiltonian(jnp.ones(d))(list(dot(slopes.reshape(d), spread)), list(map(list, whitened)))
+
     def _lasting(self, rounds: int, horizon: Scalar | None = None) -> DiscreteGame:
         if horizon is None:
             return self.discretize(rounds)
@@ -83,10 +101,10 @@ class Game(AbstractGame):
 
     def _hamiltonian(self, spacing: Point) -> Hamiltonian:
         """The local rule, in cells this many standard deviations wide along the columns of `_spread`."""
-        return Hamiltonian(spacing**-2 / 2, self.delta, self.norm, -inverse(self._spread).T / spacing[None])
+        return Hamiltonian(spacing**-2 / 2, self.delta, self._norm, -inverse(self._spread).T / spacing[None])
 
     def _enough(self, rounds: int, steps: Steps) -> Check:
-        _, limit, _ = measure_steps(simplex(self.dimension), steps, self.norm)
+        _, limit, _ = measure_steps(simplex(self.dimension), steps, self._norm)
         delta = peek(self.delta)
 
         def message() -> str:
@@ -104,7 +122,7 @@ class Game(AbstractGame):
         if self.steps is None:
             assert self.diffusion is not None
             return cholesky(self.diffusion)
-        centred = self.steps - self.steps.mean(0)
+        centred = self.steps - self.steps.mean(0)[None]
         return cholesky(dot(centred.T, centred) / len(centred))
 
     def _checks(self) -> Iterator[Check]:
@@ -128,10 +146,10 @@ class Game(AbstractGame):
 def _normal_set(steps: Steps | None, diffusion: Matrix | None, sound: list[Any], root: float) -> tuple[Steps, Steps]:
     """The steps, and the same divided by `root`. Unless all is `sound` they are NaN: centring would hide the fault."""
     ok = jnp.stack(sound).all()
-    stain = taint(ok, (steps, diffusion))
-    given = guard(ok, diffusion if steps is None else steps)
-    centred = dot(regular(len(given)), cholesky(len(given) * given).T) if steps is None else given - given.mean(0)
-    return unless_failed(ok, centred, stain), unless_failed(ok, centred / root, stain)
+    nan_gradient = nan_gradient_unless(ok, (steps, diffusion))
+    given = stop_gradient_unless(ok, diffusion if steps is None else steps)
+    centred = dot(regular(len(given)), cholesky(len(given) * given).T) if steps is None else given - given.mean(0)[None]
+    return unless_failed(ok, centred, nan_gradient), unless_failed(ok, centred / root, nan_gradient)
 
 
 # Input that passed through float32, or was typed to seven digits, is still meant to be symmetric or to sum to zero.
@@ -142,7 +160,7 @@ def _as_normal_set(steps: Any) -> Steps:
     array = as_steps(steps)
     count, dimension = array.shape
     if count != dimension + 1:
-        raise ValueError(
+        raise GameError(
             f"steps must be a normal set in a Game, d + 1 = {dimension + 1} steps and not {count}: with more, the "
             "adversary also picks the variance and the limit is not PDE (12). Use a DiscreteGame"
         )
@@ -152,7 +170,8 @@ def _as_normal_set(steps: Any) -> Steps:
 def _as_diffusion(diffusion: Any) -> Matrix:
     array = as_float(diffusion, "diffusion", ndim=(0, 2), shape=lambda shape: shape or (1, 1))
     if array.size == 0 or array.shape[:1] != array.shape[1:]:
-        raise ValueError(f"diffusion must be a square matrix, but has shape {array.shape}")
+        raise GameError(f"diffusion must be a square matrix, but has shape {array.shape}")
+    check_dimension(len(array))
     return array
 
 

@@ -12,8 +12,9 @@ from jaxdrift._display.printing import arguments
 from jaxdrift._games.common import UNIT_STEPS, AbstractGame
 from jaxdrift._games.rounds import Round
 from jaxdrift._validation.arrays import Scalar, as_count, epsilon, peek, show
-from jaxdrift._validation.checks import Check, Status, enforce
-from jaxdrift.norms._gauges import Norm
+from jaxdrift._validation.checks import Check, enforce
+from jaxdrift._validation.status import Status
+from jaxdrift.norms._base import VouchedNorm
 from jaxdrift.steps._frame import Frame, Steps
 from jaxdrift.steps._lattice import Lattice
 from jaxdrift.steps._sets import as_steps, lattice_of, step_checks, surround_message
@@ -22,8 +23,8 @@ from jaxdrift.steps._sets import as_steps, lattice_of, step_checks, surround_mes
 class DiscreteGame(AbstractGame):
     """The game of recursion (2), unscaled: in each of the `rounds`, the sheep must drift by `delta`.
 
-    `steps` is any finite set that lies on a lattice, ±1 by default. `norm` is a number p ≥ 1, `inf` or a
-    `norms.Polytope`. `delta` may not exceed `steps.max_delta(steps, norm)`.
+    `steps` is any finite set that lies on a lattice, ±1 by default. `norm` is a number p ≥ 1, `inf` or one of
+    `norms`. `delta` may not exceed `steps.max_delta(steps, norm)`.
     """
 
     rounds: int = eqx.field(static=True)
@@ -53,7 +54,7 @@ class DiscreteGame(AbstractGame):
         """The local rule."""
         frame = self._frame
         # The minimiser of (2) is minus the slope; the paper's (6) has the wrong sign.
-        return Round(self._lattice, self.delta, self.norm, -frame.inverse_basis.T, frame.standstill)
+        return Round(self._lattice, self.delta, self._norm, -frame.inverse_basis.T, frame.zero_step)
 
     def _lasting(self, rounds: int, horizon: Scalar | None = None) -> "DiscreteGame":
         fields = arguments(self) | {"rounds": as_count(rounds, "rounds"), "_lattice": self._lattice}
@@ -62,7 +63,7 @@ class DiscreteGame(AbstractGame):
     def _checks(self) -> Iterator[Check]:
         yield from super()._checks()
         yield from step_checks(self.steps)
-        least, largest, misfit = measure_steps(self._lattice, self.steps, self.norm)
+        least, largest, misfit = measure_steps(self._lattice, self.steps, self._norm)
         delta = peek(self.delta)
         yield Check(
             misfit <= 64 * epsilon(), lambda: "steps have left the lattice they were built on; build a new game"
@@ -100,7 +101,7 @@ def within_limit(delta: Any, limit: Any) -> Any:
     return delta <= limit * (1 + 16 * epsilon())
 
 
-def measure_steps(lattice: Lattice, steps: Steps, norm: Norm) -> tuple[Any, ...]:
+def measure_steps(lattice: Lattice, steps: Steps, norm: VouchedNorm) -> tuple[Any, ...]:
     """The least and largest δ, and how far the steps are from their lattice; in NumPy if they are known."""
     with np.errstate(all="ignore"):
         frame = Frame(lattice, steps := peek(steps))

@@ -7,7 +7,7 @@ from jaxtyping import Array, Float
 
 from jaxdrift._calculus.linear import combine
 from jaxdrift._validation.arrays import Matrix, Point, Scalar
-from jaxdrift.norms._gauges import Components, Norm
+from jaxdrift.norms._base import Components, VouchedNorm
 
 Values = Float[Array, "*points"]
 
@@ -17,7 +17,7 @@ class Hamiltonian(eqx.Module):
 
     diffusivity: Point
     delta: Scalar
-    norm: Norm
+    norm: VouchedNorm
     to_weights: Matrix
 
     def __call__(self, slopes: Components, hessian: Sequence[Components]) -> Values:

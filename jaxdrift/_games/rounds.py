@@ -14,9 +14,9 @@ from jaxtyping import Array, Float
 from jaxdrift._calculus.blocks import shifted
 from jaxdrift._calculus.kinks import magnitude
 from jaxdrift._calculus.linear import combine, inverse, total
-from jaxdrift._validation.arrays import Matrix, Point, Scalar, epsilon
+from jaxdrift._validation.arrays import Matrix, Point, Scalar, epsilon, real
 from jaxdrift._validation.failures import non_negative
-from jaxdrift.norms._gauges import Components, Norm
+from jaxdrift.norms._base import Components, VouchedNorm
 from jaxdrift.steps._lattice import Lattice
 
 Values = Float[Array, "*points"]
@@ -43,13 +43,13 @@ class LineRound(eqx.Module):
 
 class Round(eqx.Module):
     """A round, in the coordinates of the lattice. `to_weights` takes the slopes along them to the weights, and
-    `standstill` is where a step of zero would lead."""
+    `zero_step` is where a step of zero would lead."""
 
     lattice: Lattice = eqx.field(static=True)
     delta: Scalar
-    norm: Norm
+    norm: VouchedNorm
     to_weights: Matrix
-    standstill: Point
+    zero_step: Point
 
     @property
     def kernel(self) -> str:
@@ -60,7 +60,7 @@ class Round(eqx.Module):
         if len(self.lattice.offsets) > 2:
             return self
         odd, even = self.norm._on_line(self.to_weights[0, 0])
-        return LineRound(self.standstill[0] - 0.5 - self.delta * odd, self.delta * even)
+        return LineRound(self.zero_step[0] - 0.5 - self.delta * odd, self.delta * even)
 
     def following(self, potential: Float[Array, "*outer"]) -> PerStep:
         return [shifted(potential, offset, self.lattice.span) for offset in self.lattice.offsets]
@@ -75,7 +75,7 @@ class Round(eqx.Module):
         if not self.lattice.is_simplex:
             return _least_bound(self, list(following))
         slopes = _rises(following)
-        return following[0] + (combine(self.standstill, slopes) - self.delta * self.norm._of(self._weights(slopes)))
+        return following[0] + (combine(self.zero_step, slopes) - self.delta * self.norm._of(self._weights(slopes)))
 
     def weights(self, following: PerStep) -> Components:
         """The shepherd's w*."""
@@ -92,7 +92,7 @@ class Round(eqx.Module):
     def probabilities(self, following: PerStep, weights: Components) -> PerStep:
         """The adversary's chance of each step: of all with the mean `drift`, those with the highest mean potential."""
         drift = self.drift(weights)
-        target = [rest - combine(row, drift) for rest, row in zip(self.standstill, self.to_weights.T, strict=True)]
+        target = [rest - combine(row, drift) for rest, row in zip(self.zero_step, self.to_weights.T, strict=True)]
 
         def candidate(plane: Array) -> tuple[Values, Stacked]:
             chances = _times(plane.T, [jnp.ones_like(target[0]), *target])
@@ -109,9 +109,10 @@ class Round(eqx.Module):
         """What the shepherd secures, less following[0], with the slope of the plane through one subset of the steps."""
         rises = _rises(following)
         slopes = [combine(row[1:], rises) for row in plane[1:]]
-        worst = -combine(self.lattice.offsets[0] - self.standstill, slopes)
-        for rise, offset in zip(rises, self.lattice.offsets[1:], strict=True):
-            worst = jnp.maximum(worst, rise - combine(offset - self.standstill, slopes))
+        offsets = real(self.lattice.offsets)
+        worst = -combine(offsets[0] - self.zero_step, slopes)
+        for rise, offset in zip(rises, offsets[1:], strict=True):
+            worst = jnp.maximum(worst, rise - combine(offset - self.zero_step, slopes))
         return worst - delta * self.norm._of(self._weights(slopes)), _times(self.to_weights, slopes)
 
     def _best_plane(self, candidate: Callable[[Array], tuple[Values, Stacked]]) -> Stacked:
@@ -133,7 +134,7 @@ class Round(eqx.Module):
 
 
 def _times(matrix: Float[Array, "rows columns"], fields: Sequence[Values]) -> Stacked:
-    return combine(matrix.T.reshape(matrix.T.shape + (1,) * fields[0].ndim), fields)
+    return combine(matrix.T.reshape(matrix.T.shape + (1,) * fields[0].ndim), [field[None] for field in fields])
 
 
 def _rises(following: PerStep) -> list[Values]:
@@ -165,9 +166,7 @@ def _least_bound_tangent(primals: tuple[Round, list[Values]], tangents: Any) -> 
     def payoff(rule: Round, following: list[Values]) -> Values:
         mean_cell = [combine(axis, chances) for axis in rule.lattice.offsets.T.astype(float).tolist()]
         slopes = [combine(row, weights) for row in inverse(rule.to_weights)]
-        work = total(
-            (rest - cell) * slope for rest, cell, slope in zip(rule.standstill, mean_cell, slopes, strict=True)
-        )
+        work = total((rest - cell) * slope for rest, cell, slope in zip(rule.zero_step, mean_cell, slopes, strict=True))
         return combine(chances, following) + work - rule.delta * rule.norm._of(weights)
 
     return _least_bound(rule, following), jax.jvp(payoff, primals, tangents)[1]

@@ -11,13 +11,14 @@ from jaxtyping import Array, Float, Int
 
 from jaxdrift._games.discrete import DiscreteGame
 from jaxdrift._lattice.field import LatticeField
-from jaxdrift._lattice.window import Window, moved, positions, sampled_loss
+from jaxdrift._lattice.window import Window, displacements, from_start, moved, sampled_loss
 from jaxdrift._schemes.interface import Flow
 from jaxdrift._schemes.loop import march
 from jaxdrift._validation.arrays import Scalar, epsilon, rearranged
-from jaxdrift._validation.checks import Check, Status
+from jaxdrift._validation.checks import Check
 from jaxdrift._validation.failures import non_negative
-from jaxdrift.losses._base import Loss
+from jaxdrift._validation.status import Status
+from jaxdrift.losses._base import VouchedLoss
 
 
 class LatticeFlow(Flow):
@@ -25,14 +26,14 @@ class LatticeFlow(Flow):
     masses: Window
     rounds: tuple[int, ...] = eqx.field(static=True)
 
-    def expect(self, loss: Loss, slot: Int[Array, ""]) -> Scalar:
-        points, mass = _at(self, slot)
-        losses = sampled_loss(eqx.tree_at(lambda game: game.loss, self.game, loss), points)
+    def expect(self, loss: VouchedLoss, slot: Int[Array, ""]) -> Scalar:
+        moves, _, mass = _at(self, slot)
+        losses = sampled_loss(self.game, moves, loss)
         return (mass * jnp.where((mass == 0) & ~jnp.isfinite(losses), 0, losses)).sum()
 
     def on_grid(self, slot: int, offset: Scalar) -> tuple[Float[Array, "*grid d"], Float[Array, "*grid"]]:
         reachable = tuple(slice(self.rounds[slot] * span + 1) for span in self.game._lattice.span)
-        points, mass = _at(self, slot)
+        _, points, mass = _at(self, slot)
         return rearranged(operator.itemgetter(reachable), points), rearranged(
             operator.itemgetter(reachable), mass + offset
         )
@@ -46,9 +47,10 @@ class LatticeFlow(Flow):
 
 
 @jax.jit
-def _at(flow: LatticeFlow, slot: Any) -> tuple[Float[Array, "*grid d"], Float[Array, "*grid"]]:
+def _at(flow: LatticeFlow, slot: Any) -> tuple[Float[Array, "*grid d"], Float[Array, "*grid d"], Float[Array, "*grid"]]:
     mass, played = flow.masses.values[slot], jnp.asarray(flow.rounds)[slot]
-    return positions(flow.game, flow.masses.corner[slot], mass.shape, played), mass
+    moves = displacements(flow.game, flow.masses.corner[slot], mass.shape, played)
+    return moves, from_start(flow.game, moves), mass
 
 
 def lattice_flow(plan: Any, field: LatticeField, rounds: tuple[int, ...]) -> LatticeFlow:

@@ -9,14 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxdrift._calculus.blocks import mesh
+from jaxdrift._calculus.blocks import beside
 from jaxdrift._games.discrete import DiscreteGame
 from jaxdrift._games.rounds import PerStep
-from jaxdrift._lattice.window import Cell, Layout, Window, positions, sampled_loss
+from jaxdrift._lattice.window import Cell, Layout, Window, block_cells, displacements, from_start, sampled_loss
 from jaxdrift._schemes.baseline import Baseline
-from jaxdrift._schemes.interface import Field
+from jaxdrift._schemes.interface import Board, Field
 from jaxdrift._schemes.reach import Reach, finite_loss
-from jaxdrift._validation.arrays import Point, Scalar, known, rearranged, show
+from jaxdrift._schemes.rounding import Rounding
+from jaxdrift._validation.arrays import Point, Scalar, epsilon, known, real, rearranged, show
 from jaxdrift._validation.checks import Check
 
 
@@ -29,12 +30,15 @@ class LatticeField(Field):
     reach: Reach
     velocity: Point
     loss_is_finite: Bool[Array, ""]
+    rounding: Rounding | None
     layout: Layout = eqx.field(static=True)
     kept_rounds: tuple[int, ...] | None = eqx.field(static=True)
     region: float = eqx.field(static=True)
 
     def checks(self) -> Iterator[Check]:
         yield finite_loss(self.loss_is_finite)
+        if self.rounding is not None:
+            yield self.rounding.check()
 
     def kept_times(self) -> tuple[int, ...]:
         return self.kept_rounds or tuple(range(self.game.rounds + 1))
@@ -52,6 +56,14 @@ class LatticeField(Field):
         cells = [first[axis] + jnp.arange(size) for axis, size in enumerate(shape + self.layout.lattice.span)]
         return self.windows.values.at[(slot, *jnp.ix_(*cells))].get(mode="clip", wrap_negative_indices=False)
 
+    def board(self, played: Int[Array, ""]) -> Board:
+        def covers(cells: Int[Array, "sheep d"]) -> Bool[Array, ""]:
+            return jnp.ones((), bool) if self.layout.is_whole else self.answers(cells.astype(int), played).all()
+
+        corner = self.corner(played)
+        following = self.game._round.following(self.after(played, corner, self.layout.shape))
+        return Board(corner, following, self.baseline.scale, covers)
+
     def _following(self, cell: Cell, played: int | Int[Array, ""]) -> PerStep:
         block = self.after(played, cell, (1,) * len(cell))
         return [block[tuple(offset)] for offset in self.layout.lattice.offsets]
@@ -66,7 +78,7 @@ class LatticeField(Field):
     def extent(self) -> Float[Array, "2 d"]:
         steps = self.game.steps
         deviations = jnp.sqrt(self.game.rounds * abs(steps.min(0) * steps.max(0)))
-        return self.game._origin + np.array([[-1], [1]]) * self.region * deviations
+        return self.game._origin[None] + np.array([[-1.0], [1]]) * self.region * deviations[None]
 
     def value(self) -> Scalar:
         return self.baseline.restore(self.game._round.value(self._following(jnp.zeros(self.game.dimension, int), 0)))
@@ -76,7 +88,7 @@ class LatticeField(Field):
         potential = self.baseline.restore(self.game._round.value(self._following(cell, played)))
         if self.kept_times()[-1] < self.game.rounds:
             return potential
-        final = sampled_loss(self.game, positions(self.game, cell, (1,) * len(cell), self.game.rounds))
+        final = sampled_loss(self.game, displacements(self.game, cell, (1,) * len(cell), self.game.rounds))
         return jnp.where(played == self.game.rounds, final.reshape(()), potential)
 
     def weights(self, point: Point, time: Scalar) -> Point:
@@ -93,10 +105,11 @@ class LatticeField(Field):
     def answers(self, cells: Int[Array, "*batch d"], played: int | Int[Array, ""]) -> Bool[Array, "*batch"]:
         """Whether the potential is exact in these cells."""
         layout = self.layout
-        inside = (cells >= -layout.margin) & (cells <= played * layout.lattice.span + layout.margin)
+        first, last = beside(-layout.margin, cells), beside(played * layout.lattice.span + layout.margin, cells)
+        inside = (cells >= first) & (cells <= last)
         if not layout.is_whole:
-            distance = abs(cells - played * self.game._frame.standstill) / layout.unit
-            inside &= self.reach.half_width(distance) <= layout.band
+            distance = abs(real(cells) - beside(real(played) * self.velocity, cells)) / beside(layout.unit, cells)
+            inside &= jnp.vectorize(self.reach.half_width, signature="(d)->(d)")(distance) <= layout.band
         return inside.all(-1)
 
     def query_checks(self, point: Point, time: Scalar, *, move: bool) -> Iterator[Check]:
@@ -106,7 +119,7 @@ class LatticeField(Field):
         if self.kept_rounds is not None:
             kept = (np.array(self.kept_rounds) == played).any()
         yield Check(
-            kept & (abs(time - played) < 1e-6),
+            kept & (abs(time - real(played)) < 1e-6),
             lambda: (
                 f"t = {show(time)} is not a kept round, which are {show(np.array(self.kept_times()))}; "
                 "pass times=[...] or times='all' to solve"
@@ -115,7 +128,8 @@ class LatticeField(Field):
         if move:
             yield Check(played < game.rounds, lambda: f"no move follows the last round; t must be below {game.rounds}")
         nearest = self.nearest(point, time)
-        tolerance = 1e-5 * abs(frame.basis).max() + 4 * frame.rounding(game._origin, nearest, played)
+        tolerance = 1e-5 * abs(frame.basis).max() + 4 * frame.rounding(game._origin, nearest - game._origin, played)
+        tolerance += 2 * epsilon() * abs(nearest).max()
         yield Check(
             (abs(point - nearest) <= tolerance).all(),
             lambda: (
@@ -148,5 +162,5 @@ class LatticeField(Field):
 @jax.jit
 def _block(field: LatticeField, played: Any) -> tuple[Float[Array, "*block d"], Bool[Array, "*block"]]:
     corner, shape = field.corner(played), field.layout.shape
-    exact = field.answers(corner + mesh([jnp.arange(size) for size in shape]), played)
-    return positions(field.game, corner, shape, played), exact
+    exact = field.answers(block_cells(corner, shape), played)
+    return from_start(field.game, displacements(field.game, corner, shape, played)), exact

@@ -3,13 +3,15 @@
 import dataclasses
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from jaxdrift._calculus.linear import dot
+from jaxdrift._calculus.tables import reduce_together
 from jaxdrift._games.discrete import DiscreteGame
 from jaxdrift._lattice.backward import play_back, play_back_natively
 from jaxdrift._lattice.field import LatticeField
@@ -18,16 +20,19 @@ from jaxdrift._lattice.window import (
     Layout,
     Window,
     cells_per_deviation,
+    displacements,
+    from_start,
     measure_lattice_reach,
-    positions,
     sampled_loss,
 )
 from jaxdrift._native.library import Target
-from jaxdrift._schemes.baseline import is_finite, measure_baseline
+from jaxdrift._schemes.baseline import Range, is_finite, measure_baseline
 from jaxdrift._schemes.interface import Plan
 from jaxdrift._schemes.reach import Reach, finite_loss
-from jaxdrift._validation.arrays import Point
-from jaxdrift._validation.checks import Check, Status
+from jaxdrift._schemes.rounding import Rounding, after_rounds
+from jaxdrift._validation.arrays import Point, real
+from jaxdrift._validation.checks import Check
+from jaxdrift._validation.status import Status
 
 
 class Survey(NamedTuple):
@@ -78,8 +83,12 @@ class RecursionPlan(Plan):
     def is_native(self) -> bool:
         return self.target is not None
 
+    @property
+    def relative_rounding(self) -> float:
+        return after_rounds(self.time_steps)
+
     def survey(self, game: DiscreteGame) -> Survey:
-        return Survey(measure_lattice_reach(game), game._frame.standstill)
+        return Survey(measure_lattice_reach(game), game._frame.zero_step)
 
     def checks(self, game: DiscreteGame, survey: Survey) -> Iterator[Check]:
         layout = self.layout
@@ -88,7 +97,7 @@ class RecursionPlan(Plan):
             needed = survey.reach.half_width(0.0).max()
             holds_all = (layout.exact_shape(game._horizon) <= np.array(layout.shape)).all()
             yield Check(
-                holds_all | (needed * (game._horizon / layout.rounds) ** 0.5 <= layout.band),
+                holds_all | (needed * (real(game._horizon) / layout.rounds) ** 0.5 <= layout.band),
                 lambda: (
                     f"this game needs a band of {needed:.3g} standard deviations, but the solver keeps "
                     f"{layout.band:g}; pass solvers.Recursion(band={rounded_up(float(needed)):g})"
@@ -99,10 +108,11 @@ class RecursionPlan(Plan):
     def run(self, game: DiscreteGame, survey: Survey) -> LatticeField:
         layout, rounds = self.layout, game._horizon
         corner = layout.corner(survey.velocity, rounds)
-        losses = sampled_loss(game, positions(game, corner, layout.shape, rounds))
+        moves = displacements(game, corner, layout.shape, rounds)
+        losses = sampled_loss(game, moves)
         matters, central = self._masks(game, survey.velocity, corner)
         losses = jnp.where(matters, losses, 0)
-        baseline, loss_range = measure_baseline(losses, central)
+        baseline, loss_range, central_range = measure_baseline(losses, central)
 
         final, ends = Window(baseline.remove(losses), corner), jnp.reshape(rounds, 1)
         rules = jax.tree.map(lambda leaf: leaf[None], game._round.simplified())
@@ -119,9 +129,18 @@ class RecursionPlan(Plan):
                 target=self.target,
                 reversible=self.gradient_gigabytes <= self.memory_limit,
             )
-        defined = is_finite(loss_range)
+        defined, rounding = is_finite(loss_range), _position_rounding(game, moves, central_range)
         return LatticeField(
-            game, windows, baseline, survey.reach, survey.velocity, defined, layout, self.kept_rounds, self.region
+            game,
+            windows,
+            baseline,
+            survey.reach,
+            survey.velocity,
+            defined,
+            rounding,
+            layout,
+            self.kept_rounds,
+            self.region,
         )
 
     def _masks(self, game: DiscreteGame, velocity: Point, corner: Cell) -> tuple[Bool[Array, "*block"], ...]:
@@ -135,19 +154,32 @@ class RecursionPlan(Plan):
         for axis in range(len(corner)):
             cells = corner[axis] + jax.lax.broadcasted_iota(corner.dtype, layout.shape, axis)
             matters &= cells <= last[axis]
-            central &= abs(cells - rounds * velocity[axis]) <= reach[axis]
+            central &= abs(real(cells) - real(rounds) * velocity[axis]) <= reach[axis]
         return matters, matters & central
 
     def _cones(self, game: DiscreteGame, survey: Survey) -> Float[Array, "d 4"]:
         """The cells that a kernel works on, as `Course` describes them."""
         layout, reach = self.layout, survey.reach
-        half_width, spread = layout.half_width(layout.band, layout.unit), np.full(len(layout.unit), np.inf)
+        half_width = layout.half_width(layout.band, layout.unit)
+        spread: Any = np.full(len(layout.unit), np.inf)
         # If only the start is asked about, early rounds matter only as far out as its sheep have got by then.
         if self.kept_rounds == (0,) and not layout.is_whole:
-            spread = reach.furthest() * layout.lattice.span / 2
+            spread = reach.furthest() * (layout.lattice.span / 2)
             if self.may_narrow:
                 unit = cells_per_deviation(layout.lattice, game._horizon)
-                half_width = jnp.minimum(half_width, layout.half_width(reach.half_width(layout.margin / unit), unit))
+                half_width = jnp.minimum(
+                    half_width, layout.half_width(reach.half_width(real(layout.margin) / unit), unit)
+                )
             else:
                 spread = jnp.maximum(spread, layout.band * layout.lattice.span / 2)
         return jnp.stack([survey.velocity, layout.margin.astype(float), half_width, spread], 1)
+
+
+def _position_rounding(game: DiscreteGame, moves: Float[Array, "*block d"], central: Range) -> Rounding | None:
+    """Whole steps from a whole start are exact, however far away, so this measures how the positions did round."""
+    game, moves = jax.lax.stop_gradient((game, moves))
+    if game._near_start(game._loss)[1] is not None:
+        return None
+    held = jax.lax.optimization_barrier(from_start(game, moves)) - from_start(game, jnp.zeros_like(moves))
+    (cells,) = reduce_together(("max", abs(dot(held - moves, game._frame.inverse_basis.T))))
+    return Rounding.of(cells / cells_per_deviation(game._lattice, game._horizon).min(), central)

@@ -14,14 +14,17 @@ from jaxdrift._lattice.density import lattice_flow
 from jaxdrift._lattice.plan import RecursionPlan, rounded_up
 from jaxdrift._lattice.window import DEVIATIONS, Layout, measure_lattice_reach
 from jaxdrift._native.library import Backend, Target, as_backend, choose_target
-from jaxdrift._schemes.interface import DEFAULT_MEMORY_LIMIT, DensityPlan, Flock, Request, Solver, check_memory
-from jaxdrift._validation.arrays import Scalar, all_known, as_size, eagerly, known
-from jaxdrift._validation.checks import Status, first_failure
+from jaxdrift._schemes.interface import DEFAULT_MEMORY_LIMIT, DensityPlan, Flock, Request, Solver, check_size
+from jaxdrift._schemes.rounding import warn_of_rounds
+from jaxdrift._validation.arrays import Scalar, all_known, as_size, eagerly, known, real
+from jaxdrift._validation.checks import first_failure
+from jaxdrift._validation.status import Status
 
 # Below this many cell updates, a narrower band saves less time than compiling for it would cost.
 _CHEAP = 2**27
 # Sampling the loss on a window of this many cells takes a small part of the time to compile for a smaller one.
 _SMALL_WINDOW = 2**18
+_REMEDY = "use fewer rounds or times, or a smaller region"
 
 
 class Recursion(Solver):
@@ -64,28 +67,28 @@ class Recursion(Solver):
         plans = [self._with_band(game, request, band) for band in bands]
         # Games that need a wider band than there is memory for fail, and leave the rest to be solved.
         plan = next((plan for plan in plans if plan.gigabytes <= self.memory_limit), plans[-1])
-        check_memory(plan.gigabytes, self.memory_limit, "use fewer rounds or times, or a smaller region")
+        check_size(plan, _REMEDY)
+        warn_of_rounds(game.rounds)
         return plan
 
     def _bands(self, game: DiscreteGame, request: Request, games: Flock | None) -> list[float]:
         """The bands that the games need, from the widest."""
 
         def is_cheap(plan: RecursionPlan) -> bool:
-            updates = plan.cells * plan.time_steps * (games.count if games else 1)
+            updates = plan.cells * plan.time_steps * (games.size if games else 1)
             return updates <= _CHEAP and plan.gigabytes <= self.memory_limit
 
         # Later rounds are asked about wherever sheep are, which can be a band's width from the start.
         later, region = request.times != (0,), _region_on_lattice(game, request.region)
-        roomy = self._with_band(game, request, region + _traced_band(game) * (2 if later else 1))
-        if (later or roomy.layout.is_whole) and is_cheap(self._with_band(game, request, math.inf)):
+        traced = self._with_band(game, request, region + _traced_band(game) * (2 if later else 1))
+        if (later or traced.layout.is_whole) and is_cheap(self._with_band(game, request, math.inf)):
             return [math.inf]
         if games is None:
-            return [roomy.layout.band]
-        if self._with_band(game, request, narrowest := region + DEVIATIONS / 2).gigabytes > self.memory_limit:
-            return [narrowest]
+            return [traced.layout.band]
+        check_size(self._with_band(game, request, narrowest := region + DEVIATIONS / 2), _REMEDY)
         needed = np.unique(np.ceil(8 * games.measure(_NeededBand(region, later))) / 8)
-        if needed[-1] <= roomy.layout.band and is_cheap(roomy):
-            return [roomy.layout.band]
+        if needed[-1] <= traced.layout.band and is_cheap(traced):
+            return [traced.layout.band]
         return [rounded_up(band) for band in needed[::-1] if band > 0] or [narrowest]
 
     def _with_band(self, game: DiscreteGame, request: Request, band: float) -> RecursionPlan:
@@ -97,7 +100,7 @@ class Recursion(Solver):
         obstacle = None
         if not game._lattice.is_simplex or game.dimension > 2:
             obstacle = f"it has {len(game.steps)} steps in d={game.dimension}, and not d + 1 steps in d = 1 or 2"
-        elif game.dimension == 2 and game.norm._kernel is None:
+        elif game.dimension == 2 and game._norm._kernel is None:
             obstacle = f"its norm is {game.norm!r}, and not 1, 2 or inf"
         return choose_target(self.backend, obstacle, unchecked=self.fused)
 
@@ -119,7 +122,7 @@ def _traced_band(game: DiscreteGame) -> float:
     A drift of unit 2-norm moves a lattice coordinate by up to 2d/(d + 1) of its deviations.
     """
     d = game.dimension
-    return DEVIATIONS + 8 * game.norm._longest_drift(d) * 2 * d / (d + 1) + 4.5
+    return DEVIATIONS + 8 * game._norm._longest_drift(d) * 2 * d / (d + 1) + 4.5
 
 
 def _region_on_lattice(game: DiscreteGame, region: float) -> float:
@@ -145,7 +148,7 @@ class _NeededBand:
     def __call__(self, game: DiscreteGame) -> Scalar:
         reach = measure_lattice_reach(game)
         band = reach.half_width(self.region + (reach.drift + DEVIATIONS if self.later else 0)).max()
-        band *= (game._horizon / game.rounds) ** 0.5
+        band *= (real(game._horizon) / game.rounds) ** 0.5
         return jnp.where((first_failure(game._checks()) == Status.OK) & ~jnp.isnan(band), band, 0)
 
 

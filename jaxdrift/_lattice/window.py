@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxdrift._calculus.blocks import mesh
+from jaxdrift._calculus.blocks import beside, mesh
 from jaxdrift._calculus.linear import dot
 from jaxdrift._games.discrete import DiscreteGame
 from jaxdrift._schemes.reach import Reach, measure_reach
-from jaxdrift._validation.arrays import Point
+from jaxdrift._validation.arrays import Point, real
 from jaxdrift.steps._lattice import Lattice
 
 Cell = Int[Array, " d"]
@@ -30,7 +30,7 @@ class Window(NamedTuple):
 
 def cells_per_deviation(lattice: Lattice, rounds: Any) -> Any:
     """The largest standard deviation of the final cell that any adversary can bring about, as in Hoeffding's bound."""
-    return lattice.span / 2 * rounds**0.5
+    return lattice.span / 2 * real(rounds) ** 0.5
 
 
 def measure_lattice_reach(game: DiscreteGame) -> Reach:
@@ -41,21 +41,32 @@ def measure_lattice_reach(game: DiscreteGame) -> Reach:
         game,
         to_axes=frame.inverse_basis / unit[:, None],
         rays=dot(likeliest, frame.basis.T),
-        total_drift=game.delta * game._horizon,
+        total_drift=game.delta * real(game._horizon),
         deviations=DEVIATIONS,
     )
 
 
-def positions(
+def block_cells(corner: Cell, shape: tuple[int, ...]) -> Int[Array, "*block d"]:
+    return mesh([first + jnp.arange(size) for first, size in zip(corner, shape, strict=True)])
+
+
+def displacements(
     game: DiscreteGame, corner: Cell, shape: tuple[int, ...], played: int | Array
 ) -> Float[Array, "*block d"]:
-    """Where a block's cells lie after this many rounds."""
-    return game._origin + game._frame.displacement(corner + mesh([jnp.arange(size) for size in shape]), played)
+    """How far a block's cells lie from the start after this many rounds."""
+    return game._frame.displacement(block_cells(corner, shape), played)
 
 
-def sampled_loss(game: DiscreteGame, points: Float[Array, "*block d"]) -> Float[Array, "*block"]:
-    """The loss at final positions, where one within rounding of a jump is on it."""
-    return game.loss._sample(points, game._frame.rounding(game._origin, points, game._horizon))
+def from_start(game: DiscreteGame, moves: Float[Array, "*block d"]) -> Float[Array, "*block d"]:
+    return moves + beside(game._origin, moves)
+
+
+def sampled_loss(game: DiscreteGame, moves: Float[Array, "*block d"], loss: Any = None) -> Float[Array, "*block"]:
+    """The game's loss, or another, this far from the start. A position within rounding of a jump is on it."""
+    loss, origin = game._near_start(game._loss if loss is None else loss)
+    offset = game._origin if origin is None else game._origin - origin
+    points = moves + beside(offset, moves)
+    return loss._sample(points, game._frame.rounding(game._origin, moves, game._horizon))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,7 +94,7 @@ class Layout:
     def half_width(self, band: Any, unit: Any) -> Any:
         """The cells on each side of the centre that hold a band, with a step to spare."""
         xp = unit.__array_namespace__() if np.isscalar(band) else jnp
-        return xp.maximum(xp.ceil(band * unit), self.lattice.span) + self.lattice.span
+        return xp.maximum(xp.ceil(band * unit), real(self.lattice.span)) + real(self.lattice.span)
 
     @functools.cached_property
     def shape(self) -> tuple[int, ...]:
@@ -100,7 +111,7 @@ class Layout:
         if shape is None and self.is_whole:
             return -jnp.asarray(self.margin)
         size = np.array(shape or self.shape)
-        wanted = jnp.floor(played * velocity - (size - 1) / 2 + 0.51).astype(int)
+        wanted = jnp.floor(real(played) * velocity - (size - 1) / 2 + 0.51).astype(int)
         return jnp.maximum(jnp.minimum(wanted, played * self.lattice.span + 1 + self.margin - size), -self.margin)
 
 

@@ -7,6 +7,8 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 
+from jaxdrift._validation.status import GameError
+
 Backend = Literal["auto", "native", "jax"]
 
 FOLDER = Path(__file__).parent
@@ -72,11 +74,12 @@ def choose_target(backend: Backend, obstacle: str | None, *, unchecked: bool = F
         return None
     device = default_devices()[0]
     platform = "cuda" if device.platform == "gpu" and "NVIDIA" in device.device_kind else device.platform
+    kind = ValueError if obstacle is None else GameError
     if obstacle is None and not runnable_builds(platform):
         remedy = {"cpu": "; install it again with a C++ compiler", "cuda": "; install it again with nvcc on the PATH"}
         obstacle = f"this install of jaxdrift has no kernels for the platform {platform!r}{remedy.get(platform, '')}"
     if obstacle is not None and backend == "native":
-        raise ValueError(f"backend='native' has no kernel for this game: {obstacle}. backend='auto' falls back on JAX")
+        raise kind(f"backend='native' has no kernel for this game: {obstacle}. backend='auto' falls back on JAX")
     if obstacle is not None or (backend == "auto" and not unchecked and platform not in _CHECKED_PLATFORMS):
         return None
     return register(runnable_builds(platform)[-1], platform)

@@ -4,19 +4,22 @@ A sampled jump has no gradient in its position, and an error that depends on whe
 average about a cell wide has neither fault, so the error that it leaves can be extrapolated away.
 """
 
+import dataclasses
 import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from jaxdrift._calculus.linear import combine, dot, inverse
+from jaxdrift._calculus.blocks import beside
+from jaxdrift._calculus.linear import combine, dot, inverse, total
 from jaxdrift._calculus.quadrature import Panels, Rule, gauss, simpson, split
 from jaxdrift._calculus.tables import add_rows
+from jaxdrift._games.continuous import Game
 from jaxdrift._pde.breaks import Breaks, find_breaks, roughness
 from jaxdrift._pde.grid import Grid
-from jaxdrift.losses._base import Loss
+from jaxdrift.losses._base import VouchedLoss
 
 OnGrid = Float[Array, "*grid"]
 Samples = Float[Array, "panels order"]
@@ -29,15 +32,25 @@ _KERNEL_CELLS = 6
 _CELL_SAMPLES = ((np.arange(16)[:, None] + 0.5) * [1, 7, 5] / 16) % 1 - 0.5
 
 
-def undeclared_breaks(loss: Loss, grid: Grid) -> Breaks | None:
-    return find_breaks(loss, grid) if loss._may_hide_breaks else None
-
-
-def averages(loss: Loss, grids: Grid, breaks: Breaks | None, *, perturb: bool = False) -> Float[Array, "levels *grid"]:
-    """The loss's local average at each node of a stack of grids, differentiable in the loss and in the grids.
+def averages(
+    game: Game, loss: VouchedLoss, grids: Grid, *, perturb: bool = False
+) -> tuple[Float[Array, "levels *grid"], Bool[Array, ""]]:
+    """The loss's local average at each node of a stack of grids, differentiable in the loss and in the grids; and
+    whether it has a jump that it does not declare.
 
     With `perturb`, those on the first grid are raised by a bound on the error from breaks that were not located.
     """
+    loss, origin = game._near_start(loss)
+    grids = grids if origin is None else dataclasses.replace(grids, centre=grids.centre - origin[None])
+    stacks, has_jump = [], jnp.zeros((), bool)
+    for part in loss._parts():
+        breaks = find_breaks(part, grids.level(-1)) if part._may_hide_breaks else None
+        stacks.append(_of_part(part, grids, breaks, perturb and breaks is not None))
+        has_jump = has_jump if breaks is None else has_jump | breaks.has_jump
+    return total(stacks), has_jump
+
+
+def _of_part(loss: VouchedLoss, grids: Grid, breaks: Breaks | None, perturb: bool) -> Array:
     dimension = grids.centre.shape[1]
     if dimension == 1 and not loss._is_staircase:
         return _by_quadrature(loss, grids, breaks, perturb)
@@ -54,13 +67,15 @@ def _raise_first(stack: Array, amount: Array) -> Array:
     return stack + jnp.where(is_first, amount[None], 0)
 
 
-def _blurred(loss: Loss, grid: Grid) -> OnGrid:
+def _blurred(loss: VouchedLoss, grid: Grid) -> OnGrid:
     nodes, blur = grid.nodes(), LINE_BLUR if len(grid.centre) == 1 else _BLUR
     blurred = loss._blurred_sample(nodes.reshape(-1, nodes.shape[-1]), blur * grid.axes)
     return blurred.reshape(nodes.shape[:-1])
 
 
-def _by_quadrature(loss: Loss, grids: Grid, breaks: Breaks | None, perturb: bool) -> Float[Array, "levels cells"]:
+def _by_quadrature(
+    loss: VouchedLoss, grids: Grid, breaks: Breaks | None, perturb: bool
+) -> Float[Array, "levels cells"]:
     cuts = jnp.concatenate([loss._breakpoints(), *([] if breaks is None else [breaks.positions[:, 0]])])
 
     def panels_of(grid: Grid) -> Panels:
@@ -99,7 +114,7 @@ def _smoothed(grid: Grid, cell: Int[Array, " panels"], points: Samples, weights:
     return sums[:, 0] / sums[:, 1]
 
 
-def _cell_means(loss: Loss, grid: Grid, breaks: Breaks) -> OnGrid:
+def _cell_means(loss: VouchedLoss, grid: Grid, breaks: Breaks) -> OnGrid:
     """The mean of a user's function over each cell, in two or three dimensions."""
     # Samples of a jump do not change as the grid moves with the start or with D. So where there is one, the samples
     # stay put, and Taylor's theorem moves the means.
@@ -109,7 +124,7 @@ def _cell_means(loss: Loss, grid: Grid, breaks: Breaks) -> OnGrid:
 
     @jax.checkpoint
     def add_sample(sums: OnGrid, offset: Array) -> tuple[OnGrid, None]:
-        return sums + loss._sample(nodes + dot(sampled.axes, offset)), None
+        return sums + loss._sample(nodes + beside(dot(sampled.axes, offset), nodes)), None
 
     offsets = jnp.asarray(_CELL_SAMPLES[:, : len(grid.centre)])
     means = jax.lax.scan(add_sample, jnp.zeros_like(nodes[..., 0]), offsets)[0] / len(offsets)

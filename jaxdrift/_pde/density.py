@@ -17,18 +17,19 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxdrift._calculus.linear import dot
 from jaxdrift._games.continuous import Game
 from jaxdrift._native.library import Backend
-from jaxdrift._pde.averaging import averages, undeclared_breaks
+from jaxdrift._pde.averaging import averages
 from jaxdrift._pde.euler import Snapshots, stencils_for
 from jaxdrift._pde.field import GridField
 from jaxdrift._pde.grid import Domain, Grid
 from jaxdrift._pde.plan import GridPlan, Stack, always_converged, default_half_cells, euler_target
 from jaxdrift._pde.stencil import Inner
-from jaxdrift._schemes.interface import DensityPlan, Flow, Request, check_memory
+from jaxdrift._schemes.interface import DensityPlan, Flow, Request, check_size
 from jaxdrift._schemes.reach import Reach
 from jaxdrift._validation.arrays import Scalar, all_known, eagerly, epsilon
-from jaxdrift._validation.checks import Check, Status
-from jaxdrift._validation.failures import instead, non_negative, taint
-from jaxdrift.losses._base import Loss
+from jaxdrift._validation.checks import Check
+from jaxdrift._validation.failures import nan_gradient_unless, non_negative, straight_through
+from jaxdrift._validation.status import Status
+from jaxdrift.losses._base import VouchedLoss
 
 # Euler steps of this share of the stable length leave room for the softened kink of the norm.
 _STEP_SHARE = 2 / 3
@@ -43,13 +44,12 @@ class GridFlow(Flow):
     grids: Grid
     masses: Float[Array, "times 2 *grid"]
 
-    def expect(self, loss: Loss, slot: Int[Array, ""]) -> Scalar:
-        breaks = undeclared_breaks(loss, self.grids.level(-1))
-        losses = averages(loss, self.grids, breaks)
+    def expect(self, loss: VouchedLoss, slot: Int[Array, ""]) -> Scalar:
+        losses, has_jump = averages(self.game, loss, self.grids)
         mean = dot(np.array(MonotonePlan.shares), (self.masses[slot] * losses).reshape(2, -1).sum(1))
-        mean = instead(jnp.clip(mean, losses[1].min(), losses[1].max()), mean)
+        mean = straight_through(jnp.clip(mean, losses[1].min(), losses[1].max()), mean)
         mean = jnp.where(slot == 0, loss._sample(self.game._origin), mean)
-        return mean if breaks is None else mean + taint(~breaks.has_jump, loss)
+        return mean + nan_gradient_unless(~has_jump, loss) if loss._may_hide_breaks else mean
 
     def on_grid(self, slot: int, offset: Scalar) -> tuple[Float[Array, "*grid d"], Float[Array, "*grid"]]:
         grid = self.grids.level(-1)
@@ -130,7 +130,7 @@ def plan_density(game: Game, times: Any, points: int | None, backend: Backend, m
         plan = dataclasses.replace(
             plan, half_cells=max(cells, 4 * math.ceil(least / 4 + 0.01) if least < np.inf else 0)
         )
-    check_memory(plan.gigabytes, memory_limit, "use fewer points or times")
+    check_size(plan, "use fewer points or times")
     return DensityPlan(plan, kept, _flow)
 
 
@@ -152,7 +152,7 @@ def _flow(plan: MonotonePlan, field: GridField, _: tuple[float, ...]) -> GridFlo
 
     laters = jnp.moveaxis(field.snapshots, 1, 0)[-2::-1]
     start = jnp.zeros_like(laters[0]).at[(slice(None),) + (field.grids.cells,) * plan.dimension].set(1)
-    _, masses = jax.lax.scan(carry_forward, start, (laters, plan.lengths))
+    masses = jax.lax.scan(carry_forward, start, (laters, jnp.asarray(plan.lengths)))[1]
     kept = jnp.concatenate([start[None], masses[np.cumsum(plan.segments) - 1]])
     return GridFlow(field.game, field.grids, kept)
 
@@ -165,6 +165,6 @@ def _with_ties_broken(losses: Inner, grid: Grid) -> Inner:
     trace = jnp.clip(constant - constant[(grid.cells,) * losses.ndim], -1, 1)
     cells = np.arange(len(losses), dtype=float)
     for axis, spacing in enumerate(grid.spacing):
-        kernel = jnp.exp(-abs(cells[:, None] - cells) * spacing)
+        kernel = jnp.exp(-abs(cells[:, None] - cells[None]) * spacing)
         trace = jnp.moveaxis(dot(jnp.moveaxis(trace, axis, -1), kernel / kernel.sum(0, keepdims=True)), -1, axis)
     return losses + math.sqrt(epsilon()) * trace

@@ -45,7 +45,7 @@ class HighOrderField(GridField):
         spread = (self.loss_range[1] - self.loss_range[0]) / self.baseline.scale
         boundary = self.truncation * jnp.minimum(1, 0.01 + size / jnp.clip(spread, epsilon(), 1))
         error = error * self.baseline.scale + boundary + epsilon() * abs(self.baseline.restore(values[-1, 0]))
-        return jnp.where(time >= 1, 0, error)
+        return jnp.where(time >= 1, 0, error if self.rounding is None else error + self.rounding.error)
 
     def _grid_error(self, values: Float[Array, "levels nearby"], size: Scalar, theta: Scalar) -> Scalar:
         """The error of space and time steps. The constants are empirical, from random games with closed forms."""
@@ -62,7 +62,7 @@ class HighOrderField(GridField):
 
         # A kink of the norm leaves errors of order h³ that depend on where it falls, and so do not extrapolate.
         from_kinks = 0.06 * peclet**2 * spacing * size
-        if not self.game.loss._is_staircase:
+        if not self.game._loss._is_staircase:
             from_kinks += 0.25 * (spacing + peclet) * second_order
         if len(values) < len(LEVELS):
             regular = 2 * fourth_order
@@ -70,7 +70,7 @@ class HighOrderField(GridField):
             sixth_order = jnp.fmin(gaps[2], fourth_order)
             regular = 4 * jnp.where(peclet > 0.25, fourth_order, sixth_order) + 0.05 * fourth_order
             from_kinks += regular
-        from_jumps = 4e-4 * peclet * spacing * size if self.game.loss._is_flat_far_away else 0
+        from_jumps = 4e-4 * peclet * spacing * size if self.game._loss._is_flat_far_away else 0
         # Nothing extrapolates once the coarsest level is past a Péclet number of 1.
         unresolved = jnp.where(peclet > 0.5, second_order + fourth_order, 0)
         # Nor does the error of a feature that is only a few cells wide, which is of first order.

@@ -40,10 +40,11 @@ def euler_steps(
     ends, dimension, centre = np.cumsum(counts, 1), potentials.ndim - 1, potentials.shape[1] // 2
 
     def definition(_: Any, potentials: Array, stencils: Any) -> Snapshots:
-        levels = (jax.tree.map(lambda leaf, i=i: leaf[i], (stencils, potentials)) for i in range(len(sizes)))  # type: ignore[misc]
-        return jnp.stack(
-            [_on_level(*level, centre - size, end) for level, size, end in zip(levels, sizes, ends, strict=True)]
-        )
+        def on_level(level: int) -> Float[Array, "times *grid"]:
+            own = jax.tree.map(lambda leaf: leaf[level], stencils)
+            return _on_level(own, potentials[level], centre - sizes[level], ends[level])
+
+        return jnp.stack([on_level(level) for level in range(len(sizes))])
 
     if target is None:
         return definition(None, potentials, stencils)

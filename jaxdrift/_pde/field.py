@@ -14,9 +14,11 @@ from jaxdrift._pde.interpolation import interpolate, lagrange_shares
 from jaxdrift._schemes.baseline import Baseline, Range, is_finite
 from jaxdrift._schemes.continuous_field import ContinuousField
 from jaxdrift._schemes.reach import finite_loss
+from jaxdrift._schemes.rounding import Rounding
 from jaxdrift._validation.arrays import Point, Scalar
-from jaxdrift._validation.checks import Check, Status
-from jaxdrift._validation.failures import instead, taint
+from jaxdrift._validation.checks import Check
+from jaxdrift._validation.failures import nan_gradient_unless, straight_through
+from jaxdrift._validation.status import Status
 
 
 class GridField(ContinuousField):
@@ -29,6 +31,7 @@ class GridField(ContinuousField):
     snapshots: Float[Array, "levels times *grid"]
     baseline: Baseline
     loss_range: Range
+    rounding: Rounding | None
     converged: Bool[Array, ""]
     has_jump: Bool[Array, ""]
     shares: tuple[float, ...] = eqx.field(static=True)
@@ -36,6 +39,8 @@ class GridField(ContinuousField):
 
     def checks(self) -> Iterator[Check]:
         yield finite_loss(is_finite(self.loss_range))
+        if self.rounding is not None:
+            yield self.rounding.check()
         yield Check(
             self.converged,
             lambda: "the implicit equations did not converge; raise the solver's time_steps or its iterations",
@@ -56,7 +61,7 @@ class GridField(ContinuousField):
     def _blend(self, potentials: Float[Array, " levels"]) -> Scalar:
         potential = self.baseline.restore(combine(self.shares, list(potentials[-len(self.shares) :])))
         # The true potential lies in the range of the loss. Interpolation and extrapolation can overshoot it.
-        return instead(jnp.clip(potential, *self.loss_range), potential)
+        return straight_through(jnp.clip(potential, *self.loss_range), potential)
 
     def value(self) -> Scalar:
         return self._blend(self.snapshots[(slice(None), -1) + (self.grids.cells,) * self.game.dimension])
@@ -64,4 +69,4 @@ class GridField(ContinuousField):
     def before_deadline(self, point: Point, theta: Scalar) -> Scalar:
         potential = self._blend(self.on_levels(point, theta, slice(-len(self.shares), None)))
         # Separate snapshots say nothing of the derivative in time, so it is NaN rather than 0.
-        return potential + taint(jnp.asarray(self.request.times == "all"), theta)
+        return potential + nan_gradient_unless(jnp.asarray(self.request.times == "all"), theta)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxdrift._calculus.blocks import mesh, shifted
+from jaxdrift._calculus.blocks import beside, mesh, shifted
 from jaxdrift._calculus.linear import dot, inverse
 from jaxdrift._games.continuous import Game
 from jaxdrift._schemes.reach import CLEARANCE, Reach, measure_reach
@@ -31,7 +32,8 @@ class Grid(eqx.Module):
     axes: Matrix
 
     def nodes(self, margin: int = 0) -> Float[Array, "*grid d"]:
-        return self.centre + dot(mesh([self.line(margin)] * len(self.centre)), self.axes.T)
+        moves = dot(mesh([self.line(margin)] * len(self.centre)), self.axes.T)
+        return beside(self.centre, moves) + moves
 
     def line(self, margin: int = 0) -> Float[Array, " cells"]:
         """The nodes along one axis in cells from the centre, with `margin` more at each end."""
@@ -53,7 +55,7 @@ class Grid(eqx.Module):
 def stacked_grids(game: Game, half_width: Point, sizes: tuple[int, ...]) -> Grid:
     """A grid with each of these numbers of cells from the centre to the edge. `half_width` is in deviations."""
 
-    def grid(used: Scalar) -> Grid:
+    def grid(used: Any) -> Grid:
         return Grid(max(sizes), used, game._origin, half_width / used, game._spread * (half_width / used)[None])
 
     return jax.vmap(grid)(np.array(sizes, float_type()))

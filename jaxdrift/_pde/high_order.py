@@ -25,8 +25,9 @@ from jaxdrift._schemes.interface import DEFAULT_MEMORY_LIMIT, DensityPlan, Reque
 from jaxdrift._schemes.loop import staged
 from jaxdrift._schemes.reach import Reach
 from jaxdrift._validation.arrays import Scalar, epsilon
-from jaxdrift._validation.checks import Check, Status
-from jaxdrift._validation.failures import guard
+from jaxdrift._validation.checks import Check
+from jaxdrift._validation.failures import stop_gradient_unless
+from jaxdrift._validation.status import Status
 
 _REFINEMENT = 4
 # Euler steps are stable while dt·Σ1/h² ≤ 1. The margin damps the sawtooth, which is neutral at that limit.
@@ -55,7 +56,7 @@ class HighOrder(GridSolver):
         self.backend = as_backend(backend)
 
     def _fit(self, game: Game, request: Request) -> "HighOrderPlan":
-        flat = game.loss._is_flat_far_away
+        flat = game._loss._is_flat_far_away
         if self.points is None:
             per_deviation = {1: (60, 64), 2: (12, 16), 3: (6, 8)}[game.dimension][flat]
             cells = default_half_cells(Domain(request.region, 7 - game.dimension / 1.5, flat), per_deviation)
@@ -64,8 +65,8 @@ class HighOrder(GridSolver):
         # The boundary's effect, exp(−deviations²/2), falls like h⁴, and so stays below the error of the grid.
         deviations = min(8.0, math.sqrt(max(16.0, 8 * math.log(cells) - 4)))
         domain, target = Domain(request.region, deviations, flat), euler_target(game, self.backend)
-        starts_finer = game.dimension == 1 and not game.loss._is_staircase
-        hides_breaks = request.estimate and game.loss._may_hide_breaks
+        starts_finer = game.dimension == 1 and not game._loss._is_staircase
+        hides_breaks = request.estimate and game._loss._may_hide_breaks
         return HighOrderPlan(
             request, game.dimension, cells, domain, target, self.memory_limit, starts_finer, hides_breaks
         )
@@ -128,7 +129,8 @@ class HighOrderPlan(GridPlan):
             inputs = stencils_for(game, grids, durations, soften=True), potentials
             if len(self.levels) > len(self.shares):
                 # The coarsest grid may overflow, which must not reach the derivatives of the answer.
-                inputs = jax.vmap(guard)(np.arange(len(self.levels))[::-1] < len(self.shares), inputs)
+                in_answer = np.arange(len(self.levels))[::-1] < len(self.shares)
+                inputs = jax.vmap(stop_gradient_unless)(jnp.asarray(in_answer), inputs)
             return self.euler(*inputs, counts, tuple(refinement * size for size in self.sizes))
 
         elapsed: Any = 0.0

@@ -99,7 +99,7 @@ def _backward_euler(hamiltonian: Hamiltonian, later: Inner, duration: Scalar, it
     # A loss can span many orders of magnitude, so errors are judged against the local size of the potential.
     size = abs(jax.lax.stop_gradient(later))
     central = size[tuple(slice(n // 2 - n // 8, n // 2 + n // 8 + 1) for n in size.shape)].max()
-    scale = size + jnp.maximum(central, jnp.minimum(size.max(), 1) + (size.max() == 0))
+    scale = size + jnp.maximum(central, jnp.where(size.max() == 0, 1, jnp.minimum(size.max(), 1)))
 
     def residual(potential: Inner) -> Inner:
         return potential - stencil.change(with_ghosts(potential)) - later
@@ -135,6 +135,6 @@ def _backward_euler(hamiltonian: Hamiltonian, later: Inner, duration: Scalar, it
 def _solve_tridiagonal(matvec: Linear, target: Float[Array, " n"]) -> Float[Array, " n"]:
     """Three products, each with every third unit vector, reveal all of a tridiagonal matrix."""
     rows = np.arange(len(target))
-    products = jax.vmap(matvec)(jnp.zeros_like(target) + (rows % 3 == np.arange(3)[:, None]))
+    products = jax.vmap(matvec)(jnp.zeros_like(target)[None] + 1.0 * (rows % 3 == np.arange(3)[:, None]))
     lower, diagonal, upper = (products[(rows + offset) % 3, rows] for offset in (-1, 0, 1))
     return jax.lax.linalg.tridiagonal_solve(lower, diagonal, upper, target[:, None])[:, 0]

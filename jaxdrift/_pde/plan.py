@@ -14,15 +14,17 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxdrift._games.continuous import Game
 from jaxdrift._native.library import Backend, Target, choose_target
-from jaxdrift._pde.averaging import averages, undeclared_breaks
+from jaxdrift._pde.averaging import averages
 from jaxdrift._pde.euler import Snapshots, euler_steps
 from jaxdrift._pde.field import GridField
 from jaxdrift._pde.grid import Domain, Grid, stacked_grids
 from jaxdrift._schemes.baseline import measure_baseline
-from jaxdrift._schemes.interface import Plan, Request, Solver, check_memory
+from jaxdrift._schemes.interface import Plan, Request, Solver, check_size
 from jaxdrift._schemes.reach import Reach, loss_checks
+from jaxdrift._schemes.rounding import position_rounding
 from jaxdrift._validation.arrays import as_count, as_size, epsilon
 from jaxdrift._validation.checks import Check
+from jaxdrift._validation.status import GameError
 
 Stack = Float[Array, "levels *grid"]
 
@@ -44,11 +46,11 @@ class GridSolver(Solver):
 
     def _plan(self, game: Game, request: Request) -> "GridPlan":
         if game.dimension > 3:
-            raise ValueError(
+            raise GameError(
                 f"{type(self).__name__} solves d = 1, 2 or 3, not d={game.dimension}; try game.discretize(rounds)"
             )
         plan = self._fit(game, request)
-        check_memory(plan.gigabytes, self.memory_limit, "use fewer points or times")
+        check_size(plan, "use fewer points or times")
         return plan
 
     def _pinned(self, plan: "GridPlan") -> "GridSolver":
@@ -62,7 +64,7 @@ def euler_target(game: Game, backend: Backend) -> Target | None:
     obstacle = None
     if game.dimension > 2:
         obstacle = f"it has d={game.dimension}, and not d = 1 or 2"
-    elif game.dimension == 2 and game.norm._kernel is None:
+    elif game.dimension == 2 and game._norm._kernel is None:
         obstacle = f"its norm is {game.norm!r}, and not 1, 2 or inf"
     return choose_target(backend, obstacle)
 
@@ -128,7 +130,7 @@ class GridPlan(Plan):
 
     def step_durations(self, counts: Int[np.ndarray, "levels times"], elapsed: Any = 0.0) -> Float[Any, "levels times"]:
         """The length of those steps, for levels that begin with `elapsed` behind them."""
-        ends = np.array([self.thetas])
+        ends = np.array([self.thetas], float)
         begins = np.array([(0.0, *self.thetas[:-1])])
         return (jnp.maximum(ends, elapsed) - jnp.maximum(begins, elapsed)) / np.maximum(counts, 1.0)
 
@@ -157,11 +159,10 @@ class GridPlan(Plan):
         """The parts of a `GridField`, and the loss on each of the first grids."""
         grids = stacked_grids(game, self.domain.half_width(game, survey), self.sizes)
         first = self.first_grids(grids)
-        breaks = undeclared_breaks(game.loss, first.level(-1))
-        losses = averages(game.loss, first, breaks, perturb=self.perturbs)
+        losses, has_jump = averages(game, game._loss, first, perturb=self.perturbs)
         middle = abs(np.arange(losses.shape[1]) - first.cells) <= first.cells / 2
         central = functools.reduce(np.logical_and.outer, [middle] * self.dimension)
-        baseline, loss_range = measure_baseline(losses[-1], central)
+        baseline, loss_range, central_range = measure_baseline(losses[-1], central)
         snapshots, converged = self.evolve(game, grids, baseline.remove(losses))
         parts = {
             "game": game,
@@ -172,7 +173,8 @@ class GridPlan(Plan):
             "baseline": baseline,
             "loss_range": loss_range,
             "converged": converged,
-            "has_jump": jnp.zeros((), bool) if breaks is None else breaks.has_jump,
+            "rounding": position_rounding(game, central_range),
+            "has_jump": has_jump,
             "shares": self.shares,
             "thetas": self.thetas,
         }

@@ -31,7 +31,7 @@ def look_up(table: Array, index: PerSheep) -> Array:
 
 def judge(game: DiscreteGame, weights: Weights, kinds: PerSheep, choices: PerSheep) -> Move:
     """Sheep of one kind, such as those in one cell, have the same weights, so those are listed by kind."""
-    surpluses = dot(weights, game.steps.T) - game.delta * game.norm._of_rows(weights)[:, None]
+    surpluses = dot(weights, game.steps.T) - game.delta * game._norm._of_rows(weights)[:, None]
     surplus = look_up(surpluses, kinds * len(game.steps) + choices).sum()
     return Move(choices, surplus, look_up(abs(weights).sum(1), kinds).sum() * abs(game.steps).max())
 

@@ -12,7 +12,6 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from jaxdrift._calculus.tables import take
 from jaxdrift._display.printing import printed
 from jaxdrift._games.discrete import DiscreteGame
-from jaxdrift._lattice.field import LatticeField
 from jaxdrift._lattice.window import sampled_loss
 from jaxdrift._play.adversary import best_move, judge
 from jaxdrift._schemes.interface import DEFAULT_MEMORY_LIMIT, Request, check_memory
@@ -20,8 +19,9 @@ from jaxdrift._solving.arguments import as_game
 from jaxdrift._solving.driver import solve
 from jaxdrift._solving.solution import Solution
 from jaxdrift._validation.arrays import Scalar, all_known, as_count, epsilon, float_type, gigabytes_of, namespace, show
-from jaxdrift._validation.checks import Check, Status, enforce, first_failure
-from jaxdrift._validation.failures import taint, unless_failed
+from jaxdrift._validation.checks import Check, enforce, first_failure
+from jaxdrift._validation.failures import nan_gradient_unless, unless_failed
+from jaxdrift._validation.status import Status
 from jaxdrift.solvers import Recursion
 
 Flock = Float[Array, "sheep *d"]
@@ -133,9 +133,8 @@ def _widest(game: DiscreteGame) -> Recursion:
 def _play(
     solution: Solution, sheep: int, key: Any, shepherd: Shepherd | None, adversary: Adversary | None, keep: bool
 ) -> tuple[Play, _Verdicts]:
-    field = jax.lax.stop_gradient(solution._field)
-    assert isinstance(field, LatticeField)
-    game, rule, shape = field.game, field.game._round, field.layout.shape
+    constant = jax.lax.stop_gradient(solution)
+    game, rule = constant._game, constant._game._round
     flock_shape = (sheep, *game.start.shape)
 
     def places(cells: Cells, played: Any) -> Flock:
@@ -147,19 +146,19 @@ def _play(
             raise ValueError(f"{name} must return the shape of the positions, {flock_shape}, not {move.shape}")
         return jnp.broadcast_to(move.reshape(-1, game.dimension), (sheep, game.dimension))
 
-    def play_round(cells: Cells, turn: tuple[Int[Array, ""], PRNGKeyArray, Array]) -> tuple[Cells, Any]:
-        played, key, seeds = turn
-        corner = field.corner(played)
-        following = rule.following(field.after(played, corner, shape))
-        kinds = jnp.ravel_multi_index(
-            tuple((cells - corner.astype(cells.dtype)[None]).T), shape, mode="clip", dtype=cells.dtype
-        )
+    def play_round(cells: Cells, inputs: tuple[Int[Array, ""], PRNGKeyArray, Array]) -> tuple[Cells, Any]:
+        played, key, seeds = inputs
+        corner, following, scale, covers = constant._board(played)
+        shape = following[0].shape
+        kinds = jnp.zeros(sheep, cells.dtype)
+        for axis, size in enumerate(shape):
+            kinds = kinds * size + jnp.clip(cells[:, axis] - corner[axis].astype(cells.dtype), 0, size - 1)
         following = [values.ravel() for values in following]
 
         # Many sheep share a cell, so the optimal moves are found for the cells.
         if shepherd is None:
             best = rule.weights(following)
-            weights, chances = field.baseline.scale * jnp.stack(best, -1), rule.probabilities(following, best)
+            weights, chances = scale * jnp.stack(best, -1), rule.probabilities(following, best)
         else:
             weights = as_vectors(shepherd(places(cells, played), played), "shepherd")
             chances = rule.probabilities([values[kinds] for values in following], list(weights.T))
@@ -173,21 +172,26 @@ def _play(
             misses = abs(as_vectors(moves, "adversary")[:, None] - game.steps[None]).max(-1)
             move = judge(game, weights, kinds, misses.argmin(1).astype(cells.dtype))
             known_steps = (misses.min(1) <= 1e-6 * abs(game.steps).max()).all()
-        in_band = jnp.ones((), bool) if field.layout.is_whole else field.answers(cells.astype(int), played).all()
         legal = jnp.isfinite(move.size), known_steps, move.surplus >= -64 * epsilon() * move.size
-        verdicts = _Verdicts(in_band, *legal, move.surplus / sheep)
+        verdicts = _Verdicts(covers(cells), *legal, move.surplus / sheep)
         taken = jnp.stack([take(jnp.asarray(axis, cells.dtype), move.choices) for axis in game._lattice.offsets.T], -1)
         return cells + taken, (verdicts, places(cells, played) if keep else None)
 
     # Only the default adversary uses the bits, and only another uses the keys.
     tags, seeds = jnp.split(jax.random.bits(key, (sheep + 3 * game.rounds,), jnp.uint32), [sheep])
-    turns = jnp.arange(game.rounds), jax.random.split(key, game.rounds), seeds.reshape(-1, 3)
-    cells, (verdicts, before) = jax.lax.scan(play_round, jnp.zeros((sheep, game.dimension), jnp.int32), turns)
+    per_round = jnp.arange(game.rounds), jax.random.split(key, game.rounds), seeds.reshape(-1, 3)
+    cells, (verdicts, before) = jax.lax.scan(play_round, jnp.zeros((sheep, game.dimension), jnp.int32), per_round)
     final = places(cells, game.rounds)
     status = jnp.where(solution.status == Status.OK, first_failure(verdicts.checks()), solution.status)
     # Random steps hide how the loss depends on the game, so its derivative is NaN rather than 0.
-    stain = taint(jnp.zeros((), bool), solution._field.game)
-    loss = unless_failed(status == Status.OK, sampled_loss(game, final.reshape(sheep, -1)).mean(), stain)
+    nan_gradient = nan_gradient_unless(jnp.zeros((), bool), solution._game)
+    loss = unless_failed(
+        status == Status.OK,
+        sampled_loss(game, game._frame.displacement(cells.astype(int), game.rounds)).mean(),
+        nan_gradient,
+    )
     paths = jnp.concatenate([before, final[None]]) if keep else None
     result = Play(loss, solution.value, final, verdicts.surplus, paths, status)
-    return result, verdicts._make(jnp.where(solution.status == Status.OK, seen, True) for seen in verdicts)
+    return result, verdicts._make(
+        jnp.where(solution.status == Status.OK, seen, jnp.ones_like(seen)) for seen in verdicts
+    )

@@ -28,8 +28,8 @@ class Baseline(eqx.Module):
         return potential * self.scale + self.shift
 
 
-def measure_baseline(losses: Float[Array, "*grid"], central: Bool[ArrayLike, "*grid"]) -> tuple[Baseline, Range]:
-    """The baseline and the range of the losses. `central` marks the cells where most sheep end."""
+def measure_baseline(losses: Float[Array, "*grid"], central: Bool[ArrayLike, "*grid"]) -> tuple[Baseline, Range, Range]:
+    """The baseline, the range of the losses, and their range in the `central` cells, where most sheep end."""
     losses = jnp.where(jnp.isnan(losses), jnp.inf, losses)
     least, most, low, high = reduce_together(
         ("min", losses),
@@ -42,7 +42,7 @@ def measure_baseline(losses: Float[Array, "*grid"], central: Bool[ArrayLike, "*g
     shift = jnp.where(abs(nearest) > high - low, nearest, 0)
     largest = jnp.minimum(jnp.maximum(most - shift, shift - least), 1)
     scale = jnp.where(largest >= jnp.finfo(losses.dtype).tiny, _power_of_two_in(largest), 1)
-    return Baseline(shift, scale), (least, most)
+    return Baseline(shift, scale), (least, most), (low, high)
 
 
 def is_finite(losses: Range) -> Bool[Array, ""]:

@@ -14,7 +14,7 @@ from jaxdrift._games.continuous import Game
 from jaxdrift._schemes.interface import Field, Request
 from jaxdrift._validation.arrays import Point, Scalar, epsilon, show
 from jaxdrift._validation.checks import Check
-from jaxdrift._validation.failures import guard
+from jaxdrift._validation.failures import stop_gradient_unless
 from jaxdrift.losses._base import loss_at
 
 
@@ -36,14 +36,14 @@ class ContinuousField(Field):
         if self.request.times != "all" and self.request.times[-1] < 1:
             return self.before_deadline(point, 1 - time)
         over = time >= 1 - 2 * epsilon()
-        final = loss_at(*guard(over, (self.game.loss, point)))
+        final = loss_at(*stop_gradient_unless(over, (self.game._loss, point)))
         return jnp.where(over, final, self.before_deadline(point, jnp.where(over, 1, 1 - time)))
 
     def weights(self, point: Point, time: Scalar) -> Point:
         return -jax.grad(self.potential)(point, time)
 
     def drift(self, point: Point, time: Scalar) -> Point:
-        return self.game.delta * jnp.stack(self.game.norm._direction(list(self.weights(point, time))))
+        return self.game.delta * jnp.stack(self.game._norm._direction(list(self.weights(point, time))))
 
     def kept_times(self) -> tuple[float, ...]:
         return (0.0, 1.0) if self.request.times == "all" else self.request.times
@@ -52,7 +52,7 @@ class ContinuousField(Field):
         return np.linspace(0, 1, most) if self.request.times == "all" else super().spread_of_times(most)
 
     def extent(self) -> Float[Array, "2 d"]:
-        return self.game._origin + np.array([[-1], [1]]) * self.request.region * self._deviations()
+        return self.game._origin[None] + np.array([[-1.0], [1]]) * self.request.region * self._deviations()[None]
 
     def _deviations(self) -> Point:
         return jnp.linalg.norm(self.game._spread, axis=1)
@@ -83,4 +83,6 @@ class ContinuousField(Field):
     def nodes(self, time: Scalar) -> Float[Array, "*grid d"]:
         # A solver's own outer nodes feel its boundary, and are skewed by D. These cover just the region.
         line = jnp.linspace(-1, 1, self.points if self.request.region else 1) * self.request.region
-        return self.game._origin + mesh([line] * self.game.dimension) * self._deviations()
+        return mesh(
+            [middle + line * deviation for middle, deviation in zip(self.game._origin, self._deviations(), strict=True)]
+        )

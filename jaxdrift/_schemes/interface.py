@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import equinox as eqx
@@ -14,10 +14,14 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxdrift._display.printing import Printable
 from jaxdrift._games.common import AbstractGame
 from jaxdrift._validation.arrays import Point, Scalar, epsilon, gigabytes_of
-from jaxdrift._validation.checks import Check, GameError, Status
-from jaxdrift.losses._base import Loss
+from jaxdrift._validation.checks import Check
+from jaxdrift._validation.status import GameError, Status
+from jaxdrift.losses._base import VouchedLoss
 
 DEFAULT_MEMORY_LIMIT = 4.0
+MOST_UPDATES = 1e13
+# Steps are counted in 32 bits.
+MOST_STEPS = 2e9
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +34,19 @@ class Request:
     times: tuple[float, ...] | Literal["all"] = (0,)
     region: float = 0.0
     estimate: bool = True
+
+
+class Board(NamedTuple):
+    """A round of a discrete game, on a block of cells from `corner`, for sheep to play on.
+
+    `following` is the potential after each step, divided by `scale` and less a constant. `covers(cells)` says whether
+    it is exact in all of these.
+    """
+
+    corner: Int[Array, " d"]
+    following: Sequence[Float[Array, "*block"]]
+    scale: Scalar
+    covers: Callable[[Int[Array, "sheep d"]], Bool[Array, ""]]
 
 
 class Field(eqx.Module):
@@ -51,6 +68,9 @@ class Field(eqx.Module):
 
     def probabilities(self, point: Point, time: Scalar) -> Float[Array, " k"]:
         raise ValueError("only a DiscreteGame has step probabilities; use drift(s, t), or game.discretize(rounds)")
+
+    def board(self, played: Int[Array, ""]) -> Board:
+        raise ValueError("sheep play a DiscreteGame; call game.discretize(rounds)")
 
     @abc.abstractmethod
     def query_checks(self, point: Point, time: Scalar, *, move: bool) -> Iterator[Check]:
@@ -94,7 +114,7 @@ class Flow(eqx.Module):
     game: AbstractGame
 
     @abc.abstractmethod
-    def expect(self, loss: Loss, slot: Int[Array, ""]) -> Scalar: ...
+    def expect(self, loss: VouchedLoss, slot: Int[Array, ""]) -> Scalar: ...
 
     @abc.abstractmethod
     def on_grid(self, slot: int, offset: Scalar) -> tuple[Float[Array, "*grid d"], Float[Array, "*grid"]]:
@@ -160,7 +180,7 @@ class Plan(abc.ABC):
 class Flock(NamedTuple):
     """Games of one structure. `measure(function)` is the function's result for each; it must be hashable."""
 
-    count: int
+    size: int
     measure: Callable[[Callable[[Any], Scalar]], np.ndarray]
 
 
@@ -178,6 +198,10 @@ class Solver(Printable):
     _best_order: ClassVar[float | None] = None
     _remedy: ClassVar[str] = ""
     _estimates_error: ClassVar[bool] = False
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle from an earlier release lacks the settings that came later."""
+        vars(self).update({field.name: field.default for field in dataclasses.fields(self)} | state)
 
     @abc.abstractmethod
     def _plan(self, game: Any, request: Request) -> Plan: ...
@@ -218,7 +242,7 @@ class DensityPlan(NamedTuple):
 
 
 def too_large(what: str, gigabytes: float, limit: float, remedy: str) -> GameError:
-    needed = f"{gigabytes:,.0f}" if gigabytes >= 100 else f"{gigabytes:.3g}"
+    needed = f"{gigabytes:,.0f}" if 100 <= gigabytes < 1e15 else f"{gigabytes:.3g}"
     return GameError(
         f"{what} needs at least {needed} GB of memory, over the solver's memory_limit of {limit:g} GB; "
         f"{remedy}, or raise memory_limit",
@@ -229,3 +253,14 @@ def too_large(what: str, gigabytes: float, limit: float, remedy: str) -> GameErr
 def check_memory(gigabytes: float, limit: float, remedy: str) -> None:
     if gigabytes > limit:
         raise too_large("this game", gigabytes, limit, remedy)
+
+
+def check_size(plan: Plan, remedy: str) -> None:
+    """Refuse a plan that would not fit in memory, or would run for days."""
+    check_memory(plan.gigabytes, plan.memory_limit, remedy)
+    if plan.cells * plan.time_steps > MOST_UPDATES or plan.time_steps > MOST_STEPS:
+        raise GameError(
+            f"this game needs {plan.time_steps:.2g} steps on {plan.cells:,} cells, over the limit of {MOST_STEPS:.0e} "
+            f"steps or {MOST_UPDATES:.0e} cell updates; {remedy}",
+            Status.TOO_LARGE,
+        )

@@ -67,7 +67,7 @@ def march(
     def repeated(state: State) -> State:
         return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (len(keep), *leaf.shape)), state)
 
-    carry = state, repeated(state) if len(keep) > 1 else None
+    carry: tuple[State, Any] = state, repeated(state) if len(keep) > 1 else None
     length = stage_length(count)
     rest = count % length
     for firsts, steps in ((np.arange(0, count - rest, length), length), (np.array([count - rest]), rest)):
@@ -95,7 +95,7 @@ def march_natively(
 
     def from_coefficients(course: Course, initial: Array, coefficients: Array) -> Array:
         return definition(
-            course, initial, structure.unflatten(map(jnp.reshape, jnp.split(coefficients, cuts, -1), shapes))
+            course, initial, jax.tree.unflatten(structure, map(jnp.reshape, jnp.split(coefficients, cuts, -1), shapes))
         )
 
     kernel = Kernel(target, rules.kernel, steps, reversible, from_coefficients)

@@ -12,7 +12,8 @@ from jaxdrift._calculus.linear import dot
 from jaxdrift._calculus.tables import reduce_together
 from jaxdrift._games.common import AbstractGame
 from jaxdrift._validation.arrays import Matrix, Point, Scalar
-from jaxdrift._validation.checks import Check, Status
+from jaxdrift._validation.checks import Check
+from jaxdrift._validation.status import Status
 
 # The boundary stays this far from any query, and from any feature of a loss that is flat beyond it.
 CLEARANCE = 1.5
@@ -55,8 +56,8 @@ def measure_reach(
 ) -> Reach:
     """Probe the loss. `to_axes` takes a displacement to its coordinates, and row k of `rays` is the likeliest
     displacement that has coordinate k equal to 1."""
-    drift = total_drift * game.norm._either_way(to_axes)
-    radius = game.loss._flat_radius(game.dimension)
+    drift = total_drift * game._norm._either_way(to_axes)
+    radius = game._loss._flat_radius(game.dimension)
     if radius is not None:
         features = radius * jnp.linalg.norm(to_axes, axis=1) + abs(dot(to_axes, game._origin))
         return Reach(deviations, drift, growth=jnp.ones(()), features=features, scale=None, defined=jnp.ones((), bool))
@@ -67,7 +68,7 @@ def measure_reach(
     if len(rays) > 1:
         rays = jnp.concatenate([rays, rays.sum(0, keepdims=True) / len(rays) ** 0.5])
     directions = jnp.concatenate([rays, -rays])
-    losses = game.loss._sample(game._origin[None, None, None] + distances[..., None, None] * directions[None, None])
+    losses = game._loss._sample(game._origin[None, None, None] + distances[..., None, None] * directions[None, None])
     changes = abs(losses - losses[0, 0, 0])
     change = jnp.where(jnp.isfinite(changes), changes, 0).max(-1)
 

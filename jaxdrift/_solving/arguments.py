@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import equinox as eqx
 import jax
 import numpy as np
 
@@ -12,9 +11,12 @@ from jaxdrift._games.continuous import Game
 from jaxdrift._games.discrete import DiscreteGame
 from jaxdrift._schemes.interface import Request, Solver
 from jaxdrift._validation.arrays import as_float, as_size, float_type, show
+from jaxdrift._validation.fields import unchecked
 from jaxdrift.losses._base import Loss
-from jaxdrift.losses._custom import Custom, as_loss
+from jaxdrift.losses._custom import as_loss
 from jaxdrift.solvers import ClosedForm, HighOrder, Recursion
+
+MOST_TIMES = 10**6
 
 
 def as_game(game: Any) -> Any:
@@ -26,10 +28,9 @@ def as_game(game: Any) -> Any:
             f"game has delta of shape {np.shape(game.delta)}; solve a batch with jax.vmap or jaxdrift.sweep"
         )
     loss = game.loss if isinstance(game.loss, Loss) else as_loss(game.loss, game.dimension)
-    if isinstance(loss, Custom):
-        loss = loss._without_closure(game.dimension)
-    if loss is not game.loss:
-        game = eqx.tree_at(lambda game: game.loss, game, loss)
+    loss, norm = loss._without_closure(game.dimension), game.norm._without_closure(game.dimension)
+    if loss is not game.loss or norm is not game.norm:
+        game = unchecked(type(game), **vars(game) | {"loss": loss, "norm": norm})
     dtype = float_type()
     return jax.tree.map(lambda leaf: leaf if _is_ready(leaf, dtype) else as_float(leaf, "a parameter"), game)
 
@@ -60,6 +61,8 @@ def as_request(game: AbstractGame, times: Any, region: Any) -> Request:
     region = as_size(region, "region", zero=True)
     if isinstance(times, str) and times == "all":
         return Request("all", region)
+    if (count := len(times) if isinstance(times, range | list) else getattr(times, "size", 0)) > MOST_TIMES:
+        raise ValueError(f"times has {count:,} entries, over the limit of {MOST_TIMES:,}; pass times='all'")
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(times)):
         raise ValueError("times is static, so it cannot be traced; pass Python numbers, or times='all'")
     values = np.asarray([] if times is None else list(times) if isinstance(times, range) else times).ravel()

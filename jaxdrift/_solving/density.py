@@ -17,10 +17,11 @@ from jaxdrift._solving.arguments import as_game, as_request, choose_solver
 from jaxdrift._solving.driver import solve_by
 from jaxdrift._solving.solution import Solution
 from jaxdrift._validation.arrays import Scalar, all_known, as_float, epsilon, known, left_to_right, show
-from jaxdrift._validation.checks import Status, enforce, first_failure
-from jaxdrift._validation.failures import taint, unless_failed
-from jaxdrift.losses._base import Loss
-from jaxdrift.losses._custom import Custom, as_loss
+from jaxdrift._validation.checks import enforce, first_failure
+from jaxdrift._validation.failures import nan_gradient_unless, unless_failed
+from jaxdrift._validation.status import Status
+from jaxdrift.losses._base import Loss, VouchedLoss, vouched
+from jaxdrift.losses._custom import as_loss
 from jaxdrift.solvers import HighOrder
 
 
@@ -33,7 +34,7 @@ class Density(eqx.Module):
 
     status: Int[Array, ""]
     _flow: Flow
-    _stain: Scalar
+    _nan_gradient: Scalar
     _times: tuple[float, ...] = eqx.field(static=True)
 
     def __repr__(self) -> str:
@@ -53,15 +54,15 @@ class Density(eqx.Module):
                 entries = [self.expect(lambda s, i=index: jnp.asarray(f(s))[i], t) for index in np.ndindex(shape)]  # type: ignore[misc]
                 return jnp.stack(entries).reshape(shape)
         loss = as_loss(f, dimension)
-        return _expect(self, loss._without_closure(dimension) if isinstance(loss, Custom) else loss, slot)
+        return _expect(self, vouched(loss._without_closure(dimension)), slot)
 
     def on_grid(self, t: float | None = None) -> tuple[Float[Array, "*grid"], Float[Array, "*grid"]]:
         """Nodes, and the probability of each in a discrete game, or the density at each in a continuous one.
 
         For d ≥ 2 the nodes have a last axis of coordinates.
         """
-        spoiled = unless_failed(self.status == Status.OK, jnp.zeros(()), self._stain)
-        nodes, values = self._flow.on_grid(self._slot(t), spoiled)
+        failure = unless_failed(self.status == Status.OK, jnp.zeros(()), self._nan_gradient)
+        nodes, values = self._flow.on_grid(self._slot(t), failure)
         return (nodes, values) if nodes.shape[-1] > 1 else left_to_right(nodes, values)
 
     def _slot(self, t: float | None) -> int:
@@ -74,8 +75,8 @@ class Density(eqx.Module):
 
 
 @jax.jit
-def _expect(density: Density, loss: Loss, slot: Any) -> Scalar:
-    return unless_failed(density.status == Status.OK, density._flow.expect(loss, slot), density._stain)
+def _expect(density: Density, loss: VouchedLoss, slot: Any) -> Scalar:
+    return unless_failed(density.status == Status.OK, density._flow.expect(loss, slot), density._nan_gradient)
 
 
 def density(game: AbstractGame, solver: Solver | None = None, *, times: Any = None, throw: bool = True) -> Density:
@@ -95,15 +96,15 @@ def density(game: AbstractGame, solver: Solver | None = None, *, times: Any = No
         solver = HighOrder()
     planned = choose_solver(game, solver)._density_plan(game, as_request(game, times, 0).times)
     solution = solve_by(game, planned.plan, throw=throw)
-    flow, status, stain = _flow(planned, solution, game)
+    flow, status, nan_gradient = _flow(planned, solution, game)
     if throw and (values := all_known(flow)) is not None:
         with jax.core.eval_context():
             enforce(values.checks())
-    return Density(status, flow, stain, planned.times)
+    return Density(status, flow, nan_gradient, planned.times)
 
 
 @jax.jit(static_argnums=0)
 def _flow(planned: DensityPlan, solution: Solution, game: AbstractGame) -> tuple[Flow, Int[Array, ""], Scalar]:
-    flow = planned.flow(planned.plan, solution._field, planned.times)
+    flow = solution._flow(planned)
     status = jnp.where(solution.status == Status.OK, first_failure(flow.checks()), solution.status)
-    return flow, status, taint(status == Status.OK, game)
+    return flow, status, nan_gradient_unless(status == Status.OK, game)

@@ -11,8 +11,9 @@ from jaxdrift._solving.arguments import as_game, as_request, choose_solver
 from jaxdrift._solving.running import finite_value, run, run_for_value
 from jaxdrift._solving.solution import Solution
 from jaxdrift._validation.arrays import Scalar, all_known, known
-from jaxdrift._validation.checks import GameError, Status, enforce
-from jaxdrift.losses._custom import Custom
+from jaxdrift._validation.checks import enforce
+from jaxdrift._validation.status import GameError, Status
+from jaxdrift.losses._base import Loss
 
 
 def solve(
@@ -81,7 +82,7 @@ def explain(game: Any, plan: Plan, status: Status) -> None:
 
 
 @jax.custom_jvp
-def _refuse_gradient(loss: Custom) -> None:
+def _refuse_gradient(loss: Loss) -> None:
     """Does nothing, unless it is differentiated."""
 
 
@@ -89,7 +90,6 @@ def _refuse_gradient(loss: Custom) -> None:
 def _refuse_gradient_tangent(primals: Any, tangents: Any) -> Any:
     raise GameError(
         "the loss has a jump that it does not declare, so the gradient in its parameters would miss the jump's motion. "
-        "In d=1, declare the jump with losses.Custom(fn, params, breakpoints=...); otherwise use a built-in loss or "
-        "smooth the jump",
+        "In d=1, declare the jump in the loss's breakpoints; in any d, write it as a losses.Region(level, params)",
         Status.BAD_LOSS,
     )

@@ -14,8 +14,15 @@ from jaxdrift._schemes.interface import Plan, too_large
 from jaxdrift._schemes.reach import finite_loss
 from jaxdrift._solving.solution import Solution
 from jaxdrift._validation.arrays import Scalar
-from jaxdrift._validation.checks import Check, Status, first_failure
-from jaxdrift._validation.failures import guard, nan_unless, refuse_reverse_mode, taint, unless_failed
+from jaxdrift._validation.checks import Check, first_failure
+from jaxdrift._validation.failures import (
+    nan_gradient_unless,
+    nan_unless,
+    refuse_reverse_mode,
+    stop_gradient_unless,
+    unless_failed,
+)
+from jaxdrift._validation.status import Status
 
 # The value, the status, and whether the gradient in the loss can be trusted.
 Outcome = tuple[Scalar, Int[Array, ""], Bool[Array, ""]]
@@ -37,16 +44,16 @@ def run(game: Any, plan: Plan, *, differentiable: bool = True) -> Solution:
     constant = jax.lax.stop_gradient(game)
     survey = plan.survey(constant)
     before = first_failure([*constant._checks(), *plan.checks(constant, survey)])
-    field = plan.run(guard(before == Status.OK, game) if differentiable else game, survey)
+    field = plan.run(stop_gradient_unless(before == Status.OK, game) if differentiable else game, survey)
     result = field.value()
     after = first_failure([*field.checks(), finite_value(result)])
     status = jnp.where(before == Status.OK, after, before)
 
     ok = status == Status.OK
-    stain = _poison(game, ok, field.differentiable_in_loss()) if differentiable else jnp.zeros(())
+    nan_gradient = _nan_gradient(game, ok, field.differentiable_in_loss()) if differentiable else jnp.zeros(())
     error = jax.lax.stop_gradient(field).error(constant._origin, jnp.zeros(()))
     error = None if error is None else jnp.where(ok, error, jnp.nan)
-    return Solution(unless_failed(ok, result, stain), error, status, field, stain)
+    return Solution(unless_failed(ok, result, nan_gradient), error, status, field, nan_gradient)
 
 
 def _varying_alike(game: Any) -> Any:
@@ -63,10 +70,10 @@ def finite_value(result: Scalar) -> Check:
     return finite_loss(jnp.isfinite(result))
 
 
-def _poison(game: Any, ok: Bool[Array, ""], differentiable_in_loss: Bool[Array, ""]) -> Scalar:
+def _nan_gradient(game: Any, ok: Bool[Array, ""], differentiable_in_loss: Bool[Array, ""]) -> Scalar:
     """Zero, with NaN for its derivatives where they cannot be trusted."""
-    zero = taint(ok, game)
-    return zero + taint(differentiable_in_loss, game.loss) if game.loss._may_hide_breaks else zero
+    zero = nan_gradient_unless(ok, game)
+    return zero + nan_gradient_unless(differentiable_in_loss, game.loss) if game._loss._may_hide_breaks else zero
 
 
 def run_for_value(game: Any, plan: Plan) -> Outcome:
@@ -114,5 +121,5 @@ def _with_gradient(moving: Any, held: Any, plan: Plan) -> tuple[Outcome, Any, Bo
 @jax.jit
 def _directional(gradient: Any, change: Any, ok: Bool[Array, ""], differentiable_in_loss: Bool[Array, ""]) -> Scalar:
     terms = jax.tree.leaves(jax.tree.map(lambda slope, move: (slope * move).sum(), gradient, change))
-    untrusted = [nan_unless(differentiable_in_loss, change.loss)] if change.loss._may_hide_breaks else []
+    untrusted = [nan_unless(differentiable_in_loss, change.loss)] if change._loss._may_hide_breaks else []
     return total([*terms, nan_unless(ok, change), *untrusted])

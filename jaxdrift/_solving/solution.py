@@ -10,10 +10,11 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxdrift._display.printing import printed
-from jaxdrift._schemes.interface import Field
+from jaxdrift._schemes.interface import Board, DensityPlan, Field, Flow
 from jaxdrift._validation.arrays import Point, Scalar, all_known, as_float, known, left_to_right, rearranged
-from jaxdrift._validation.checks import Status, enforce, first_failure
-from jaxdrift._validation.failures import taint, unless_failed
+from jaxdrift._validation.checks import enforce, first_failure
+from jaxdrift._validation.failures import nan_gradient_unless, unless_failed
+from jaxdrift._validation.status import Status
 
 Points = Float[ArrayLike, "*points"]
 Times = Float[ArrayLike, "*#points"]
@@ -39,7 +40,7 @@ class Solution(eqx.Module):
     error_estimate: Scalar | None
     status: Int[Array, ""]
     _field: Field
-    _stain: Scalar
+    _nan_gradient: Scalar
 
     def __repr__(self) -> str:
         code = known(self.status)
@@ -79,9 +80,36 @@ class Solution(eqx.Module):
         potential = self.potential(self._as_points(nodes), time)
         return (nodes, potential) if self._dimension > 1 else left_to_right(nodes, potential)
 
+    # What follows is private to the package, and is all that plots, players, learners and tuning may ask.
+
+    @property
+    def _game(self) -> Any:
+        return self._field.game
+
     @property
     def _dimension(self) -> int:
-        return self._field.game.dimension
+        return self._game.dimension
+
+    def _extent(self) -> Float[Array, "2 d"]:
+        return self._field.extent()
+
+    def _nearest(self, point: Point, time: Any) -> Point:
+        return self._field.nearest(point, time)
+
+    def _spread_of_times(self, most: int) -> np.ndarray:
+        return self._field.spread_of_times(most)
+
+    def _nodes(self) -> Float[Array, "*grid d"]:
+        return self._field.nodes(jnp.zeros(()))
+
+    def _potential_and_error(self, point: Point, time: Scalar) -> tuple[Scalar, Scalar | None]:
+        return self._field.potential(point, time), self._field.error(point, time)
+
+    def _board(self, played: Any) -> Board:
+        return self._field.board(played)
+
+    def _flow(self, planned: DensityPlan) -> Flow:
+        return planned.flow(planned.plan, self._field, planned.times)
 
     def _as_points(self, vectors: Float[Array, "*points d"]) -> Array:
         return rearranged(lambda vectors: vectors[..., 0], vectors) if self._dimension == 1 else vectors
@@ -133,8 +161,8 @@ def _answer(solution: Solution, question: str, points: Array, times: Array) -> t
         # Stand-ins keep a NaN or an infinity in one query out of the gradient that all queries share.
         point, time = jnp.where(fair, query[0], field.game._origin), jnp.where(fair, query[1], 0)
         result = getattr(field, question)(point, time)
-        stain = solution._stain + taint(fair & solved, (query, result))
-        return unless_failed(fair & solved, result, stain), fair | ~solved
+        nan_gradient = solution._nan_gradient + nan_gradient_unless(fair & solved, (query, result))
+        return unless_failed(fair & solved, result, nan_gradient), fair | ~solved
 
     vectors = points.reshape(len(times), solution._dimension)
     if len(times) == 1:

@@ -5,12 +5,19 @@ import os
 from pathlib import Path
 from typing import Any
 
+import equinox as eqx
+import jax
+
 from jaxdrift._storage.atomic import replacing
-from jaxdrift._storage.plain import check_stamp, from_plain, stamped, to_plain
+from jaxdrift._storage.plain import check_stamp, from_plain, own_parts, source_of, stamped, to_plain
+from jaxdrift._validation.checks import enforce
+from jaxdrift.losses import Loss
 from jaxdrift.losses._custom import as_loss
+from jaxdrift.norms import Norm
 
 LOSS_VERSION = 1
 SWEEP_VERSION = 1
+_MOST_NETCDF_BYTES = 2**31 - 4
 
 
 def result_path(path: str | os.PathLike[str]) -> Path:
@@ -28,35 +35,66 @@ def loss_path(path: str | os.PathLike[str]) -> Path:
 def save(item: Any, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
     """Save a loss to a `.json` file, or the result of `sweep` to a `.nc` (NetCDF) or `.csv` file.
 
-    The file appears whole or not at all, and replaces another only with `overwrite`.
+    The file appears whole or not at all, and replaces another only with `overwrite`. What `load` would not give back
+    whole is refused.
     """
     if callable(item):
-        record = stamped("loss", LOSS_VERSION, loss=to_plain(as_loss(item)))
+        text = json.dumps(stamped("loss", LOSS_VERSION, loss=to_plain(_storable(item))), indent=1)
         with replacing(loss_path(path), overwrite=overwrite) as temporary:
-            temporary.write_text(json.dumps(record, indent=1) + "\n", encoding="utf-8")
+            temporary.write_text(text + "\n", encoding="utf-8")
         return
-    if getattr(item, "attrs", {}).get("format") != "jaxdrift.sweep":
+    if getattr(item, "attrs", {}).get("format") != "jaxdrift.sweep" or not hasattr(item, "data_vars"):
         raise ValueError(f"save takes a loss or the dataset that sweep returns, not {type(item).__name__}")
-    from jaxdrift._storage.tables import write_csv  # xarray takes half a second to import
-
     path = result_path(path)
+    check_stamp(item.attrs, "sweep", SWEEP_VERSION, "the dataset")
+    check_size(path, {name: variable.nbytes for name, variable in item.variables.items()})
     with replacing(path, overwrite=overwrite) as temporary:
-        if path.suffix.lower() == ".csv":
-            write_csv(item, temporary)
-        else:
-            item.to_netcdf(temporary, engine="scipy")
+        try:
+            _write_result(item, temporary, path.suffix)
+            difference = _difference(item, _read_result(temporary, path.suffix))
+        except (ValueError, TypeError, KeyError) as error:
+            difference = f"{type(error).__name__}: {error}"
+        if difference:
+            other = ".nc" if path.suffix.lower() == ".csv" else ".csv"
+            raise ValueError(
+                f"{path.name} could not hold this dataset whole ({difference}); change that, or try {other}"
+            )
+
+
+def check_size(path: Path, sizes: dict[Any, int]) -> None:
+    """`sizes` are the bytes of each variable."""
+    for name, size in sizes.items():
+        if path.suffix.lower() == ".nc" and size > _MOST_NETCDF_BYTES:
+            raise ValueError(f"{name!r} takes {size:,} bytes, and NetCDF holds 2 GiB in a variable; split the sweep")
+
+
+def _storable(item: Any) -> Loss:
+    if isinstance(item, Norm):
+        raise ValueError("save takes a loss or the dataset that sweep returns, not a norm")
+    enforce((loss := as_loss(item))._checks())
+    for own in own_parts(loss):
+        if (source := source_of(own)) is not own and any(map(eqx.is_inexact_array, jax.tree.leaves(source))):
+            raise ValueError(f"the function of {own!r} holds arrays, which a file would lose; pass them as params")
+    return loss
+
+
+def _difference(dataset: Any, copy: Any) -> str | None:
+    for name, variable in dataset.variables.items():
+        if name not in copy.variables or not variable.identical(copy.variables[name]):
+            return f"{name!r} would come back changed"
+    return None if dataset.identical(copy) else "its attributes or coordinates would come back changed"
 
 
 def load(path: str | os.PathLike[str], *, like: Any = None) -> Any:
     """Load what `save` or `sweep` wrote: a loss, in the current precision, or an `xarray.Dataset`.
 
-    A file holds no code. Built-in losses and a plain `eqx.nn.MLP` load on their own. For any other function or module,
+    A file holds no code. Built-in losses and a plain `eqx.nn.MLP` load on their own. For any other code of your own,
     `like` is a loss of the same structure, which receives the stored parameters.
     """
     is_loss = Path(path).suffix.lower() == ".json"
     path = loss_path(path) if is_loss else result_path(path)
     try:
-        contents = json.loads(path.read_bytes()) if is_loss else _read_result(path)
+        contents = json.loads(path.read_bytes()) if is_loss else _read_result(path, path.suffix)
     except (ValueError, TypeError, KeyError, IndexError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else str(error).strip().splitlines()[0]
         raise ValueError(f"{path} is damaged, or jaxdrift did not write it: {cause}") from error
@@ -70,9 +108,18 @@ def load(path: str | os.PathLike[str], *, like: Any = None) -> Any:
         raise ValueError(f"{path} is damaged: {error!r}") from error
 
 
-def _read_result(path: Path) -> Any:
+def _write_result(dataset: Any, path: Path, suffix: str) -> None:
+    from jaxdrift._storage.tables import write_csv  # xarray takes half a second to import
+
+    if suffix.lower() == ".csv":
+        write_csv(dataset, path)
+    else:
+        dataset.drop_encoding().to_netcdf(path, engine="scipy")
+
+
+def _read_result(path: Path, suffix: str) -> Any:
     import xarray as xr
 
     from jaxdrift._storage.tables import read_csv
 
-    return read_csv(path) if path.suffix.lower() == ".csv" else xr.load_dataset(path, engine="scipy")
+    return read_csv(path) if suffix.lower() == ".csv" else xr.load_dataset(path, engine="scipy")

@@ -1,14 +1,12 @@
 """Games, losses, norms and solvers, to and from data that JSON can hold.
 
 An object is `{"type": its class, **its constructor's arguments}`. Reading never imports or runs anything that the data
-names, so a user's own function is recorded by name and fingerprint, and has to be supplied again.
+names, so a user's own function is recorded by name, and has to be supplied again.
 """
 
 import functools
-import hashlib
 import inspect
 import math
-import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -22,12 +20,17 @@ from jaxdrift._display.printing import Printable, arguments
 from jaxdrift._games.continuous import Game
 from jaxdrift._games.discrete import DiscreteGame
 from jaxdrift._games.paths import suggestion
-from jaxdrift.losses._base import Loss
+from jaxdrift._validation.arrays import as_float
+from jaxdrift._validation.checks import enforce
 from jaxdrift.losses._custom import Custom, ModuleSkeleton, PlainFunction, as_loss
+from jaxdrift.losses._sums import Sum
 from jaxdrift.norms._gauges import PNorm
 
-TYPES: dict[str, type] = {"Game": Game, "DiscreteGame": DiscreteGame} | {
-    name: getattr(module, name) for module in (losses, norms, solvers) for name in module.__all__
+TYPES: dict[str, type] = {"Game": Game, "DiscreteGame": DiscreteGame, "Sum": Sum} | {
+    name: getattr(module, name)
+    for module in (losses, norms, solvers)
+    for name in module.__all__
+    if name not in ("Custom", "Loss", "Norm", "Region")
 }
 
 _IDENTITY = inspect.signature(eqx.nn.MLP.__init__).parameters["final_activation"].default
@@ -37,38 +40,57 @@ _ACTIVATIONS = {"identity": _IDENTITY, "tanh": jnp.tanh, "sin": jnp.sin, "exp": 
 _MLP_SETTINGS = ("in_size", "out_size", "width_size", "depth", "use_bias", "use_final_bias")
 
 
-def to_plain(value: Any) -> Any:
-    if isinstance(value, Custom):
-        return _custom_to_plain(value)
+def is_own(value: Any) -> bool:
+    """Whether this is a loss or a norm with code of the user's own."""
+    return isinstance(value, losses.Loss | norms.Norm) and type(value) not in (*TYPES.values(), PNorm)
+
+
+def own_parts(tree: Any) -> list[Any]:
+    return list(filter(is_own, jax.tree.leaves(tree, is_leaf=is_own)))
+
+
+def to_plain(value: Any, describe: Callable[[Any], dict[str, Any]] = lambda own: {}) -> Any:
+    """`describe` adds entries for each of the user's own parts."""
+    if is_own(value):
+        return _own_to_plain(value, describe(value))
     if isinstance(value, PNorm):
         return to_plain(value.p)
     if isinstance(value, Printable):
         # The back end changes a result only by rounding, so it is no part of a sweep's identity.
         fields = {name: field for name, field in arguments(value).items() if name != "backend"}
-        return {"type": type(value).__name__, **to_plain(fields)}
+        return {"type": type(value).__name__, **to_plain(fields, describe)}
     if isinstance(value, Mapping):
-        return {str(key): to_plain(entry) for key, entry in value.items()}
+        return {str(key): to_plain(entry, describe) for key, entry in value.items()}
     if isinstance(value, jax.Array | np.ndarray | np.generic):
         return to_plain(value.tolist())
     if isinstance(value, list | tuple):
-        return [to_plain(entry) for entry in value]
+        return [to_plain(entry, describe) for entry in value]
     if isinstance(value, float) and not math.isfinite(value):
         return str(value)
     if callable(value):
-        return to_plain(as_loss(value))
+        return to_plain(as_loss(value), describe)
     return value
 
 
 def from_plain(data: Any, like: Any = None) -> Any:
-    """The inverse of `to_plain`. `like` is a loss with the function and the structure of a stored `Custom`, or a list
-    of losses among which is the one of the stored name."""
+    """The inverse of `to_plain`. `like` supplies the user's own code: it is the stored object with any parameters, or
+    a list of objects that has parts of the stored names."""
+    given = like if isinstance(like, list) else [] if like is None else [like]
+    parts = own_parts([each if isinstance(each, norms.Norm) else as_loss(each) for each in given])
+    return _from_plain(data, parts, in_order=not isinstance(like, list))
+
+
+def _from_plain(data: Any, parts: list[Any], in_order: bool) -> Any:
     if isinstance(data, list):
-        return [from_plain(entry, like) for entry in data]
+        return [_from_plain(entry, parts, in_order) for entry in data]
     if not isinstance(data, dict):
         return float(data) if data in ("inf", "-inf", "nan") else data
     if data.get("type") == "Custom":
-        return _custom_from_plain(data, like)
-    fields = {key: from_plain(entry, like) for key, entry in data.items() if key != "type"}
+        named = [part for part in parts if _name(part) == data["function"]]
+        if not in_order and len({jax.tree.structure(part) for part in named}) > 1:
+            raise ValueError(f"several different functions are named {data['function']}; give each a name of its own")
+        return _own_from_plain(data, (parts.pop(0) if parts else None) if in_order else next(iter(named), None))
+    fields = {key: _from_plain(entry, parts, in_order) for key, entry in data.items() if key != "type"}
     if "type" not in data:
         return fields
     if data["type"] not in TYPES:
@@ -89,55 +111,50 @@ def call(function: Callable[..., Any], positional: Sequence[Any], keywords: dict
     return function(*positional, **keywords)
 
 
-def _custom_to_plain(loss: Custom) -> dict[str, Any]:
-    fn = loss.fn
-    source = fn.function if isinstance(fn, PlainFunction) else fn.skeleton if isinstance(fn, ModuleSkeleton) else fn
-    named = source if hasattr(source, "__qualname__") else type(source)
-    plain = {
-        "type": "Custom",
-        "function": f"{named.__module__}:{named.__qualname__}",
-        "fingerprint": _fingerprint(loss),
-        "params": to_plain(jax.tree.leaves(loss.params)),
-    }
-    if type(source) is eqx.nn.MLP:
+def source_of(own: Any) -> Any:
+    """The user's function, module or object."""
+    fn = own.fn if type(own) in (Custom, norms.Custom) else own.level if type(own) is losses.Region else own
+    return fn.function if isinstance(fn, PlainFunction) else fn.skeleton if isinstance(fn, ModuleSkeleton) else fn
+
+
+def _name(own: Any) -> str:
+    named = source if hasattr(source := source_of(own), "__qualname__") else type(source)
+    return f"{named.__module__}:{named.__qualname__}"
+
+
+def _own_to_plain(own: Any, description: dict[str, Any]) -> dict[str, Any]:
+    plain = {"type": "Custom", "function": _name(own), **description, "params": to_plain(jax.tree.leaves(own))}
+    if type(source := source_of(own)) is eqx.nn.MLP:
         names = {id(function): name for name, function in _ACTIVATIONS.items()} | {id(jax.nn.identity): "identity"}
         activations = {key: names.get(id(getattr(source, key))) for key in ("activation", "final_activation")}
-        if all(activations.values()):
-            plain["mlp"] = {key: getattr(source, key) for key in _MLP_SETTINGS} | activations
+        settings = {key: getattr(source, key) for key in _MLP_SETTINGS} | activations
+        # Layers that were replaced after the network was made are not what its settings say.
+        if all(activations.values()) and eqx.tree_equal(
+            source.layers, eqx.filter(eqx.filter_eval_shape(_mlp, settings).layers, False)
+        ):
+            plain["mlp"] = settings
     return plain
 
 
-def _fingerprint(loss: Custom) -> str:
-    """A digest of what the function computes, in the dimensions that it accepts, so that an edited one is noticed."""
-    digest = hashlib.sha256()
-    for dimension in range(1, 7):
-        try:
-            traced = jax.make_jaxpr(lambda loss, s: (loss._raw(s), loss._breakpoints()))(loss, np.ones(dimension))
-        except (TypeError, ValueError, IndexError):
-            continue
-        digest.update(re.sub(r"0x[0-9a-f]+|at /\S+", "", str(traced)).encode())
-        for constant in traced.consts:
-            digest.update(np.asarray(constant).tobytes())
-    return digest.hexdigest()[:16]
+def _mlp(settings: dict[str, Any]) -> eqx.nn.MLP:
+    activations = {key: _ACTIVATIONS[settings[key]] for key in ("activation", "final_activation")}
+    return eqx.nn.MLP(**settings | activations, key=jax.random.key(0))
 
 
-def _custom_from_plain(data: dict[str, Any], like: Any) -> Loss:
-    if isinstance(like, list):
-        like = next((loss for loss in like if to_plain(loss).get("function") == data["function"]), None)
+def _own_from_plain(data: dict[str, Any], like: Any) -> Any:
     if like is None and "mlp" in data:
-        activations = {key: _ACTIVATIONS[data["mlp"][key]] for key in ("activation", "final_activation")}
-        like = eqx.nn.MLP(**data["mlp"] | activations, key=jax.random.key(0))
+        like = as_loss(_mlp(data["mlp"]))
     if like is None:
         raise ValueError(
-            f"the stored loss is the user's own {data['function']}, and a file holds no code; "
-            "pass a loss of the same structure to jaxdrift.load as like=, or to jaxdrift sweep as --loss"
+            f"the stored loss or norm is the user's own {data['function']}, and a file holds no code; pass one of "
+            "the same structure to jaxdrift.load as like=, or to jaxdrift sweep as --loss or --norm"
         )
-    template = as_loss(like)
-    leaves, structure = jax.tree.flatten(template)
-    stored = [np.array(leaf, float) for leaf in data["params"]]
-    if not isinstance(template, Custom) or [leaf.shape for leaf in leaves] != [leaf.shape for leaf in stored]:
+    leaves, structure = jax.tree.flatten(like)
+    stored = [as_float(np.array(leaf, float), "params") for leaf in data["params"]]
+    if [leaf.shape for leaf in leaves] != [leaf.shape for leaf in stored]:
         raise ValueError(f"like= must have parameters of the stored shapes, {[leaf.shape for leaf in stored]}")
-    return Custom(template.fn, jax.tree.unflatten(structure, stored).params, template.breakpoints)
+    enforce((own := jax.tree.unflatten(structure, stored))._checks())
+    return own
 
 
 def stamped(kind: str, version: int, **contents: Any) -> dict[str, Any]:

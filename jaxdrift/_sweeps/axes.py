@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,22 +18,51 @@ MOST_GAMES = 10**8
 
 @dataclasses.dataclass(frozen=True)
 class Axis:
-    """`values` is an array for a parameter, whose games share a compilation, and a list where they may not."""
+    """`values` is an array for a parameter, whose games share a compilation, and a list where they may not.
+
+    `given` holds the numbers as they came, if the labels are the decimals that they stand for.
+    """
 
     path: str
     labels: np.ndarray
     values: np.ndarray | list[Any]
+    given: np.ndarray | None = None
+
+    @property
+    def exact_labels(self) -> np.ndarray:
+        return self.labels if self.given is None else self.given
 
     @property
     def is_parameter(self) -> bool:
         return isinstance(self.values, np.ndarray)
 
-    def to_plain(self) -> dict[str, Any]:
+    def to_plain(self, describe: Any) -> dict[str, Any]:
         """Without the values where they are the labels, which the result holds already."""
         if self.values is self.labels:
             return {"path": self.path}
         labels = {} if self.is_parameter else {"labels": to_plain(self.labels)}
-        return {"path": self.path, **labels, "values": to_plain(self.values)}
+        return {"path": self.path, **labels, "values": to_plain(self.values, describe)}
+
+
+class Typed(NamedTuple):
+    """Numbers that a user typed as decimals, and ranges between them."""
+
+    values: np.ndarray
+
+
+def _as_decimals(numbers: np.ndarray) -> np.ndarray:
+    """The decimals that these numbers stand for: 0.3 for float32's nearest, and for the fourth of 0:1:11."""
+    rounding = np.finfo(numbers.dtype)
+    decimals = numbers.astype(float) if numbers.dtype == float else numbers.astype(str).astype(float)
+    scale = abs(decimals[np.isfinite(decimals)]).max(initial=0)
+    if len(numbers) > 2 and 1e-10 < scale < 1e10:
+        # Between the ends of a range, a number is off by the rounding of the largest.
+        noise, short = 4 * rounding.eps * scale, decimals.round(rounding.precision - 1 - math.ceil(math.log10(scale)))
+        with np.errstate(invalid="ignore"):
+            gaps = np.diff(decimals)
+            in_range = np.pad((abs(np.diff(gaps)) <= 2 * noise) & (abs(gaps[1:]) > 100 * noise), 1)
+            return np.where(in_range & (abs(short - decimals) <= noise), short + 0.0, decimals)
+    return decimals
 
 
 def axis_from_plain(data: dict[str, Any], coordinate: np.ndarray, like: Any) -> Any:
@@ -51,14 +80,20 @@ def read_axes(game: AbstractGame, axes: Any) -> list[Axis]:
         raise ValueError("axes can have steps or diffusion, not both: the steps fix the diffusion")
     if "diffusion" in axes and not isinstance(game, Game):
         raise ValueError("path 'diffusion': a DiscreteGame has none; sweep a Game, with a 'rounds' axis")
+    _check_count(len(values) for values in axes.values() if isinstance(values, range | list | Mapping))
     read = [_read_axis(game, path, values) for path, values in axes.items()]
-    count = math.prod(len(axis.labels) for axis in read)
-    if count > MOST_GAMES:
-        raise ValueError(f"axes make {count:,} games, and the limit is {MOST_GAMES:,}; split the sweep")
+    _check_count(len(axis.labels) for axis in read)
     return read
 
 
+def _check_count(lengths: Iterable[int]) -> None:
+    if (count := math.prod(lengths)) > MOST_GAMES:
+        raise ValueError(f"axes make {count:,} games, and the limit is {MOST_GAMES:,}; split the sweep")
+
+
 def _read_axis(game: AbstractGame, path: str, given: Any) -> Axis:
+    is_typed = isinstance(given, Typed)
+    given = given.values if is_typed else given
     is_single = isinstance(given, str) or not isinstance(given, Iterable) or getattr(given, "ndim", 1) == 0
     values = [given] if is_single else list(given.values()) if isinstance(given, Mapping) else given
     values = np.asarray(values) if hasattr(values, "shape") else list(values)
@@ -81,6 +116,8 @@ def _read_axis(game: AbstractGame, path: str, given: Any) -> Axis:
         array = np.asarray(values, float)
     except (TypeError, ValueError) as error:
         raise ValueError(f"axis {path!r} must hold numbers, or arrays of one shape: {error}") from error
+    if labels is None and array.ndim == 1 and (is_typed or np.asarray(values).dtype in (np.float32, np.float16)):
+        return Axis(path, decimals := _as_decimals(np.asarray(values)), decimals, array)
     if labels is None:
         labels = array if array.ndim == 1 else np.array([str(value.tolist()) for value in array])
     return Axis(path, labels, array)

@@ -103,10 +103,11 @@ def _jitted(job: Job, width: int, devices: tuple[Any, ...]) -> Any:
 
 
 @functools.lru_cache(maxsize=64)
-def _fitted(job: Job, structure: Any, types: tuple[Any, ...], blocking: Blocking, _x64: bool) -> tuple[Any, Blocking]:
+def _fitted(job: Job, structure: Any, types: tuple[Any, ...], blocking: Blocking, _key: Any) -> tuple[Any, Blocking]:
     """The compiled job, and a blocking in which it fits: a plan knows nothing of what the user's loss takes.
 
-    `structure` and `types` are those of the job's arguments for a single game.
+    `structure` and `types` are those of the job's arguments for a single game. `_key` is all else that it depends on:
+    the precision, and what the user's functions compute, which changes if they read a global.
     """
     template, *row = structure.unflatten(types)
     while True:
@@ -129,7 +130,7 @@ def run_blocks(job: Job, group: Group, places: Places, blocking: Blocking) -> It
 
     leaves, structure = jax.tree.flatten(arguments(places, 1))
     types = tuple(jax.ShapeDtypeStruct(leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype)) for leaf in leaves)
-    compiled, blocking = _fitted(job, structure, types, blocking, wide)
+    compiled, blocking = _fitted(job, structure, types, blocking, (wide, group.code))
 
     def run(block: Places) -> tuple[Places, Any]:
         # JAX's settings belong to a thread. A failed game is NaN by design, and has its status.

@@ -17,7 +17,7 @@ from jaxdrift._solving.running import run
 from jaxdrift._sweeps.blocks import choose_blocking, run_blocks, survey_blocking
 from jaxdrift._sweeps.groups import Group, Places
 from jaxdrift._tuning.refinement import refined
-from jaxdrift._validation.checks import Status
+from jaxdrift._validation.status import Status
 
 Results = dict[str, np.ndarray]
 
@@ -49,11 +49,14 @@ class _Solve:
         )
         for slope in slopes:
             status = jnp.where((status == Status.OK) & ~jnp.isfinite(slope).all(), np.int32(Status.BAD_LOSS), status)
+        extra = {}
         if self.reference is not None:
             accurate = run(game, self.reference, differentiable=False)
-            error = abs(value - accurate.value) + accurate.error_estimate
-        results = {"value": value, "status": status} | dict(
-            zip(map(gradient_name, self.gradients), slopes, strict=True)
+            error, extra = abs(value - accurate.value) + accurate.error_estimate, {"judge": accurate.error_estimate}
+        results = (
+            {"value": value, "status": status}
+            | extra
+            | dict(zip(map(gradient_name, self.gradients), slopes, strict=True))
         )
         return results if error is None else results | {"error_estimate": error}
 
@@ -89,7 +92,7 @@ def solve_group(
 
     while len(places):
         blocking = choose_blocking(plan, count, gradients=bool(gradients))
-        unmet = []
+        unmet, judge_misses = [], False
         for block, results in run_blocks(_Solve(group.recipe, plan, gradients, reference), group, places, blocking):
             again = np.zeros(len(block), bool)
             if atol is not None:
@@ -98,9 +101,13 @@ def solve_group(
                 results["status"] = np.where(hopeless, Status.TOLERANCE_NOT_MET, results["status"])
                 excess = results.get("error_estimate", 0 * size) / atol
                 again = (solved & ~hopeless & ~(excess <= 1)) | (results["status"] == Status.GRID_TOO_COARSE)
+                # As in `tune`, a judge must be four times as accurate as the tolerance before it can blame the solver.
+                unjudged = solved & ~(results.get("judge", np.zeros(len(block))) <= atol / 4)
+                judge_misses |= (again & unjudged).any()
             unmet.append(block[again])
             yield block[~again], {name: values[~again] for name, values in results.items()}
         if count := len(places := np.concatenate(unmet)):
-            solver, plan = refined(game, solver, request, math.nan)
-            if judge is not None:
+            if judge is not None and judge_misses:
                 judge, reference = refined(game, judge, request, math.nan)
+            else:
+                solver, plan = refined(game, solver, request, math.nan)

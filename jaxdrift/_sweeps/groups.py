@@ -19,6 +19,7 @@ from jaxdrift._schemes.interface import Solver
 from jaxdrift._solving.arguments import as_game, choose_solver
 from jaxdrift._sweeps.axes import Axis
 from jaxdrift._validation.arrays import as_count, float_type
+from jaxdrift._validation.status import GameError
 
 Places = Int[np.ndarray, " count"]
 
@@ -27,7 +28,8 @@ Places = Int[np.ndarray, " count"]
 class Group:
     """`choices` are the entries that the group has of each axis that is not a parameter: one, or several `rounds`.
 
-    `template` is None where these choices make no game, and `fault` then says why.
+    `template` is None where these choices make no game, and `fault` then says why. `code` is the sweep's digest of
+    the user's own functions.
     """
 
     axes: tuple[Axis, ...]
@@ -35,7 +37,8 @@ class Group:
     recipe: Recipe
     solvers: Sequence[Solver]
     template: Any = None
-    fault: ValueError | None = None
+    fault: GameError | None = None
+    code: str | None = None
 
     @property
     def _entries(self) -> list[Sequence[int]]:
@@ -98,20 +101,20 @@ def make_groups(game: AbstractGame, axes: Sequence[Axis], solvers: Sequence[Solv
         group = Group(tuple(axes), {axis.path: [entry] for axis, entry in chosen}, recipe, solvers)
         try:
             template = _template(game, {axis.path: axis.values[entry] for axis, entry in chosen})
-        except ValueError as fault:
+        except GameError as fault:
             groups.append(dataclasses.replace(group, fault=fault))
             continue
         for axis in parameters:
             _check_shape(template, axis)
         group = dataclasses.replace(group, template=template)
-        groups += [group] if rounds is None else _by_rounds(group, rounds.values)
+        groups += [group] if rounds is None else _by_rounds(group, list(rounds.values))
     return groups
 
 
 def _by_rounds(group: Group, values: Sequence[Any]) -> Iterator[Group]:
     """A group for each number of rounds, except that all the short games form one where their solver allows it."""
 
-    def having(entries: list[int], rounds: int | None = None, fault: ValueError | None = None) -> Group:
+    def having(entries: list[int], rounds: int | None = None, fault: GameError | None = None) -> Group:
         recipe = Recipe(group.recipe.paths, rounds)
         return dataclasses.replace(group, choices=group.choices | {"rounds": entries}, recipe=recipe, fault=fault)
 
@@ -122,7 +125,7 @@ def _by_rounds(group: Group, values: Sequence[Any]) -> Iterator[Group]:
             continue
         try:
             finite[entry] = as_count(value, "rounds")
-        except ValueError as fault:
+        except GameError as fault:
             yield having([entry], fault=fault)
     by_length = sorted(finite, key=finite.__getitem__)
     while by_length:
@@ -137,7 +140,7 @@ def _by_rounds(group: Group, values: Sequence[Any]) -> Iterator[Group]:
 def _shares_rounds(group: Group) -> bool:
     try:
         return group.solver._shares_rounds(group.stand_in)
-    except ValueError:
+    except GameError:
         return False  # The group meets this fault again when it is solved, and it then becomes its status.
 
 

@@ -1,20 +1,21 @@
-"""The results of a sweep as they come in: in memory, on the disk, and across hosts."""
+"""The results of a sweep as they come in: in memory, and on the disk."""
 
 import shutil
+import tempfile
 import time
 import uuid
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
 
-import jax
 import numpy as np
-from jax.experimental import multihost_utils
+from jaxtyping import Int
 
 from jaxdrift._storage.atomic import replacing
 from jaxdrift._sweeps.evaluation import Results
 from jaxdrift._sweeps.groups import Places
 from jaxdrift._validation.arrays import float_type
-from jaxdrift._validation.checks import Status
+from jaxdrift._validation.status import Status
 
 JOURNAL_VERSION = 1
 _UNSOLVED = -1
@@ -28,7 +29,7 @@ class Ledger:
         self.status = np.full(games, _UNSOLVED, np.int32)
         self.numbers = {name: np.full((games, *shape), np.nan, float_type()) for name, shape in shapes.items()}
 
-    def unsolved(self, places: Places) -> Places:
+    def unsolved(self, places: Places) -> Int[np.ndarray, " fewer"]:
         return places[self.status[places] == _UNSOLVED]
 
     def enter(self, places: Places, results: Results) -> None:
@@ -40,45 +41,37 @@ class Ledger:
     def entries(self, places: Places) -> Results:
         return {"status": self.status[places]} | {name: values[places] for name, values in self.numbers.items()}
 
-    def share_between_hosts(self) -> None:
-        """Give every process the results of all. Each game comes from the process that owns it."""
-        count, rank = jax.process_count(), jax.process_index()
-        if count == 1:
-            return
-        owned = [np.arange(process, len(self.status), count) for process in range(count)]
-        gathered = multihost_utils.process_allgather(self.entries(np.resize(owned[rank], len(owned[0]))))
-        for process, places in enumerate(owned):
-            self.enter(places, {name: values[process, : len(places)] for name, values in gathered.items()})
-
-
-def owned_here(places: Places) -> Places:
-    return places[places % jax.process_count() == jax.process_index()]
-
 
 class Journal:
     """Solved blocks, in a folder beside the output. Each file is written whole, and is named for its sweep."""
 
-    def __init__(self, output: Path, fingerprint: str, ledger: Ledger, *, overwrite: bool):
+    def __init__(
+        self, output: Path, fingerprint: str, is_ours: Callable[[str], bool], ledger: Ledger, *, overwrite: bool
+    ):
         self.folder = output.with_name(output.name + ".partial")
         self._prefix = f"v{JOURNAL_VERSION}-{fingerprint}-"
         self._ledger = ledger
         self._unsaved: list[Places] = []
         self._last_save = -np.inf
         for file in sorted(self.folder.glob("*.npz")):
-            if file.name.startswith(self._prefix):
+            if file.name.startswith(f"v{JOURNAL_VERSION}-") and is_ours(file.name.split("-")[1]):
                 self._read(file)
             elif not overwrite:
                 raise FileExistsError(
-                    f"{self.folder} holds part of a different sweep, so this one cannot resume it; choose another "
-                    "output, or pass overwrite=True (--overwrite)"
+                    f"{self.folder} holds part of a different sweep, or of one whose loss or norm may have changed "
+                    "since; choose another output, or pass overwrite=True (--overwrite)"
                 )
+
+    def begin(self) -> None:
+        """Find out before the work whether anything can be saved."""
         self.folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=self.folder).close()
 
     def _read(self, file: Path) -> None:
         try:
             with np.load(file) as block:
-                self._ledger.enter(block["places"], dict(block))
-        except (zipfile.BadZipFile, EOFError, KeyError, ValueError) as error:
+                self._ledger.enter(block["places"], {name: block[name] for name in ("status", *self._ledger.numbers)})
+        except (zipfile.BadZipFile, EOFError, KeyError, ValueError, IndexError) as error:
             raise ValueError(f"{file} is damaged; delete it, and its games will be solved again") from error
 
     def note(self, places: Places) -> None:

@@ -5,19 +5,26 @@ import functools
 import hashlib
 import importlib.metadata
 import json
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from jaxdrift._games.common import AbstractGame
 from jaxdrift._schemes.interface import Solver
 from jaxdrift._storage.files import SWEEP_VERSION
 from jaxdrift._storage.plain import from_plain, stamped, to_plain
 from jaxdrift._sweeps.axes import Axis, axis_from_plain
+from jaxdrift._sweeps.identity import release_1_description
 from jaxdrift._sweeps.ledger import Ledger
 from jaxdrift._validation.arrays import float_type
-from jaxdrift._validation.checks import Status
+from jaxdrift._validation.status import Status
 
 if TYPE_CHECKING:
     import xarray as xr
+
+# How `code` begins where a function calls something that cannot be traced. No saved result is then reused.
+UNKNOWN_CODE = "unknown-"
 
 
 @functools.cache
@@ -30,37 +37,49 @@ def release() -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Description:
-    """All that decides a sweep's result."""
+    """All that decides a sweep's result. `code` is a digest of the user's own functions, if there are any."""
 
     game: AbstractGame
     axes: tuple[Axis, ...]
     solvers: tuple[Solver, ...]
     atol: float | None
     gradients: tuple[str, ...]
+    code: str | None = None
 
-    @functools.cached_property
-    def record(self) -> str:
-        plain = {
-            "game": to_plain(self.game),
-            "axes": [axis.to_plain() for axis in self.axes],
+    def _record(self, describe: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
+        return {
+            "game": to_plain(self.game, describe),
+            "axes": [axis.to_plain(describe) for axis in self.axes],
             "solver": to_plain(self.solvers),
             "atol": self.atol,
             "gradients": self.gradients,
             "precision": float_type().name,
         }
-        return json.dumps(plain)
+
+    @functools.cached_property
+    def record(self) -> str:
+        return json.dumps(self._record(lambda own: {}) | ({"code": self.code} if self.code else {}))
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        digest = hashlib.sha256(self.record.encode())
-        for axis in self.axes:
-            digest.update(axis.labels.tobytes())
-        return digest.hexdigest()[:20]
+        return _fingerprint(self.record, [axis.labels for axis in self.axes])
 
-    def dataset(self, ledger: Ledger, failures: list[str]) -> "xr.Dataset":
+    @functools.cached_property
+    def _release_1_fingerprint(self) -> str:
+        record = json.dumps(self._record(release_1_description))
+        return _fingerprint(record, [axis.exact_labels for axis in self.axes])
+
+    def has(self, fingerprint: Any) -> bool:
+        """Whether results with this fingerprint are certainly of this sweep."""
+        if fingerprint == self.fingerprint:
+            return True
+        return not (self.code or "").startswith(UNKNOWN_CODE) and fingerprint == self._release_1_fingerprint
+
+    def dataset(self, ledger: Ledger, failures: list[str], axes: Sequence[Axis] = ()) -> "xr.Dataset":
         import xarray as xr  # It takes half a second to import, which `import jaxdrift` should not.
 
-        dimensions, shape = [axis.path for axis in self.axes], tuple(len(axis.labels) for axis in self.axes)
+        axes = axes or self.axes
+        dimensions, shape = [axis.path for axis in axes], tuple(len(axis.labels) for axis in axes)
         variables: dict[str, Any] = {}
         for name, values in ledger.numbers.items():
             entries = [f"{name}_{position}" for position in range(values.ndim - 1)]
@@ -69,19 +88,33 @@ class Description:
         variables["status"] = (dimensions, ledger.status.reshape(shape), {"codes": codes})
         attrs = stamped("sweep", SWEEP_VERSION, release=release(), record=self.record, fingerprint=self.fingerprint)
         attrs |= {"failures": "\n".join(failures)} if failures else {}
-        return xr.Dataset(variables, {axis.path: axis.labels for axis in self.axes}, attrs)
+        dataset = xr.Dataset(variables, {axis.path: axis.labels for axis in axes}, attrs)
+        dataset.attrs["checksum"] = checksum(dataset)
+        return dataset
+
+
+def checksum(dataset: "xr.Dataset") -> str:
+    """A digest of the results, which shows whether they were edited after the sweep."""
+    digest = hashlib.sha256()
+    for name in sorted(map(str, dataset.data_vars)):
+        digest.update(np.nan_to_num(dataset[name].values.astype(float) + 0.0, nan=np.inf).tobytes())
+    return digest.hexdigest()[:20]
+
+
+def _fingerprint(record: str, labels: list[np.ndarray]) -> str:
+    return hashlib.sha256(b"".join([record.encode(), *(each.tobytes() for each in labels)])).hexdigest()[:20]
 
 
 def recorded_precision(dataset: "xr.Dataset") -> str:
     return json.loads(dataset.attrs["record"])["precision"]
 
 
-def recorded_call(dataset: "xr.Dataset", own_losses: list[Any]) -> dict[str, Any]:
-    """The arguments of `sweep` that repeat this result. A record holds no code, so the user's losses are given."""
+def recorded_call(dataset: "xr.Dataset", own: list[Any]) -> dict[str, Any]:
+    """The arguments of `sweep` that repeat this result. A record holds no code, so the user's own is given."""
     record = json.loads(dataset.attrs["record"])
-    axes = {axis["path"]: axis_from_plain(axis, dataset[axis["path"]].values, own_losses) for axis in record["axes"]}
+    axes = {axis["path"]: axis_from_plain(axis, dataset[axis["path"]].values, own) for axis in record["axes"]}
     return {
-        "game": from_plain(record["game"], own_losses),
+        "game": from_plain(record["game"], own),
         "axes": axes,
         "solver": from_plain(record["solver"]),
         "atol": record["atol"],

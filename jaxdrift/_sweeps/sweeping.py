@@ -1,14 +1,15 @@
 """The `sweep` function."""
 
-import contextlib
+import dataclasses
 import math
 import os
+import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
+from jaxtyping import Bool
 
 from jaxdrift._display.progress import progress_bar
 from jaxdrift._games import paths
@@ -16,16 +17,19 @@ from jaxdrift._games.common import AbstractGame
 from jaxdrift._schemes.interface import Solver
 from jaxdrift._solving.arguments import as_game, check_solver
 from jaxdrift._solving.driver import value
-from jaxdrift._storage.atomic import refuse_to_replace
-from jaxdrift._storage.files import load, result_path, save
+from jaxdrift._storage.files import result_path, save
+from jaxdrift._storage.plain import own_parts
+from jaxdrift._sweeps import hosts
 from jaxdrift._sweeps.axes import read_axes
 from jaxdrift._sweeps.evaluation import Results, gradient_name, solve_group
 from jaxdrift._sweeps.groups import Group, Places, make_groups
-from jaxdrift._sweeps.ledger import Journal, Ledger, owned_here
-from jaxdrift._sweeps.record import Description
+from jaxdrift._sweeps.identity import code_digest
+from jaxdrift._sweeps.ledger import Journal, Ledger
+from jaxdrift._sweeps.output import rehearse_saving, reuse_finished
+from jaxdrift._sweeps.record import UNKNOWN_CODE, Description
 from jaxdrift._tuning.refinement import below_rounding
 from jaxdrift._validation.arrays import all_known, as_size, epsilon
-from jaxdrift._validation.checks import Status
+from jaxdrift._validation.status import GameError, Status
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -62,26 +66,52 @@ def sweep(
     """
     description = _describe(game, axes, solver, atol, gradients)
     groups = make_groups(description.game, description.axes, description.solvers)
+    description = _with_code(description, groups)
+    groups = [dataclasses.replace(group, code=description.code) for group in groups]
     solvers = _assign_solvers(groups, description.solvers)
     games = math.prod(len(axis.labels) for axis in description.axes)
-    ledger = Ledger(games, _variable_shapes(groups, solvers, description))
-    path = None if output is None else result_path(output)
-    finished = None if path is None else _finished_before(path, description, overwrite)
-    journal = None if path is None else Journal(path, description.fingerprint, ledger, overwrite=overwrite)
-    if finished is not None and journal is not None:
-        journal.remove()
-        return finished
+    ledger, owners = Ledger(games, _variable_shapes(groups, solvers, description)), hosts.deal(groups, games)
+    path, finished, journal = None if output is None else result_path(output), None, None
+    with hosts.together():
+        if path is not None:
+            finished = reuse_finished(description, ledger, path, overwrite)
+            journal = Journal(path, description.fingerprint, description.has, ledger, overwrite=overwrite)
+            if finished is None:
+                rehearse_saving(description, ledger, path)
+                journal.begin()
 
-    everyone = owned_here(np.arange(games))
-    with progress_bar("Solving", len(everyone), progress if jax.process_index() == 0 else False) as advance:
-        advance(len(everyone) - len(ledger.unsolved(everyone)))
-        faults = _solve_all(groups, description, ledger, journal, advance)
-    ledger.share_between_hosts()
-    dataset = description.dataset(ledger, _explain(groups, solvers, faults, ledger))
-    if path is not None and journal is not None and jax.process_index() == 0:
-        save(dataset, path, overwrite=overwrite)
-        journal.remove()
+    is_first, here = jax.process_index() == 0, owners == jax.process_index()
+    with (
+        hosts.together() as check_others,
+        progress_bar("Solving", int(here.sum()), progress if is_first else False) as show,
+    ):
+
+        def advance(count: int) -> None:
+            check_others()
+            show(count)
+
+        advance(int(here.sum()) - len(ledger.unsolved(np.flatnonzero(here))))
+        faults = _solve_all(groups, here, description, ledger, journal, advance)
+    hosts.share(ledger, owners)
+
+    with hosts.together():
+        if finished is not None and np.array_equal(finished["status"].values.ravel(), ledger.status):
+            dataset = finished
+        else:
+            dataset = description.dataset(ledger, _explain(groups, solvers, faults, ledger))
+            if path is not None and is_first:
+                save(dataset, path, overwrite=overwrite or finished is not None)
+        if journal is not None and is_first:
+            journal.remove()
     return dataset
+
+
+def _with_code(description: Description, groups: list[Group]) -> Description:
+    templates = [group.template for group in groups if group.template is not None]
+    if not own_parts(templates):
+        return description
+    code = code_digest(templates, with_gradients=bool(description.gradients))
+    return dataclasses.replace(description, code=code or UNKNOWN_CODE + uuid.uuid4().hex)
 
 
 def _describe(game: Any, axes: Any, solver: Any, atol: float | None, gradients: Any) -> Description:
@@ -101,7 +131,7 @@ def _assign_solvers(groups: list[Group], given: tuple[Solver, ...]) -> list[Solv
     for group in groups:
         try:
             solvers.append(None if group.fault else group.solver)
-        except ValueError:
+        except GameError:
             solvers.append(None)
     if given and any(solvers) and not any(solver in given for solver in solvers):
         raise ValueError(f"solver {given[0]!r} is for a {given[0]._solves.__name__}, and this sweep has none")
@@ -122,18 +152,9 @@ def _variable_shapes(
     return shapes
 
 
-def _finished_before(path: Path, description: Description, overwrite: bool) -> "xr.Dataset | None":
-    """The result, if a run of this very sweep already saved it."""
-    if path.is_file() and not overwrite:
-        with contextlib.suppress(ValueError):
-            if (saved := load(path)).attrs.get("fingerprint") == description.fingerprint:
-                return saved
-    refuse_to_replace(path, overwrite)
-    return None
-
-
 def _solve_all(
     groups: list[Group],
+    here: Bool[np.ndarray, " games"],
     description: Description,
     ledger: Ledger,
     journal: Journal | None,
@@ -143,15 +164,16 @@ def _solve_all(
     faults: dict[Status, str] = {}
 
     def blocks(group: Group) -> Iterator[tuple[Places, Results]]:
-        if not len(places := ledger.unsolved(owned_here(group.members()))):
+        members = group.members()
+        if not len(places := ledger.unsolved(members[here[members]])):
             return
         try:
             if group.fault:
                 raise group.fault
             yield from solve_group(group, places, description.gradients, description.atol)
-        except ValueError as fault:
+        except GameError as fault:
             # These are not journalled: a resumed sweep meets the same fault, and so can name it.
-            status, rest = getattr(fault, "status", Status.BAD_INPUT), ledger.unsolved(places)
+            status, rest = fault.status, ledger.unsolved(places)
             faults.setdefault(status, str(fault))
             ledger.enter(rest, {"status": np.full(len(rest), status)})
             advance(len(rest))
@@ -182,7 +204,7 @@ def _explain(groups: list[Group], solvers: list[Solver | None], faults: dict[Sta
             if status not in faults and solver and len(failed := members[ledger.status[members] == status]):
                 try:
                     value(group.game_at(failed[0]), solver)
-                except ValueError as error:
+                except GameError as error:
                     causes[status] = str(error)
                 break
         lines.append(

@@ -7,8 +7,9 @@ import jax
 import numpy as np
 
 from jaxdrift._schemes.interface import Plan, Request, Solver
+from jaxdrift._schemes.rounding import USE_FLOAT64
 from jaxdrift._validation.arrays import float_type
-from jaxdrift._validation.checks import GameError, Status
+from jaxdrift._validation.status import GameError, Status
 
 # A finer grid is still there for whoever asks for its points.
 MOST_UPDATES = 1e11
@@ -42,6 +43,6 @@ def _affordable(game: Any, solver: Solver, request: Request, factor: float) -> t
 def below_rounding(tolerance: float) -> GameError:
     remedy = "no solver can meet it"
     if not jax.config.jax_enable_x64:  # type: ignore[attr-defined]
-        remedy = "turn on float64 with jax.config.update('jax_enable_x64', True), or set JAX_ENABLE_X64=1"
+        remedy = USE_FLOAT64
     message = f"a tolerance of {tolerance:.2g} is below the rounding error of {float_type().name}; {remedy}"
     return GameError(message, Status.TOLERANCE_NOT_MET)

@@ -15,7 +15,7 @@ from jaxdrift._solving.driver import solve_by
 from jaxdrift._solving.solution import Solution
 from jaxdrift._tuning.refinement import below_rounding, refined
 from jaxdrift._validation.arrays import all_known, as_size
-from jaxdrift._validation.checks import Status
+from jaxdrift._validation.status import Status
 
 _ANY_TIME = (0.0, 0.5, 0.9, 0.99)
 
@@ -68,21 +68,20 @@ def _tune(game: Any, solver: Solver, request: Request, atol: float, rtol: float)
 
 def _errors(solution: Solution, reference: Solution | None, request: Request) -> tuple[Array, Array]:
     """The size of the potential and a bound on its error, at points all over the region and at each kept time."""
-    field = solution._field
-    nodes = field.nodes(jnp.zeros(()))
+    nodes = solution._nodes()
     stride = max(1, len(nodes) // {1: 200, 2: 24, 3: 8}[nodes.shape[-1]])
     chosen = np.unique([*range(0, len(nodes), stride), len(nodes) // 2, len(nodes) - 1])
     points = nodes[np.ix_(*[chosen] * nodes.shape[-1])].reshape(-1, nodes.shape[-1])
     times = jnp.asarray(_ANY_TIME if request.times == "all" else request.times)
-    potentials, errors = _potential_and_error((reference or solution)._field, points, times)
+    potentials, errors = _potential_and_error(reference or solution, points, times)
     if reference is not None:
-        errors += abs(_potential_and_error(field, points, times)[0] - potentials)
+        errors += abs(_potential_and_error(solution, points, times)[0] - potentials)
     return abs(potentials), errors
 
 
 @jax.jit
-def _potential_and_error(field: Any, points: Float[Array, "count d"], times: Float[Array, " times"]) -> Any:
+def _potential_and_error(solution: Solution, points: Float[Array, "count d"], times: Float[Array, " times"]) -> Any:
     def at_time(time: Array) -> Any:
-        return jax.vmap(lambda point: (field.potential(point, time), field.error(point, time)))(points)
+        return jax.vmap(lambda point: solution._potential_and_error(point, time))(points)
 
     return jax.lax.map(at_time, times)

@@ -9,10 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxdrift._validation.status import GameError, Status
+
 Shape = tuple[int, ...]
 Scalar = Float[Array, ""]
 Point = Float[Array, " d"]
 Matrix = Float[Array, "d d"]
+
+_MOST_COUNT = 2e9
 
 
 def float_type() -> np.dtype:
@@ -25,9 +29,14 @@ def epsilon() -> float:
     return float(jnp.finfo(float_type()).eps)
 
 
+def real(count: Any) -> Any:
+    """A count, or an array of them, as floats; strict promotion does not mix the two."""
+    return count.astype(float_type()) if hasattr(count, "astype") else float(count)
+
+
 def gigabytes_of(numbers: float) -> float:
     """The memory that this many numbers take in the working precision."""
-    return numbers * float_type().itemsize / 1e9
+    return min(numbers, 1e300) * float_type().itemsize / 1e9
 
 
 def known(array: Any) -> np.ndarray | None:
@@ -82,16 +91,17 @@ def as_float(
 ) -> Float[Array, "..."]:
     """Convert the argument `name` to the working precision. What is known stays known, even under `jit`."""
     traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+    array: Any
     try:
         array = jnp.asarray(value) if traced else np.asarray(value)
     except (TypeError, ValueError) as error:
-        raise ValueError(f"{name} must be a number or a rectangular array of numbers, not {value!r}") from error
+        raise GameError(f"{name} must be a number or a rectangular array of numbers, not {value!r}") from error
     if array.dtype.kind not in "fiub":
-        raise ValueError(f"{name} must hold real numbers, not {value!r}")
+        raise GameError(f"{name} must hold real numbers, not {value!r}")
     if ndim is not None and array.ndim not in ndim:
         wanted = " or ".join(("a single number", "a list of numbers", "a matrix")[n] for n in ndim)
         hint = "; to solve many games use jax.vmap or jaxdrift.sweep" if array.ndim > max(ndim) else ""
-        raise ValueError(f"{name} must be {wanted}, but has shape {array.shape}{hint}")
+        raise GameError(f"{name} must be {wanted}, but has shape {array.shape}{hint}")
     if shape is not None:
         array = array.reshape(shape(array.shape))
     return array.astype(float_type()) if traced else eagerly(jax.device_put, array.astype(float_type()))
@@ -101,30 +111,32 @@ def as_rows(value: Any, name: str) -> Float[Array, "count d"]:
     """Convert the argument `name`, which has a vector in each row, or is a flat list for d = 1."""
     rows = as_float(value, name, ndim=(1, 2), shape=lambda shape: (*shape, 1)[:2])
     if rows.size == 0:
-        raise ValueError(f"{name} is empty")
+        raise GameError(f"{name} is empty")
     return rows
 
 
 def as_count(value: Any, name: str, *, least: int = 1) -> int:
     """Convert the argument `name` to a static whole number."""
     if isinstance(value, jax.core.Tracer):
-        raise ValueError(f"{name} sets the size of arrays, so it cannot be traced; pass a Python int")
+        raise GameError(f"{name} sets the size of arrays, so it cannot be traced; pass a Python int")
     number = value.item() if getattr(value, "shape", None) == () else value
     if isinstance(number, bool) or not isinstance(number, numbers.Real) or not float(number).is_integer():
-        raise ValueError(f"{name} must be a whole number, not {value!r}")
+        raise GameError(f"{name} must be a whole number, not {value!r}")
     if number < least:
-        raise ValueError(f"{name} must be at least {least}, not {int(float(number))}")
+        raise GameError(f"{name} must be at least {least}, not {int(float(number))}")
+    if float(number) > _MOST_COUNT:
+        raise GameError(f"{name} = {float(number):.3g} is over the limit of {_MOST_COUNT:.0e}", Status.TOO_LARGE)
     return int(float(number))
 
 
 def as_size(value: Any, name: str, *, zero: bool = False, infinite: bool = False) -> float:
     """Convert the argument `name` to a static positive number."""
     if isinstance(value, jax.core.Tracer):
-        raise ValueError(f"{name} is static, so it cannot be traced; pass a Python number")
+        raise GameError(f"{name} is static, so it cannot be traced; pass a Python number")
     number = value.item() if getattr(value, "shape", None) == () else value
     size = float(number) if isinstance(number, numbers.Real) else np.nan
     if not (size > 0 or (zero and size == 0)) or (size == np.inf and not infinite):
-        raise ValueError(f"{name} must be a {'non-negative' if zero else 'positive'} number, not {value!r}")
+        raise GameError(f"{name} must be a {'non-negative' if zero else 'positive'} number, not {value!r}")
     return size
 
 

@@ -1,8 +1,8 @@
 """Failing one member of a batch without touching the derivatives of the others.
 
 `where(ok, value, nan)` gives a failed game a gradient of zero, which looks right. `value * nan` spoils the gradient of
-every shared parameter, even when the game is masked out. So the inputs are cut off with `guard`, and `taint` puts a
-NaN wherever a non-zero tangent or cotangent reaches a failed game.
+every shared parameter, even when the game is masked out. So the inputs are cut off with `stop_gradient_unless`, and
+`nan_gradient_unless` puts a NaN wherever a non-zero tangent or cotangent reaches a failed game.
 """
 
 from typing import Any
@@ -18,21 +18,21 @@ from jaxdrift._validation.arrays import Scalar, float_type
 Flag = Bool[Array, ""]
 
 
-def guard(ok: Flag, tree: Any) -> Any:
+def stop_gradient_unless(ok: Flag, tree: Any) -> Any:
     """The same pytree, through which no derivative passes unless `ok`."""
     return jax.tree.map(lambda leaf: jnp.where(ok, leaf, jax.lax.stop_gradient(leaf)), tree)
 
 
 @jax.custom_jvp
-def taint(ok: Flag, tree: Any) -> Scalar:
+def nan_gradient_unless(ok: Flag, tree: Any) -> Scalar:
     """Zero. Its derivative in the pytree is zero if `ok`, and otherwise NaN."""
     # Under vmap, a custom derivative may be batched only where the function is, so the zero mentions every input.
     return jnp.where(ok | True, jnp.zeros((), float_type()), sum(jnp.sum(leaf) for leaf in jax.tree.leaves(tree)))
 
 
-@taint.defjvp
-def _taint_tangent(primals: tuple[Flag, Any], tangents: tuple[Any, Any]) -> tuple[Scalar, Scalar]:
-    return taint(*primals), nan_unless(primals[0], tangents[1])
+@nan_gradient_unless.defjvp
+def _nan_gradient_tangent(primals: tuple[Flag, Any], tangents: tuple[Any, Any]) -> tuple[Scalar, Scalar]:
+    return nan_gradient_unless(*primals), nan_unless(primals[0], tangents[1])
 
 
 def nan_unless(ok: Flag, tangents: Any) -> Scalar:
@@ -45,19 +45,19 @@ def nan_unless(ok: Flag, tangents: Any) -> Scalar:
     return spoiled.sum()
 
 
-def unless_failed(ok: Flag, value: Float[Array, "*shape"], stain: Scalar) -> Float[Array, "*shape"]:
-    """`value` if `ok` and otherwise NaN, with the derivatives of the `taint` called `stain`."""
-    return jnp.where(ok, value, jnp.nan) + stain
+def unless_failed(ok: Flag, value: Float[Array, "*shape"], nan_gradient: Scalar) -> Float[Array, "*shape"]:
+    """`value` if `ok` and otherwise NaN, with the derivatives of `nan_gradient`, from `nan_gradient_unless`."""
+    return jnp.where(ok, value, jnp.nan) + nan_gradient
 
 
-def instead(value: Float[Array, "*shape"], original: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+def straight_through(value: Float[Array, "*shape"], original: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     """`value` with the derivatives of `original`, for corrections at the level of rounding or of the grid's error."""
     return jax.lax.stop_gradient(value) + (original - jax.lax.stop_gradient(original))
 
 
 def non_negative(mass: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     """A chance of exactly 0 can come out a rounding error below it."""
-    return instead(jnp.maximum(mass, 0), mass)
+    return straight_through(jnp.maximum(mass, 0), mass)
 
 
 def refuse_reverse_mode(tree: Any, error: Exception) -> Any:

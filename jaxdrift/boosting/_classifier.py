@@ -79,9 +79,11 @@ class DriftingBoostClassifier(ClassifierMixin, BaseEstimator):
             raise ValueError(f"y has only one class, {classes[0]}; boosting needs at least 2")
         if self.estimator is not None and not has_fit_parameter(self.estimator, "sample_weight"):
             raise ValueError(f"estimator must take sample_weight in its fit, and {self.estimator!r} does not")
+        weights = _as_weights(sample_weight, labels)
+        X, labels, weights = X[weights > 0], labels[weights > 0], weights[weights > 0]
         cheap = self.estimator is None
-        learner = stump_learner(X) if cheap else estimator_learner(self.estimator, X)
-        flock = Flock(X, labels, _as_weights(sample_weight, labels), len(classes), learner)
+        learner = stump_learner(X, labels) if cheap else estimator_learner(self.estimator, X)
+        flock = Flock(X, labels, weights, len(classes), learner)
         given = Settings(self.rounds, self.delta, self.margin, self.variance, self.subsample)
         random = check_random_state(self.random_state)
         options = candidates(given, self.loss, len(classes), cheap=cheap)

@@ -12,7 +12,9 @@ Features = Float[np.ndarray, "examples features"]
 Gains = Float[np.ndarray, "examples classes"]
 Learner = Callable[[Gains, np.random.RandomState], Any]
 
-_BINS = 64
+# Cuts at evenly spaced ranks, and as many again at the ends of the longest runs of one class.
+_RANKS = 64
+_BINS = 2 * _RANKS
 
 
 class Stump(NamedTuple):
@@ -24,23 +26,30 @@ class Stump(NamedTuple):
     above: int
 
     def predict(self, X: Features) -> Int[np.ndarray, " examples"]:
-        return np.where(X[:, self.feature] <= self.threshold, self.below, self.above)
+        return np.where(X[:, self.feature] <= np.float64(self.threshold), self.below, self.above)
 
 
-def _thresholds(column: Float[np.ndarray, " examples"]) -> Float[np.ndarray, " bins"]:
-    """Midpoints between neighbouring values, at evenly spaced ranks if there are too many, and then infinity."""
-    values, counts = np.unique(column.astype(float), return_counts=True)
+def _thresholds(
+    column: Float[np.ndarray, " examples"], labels: Int[np.ndarray, " examples"]
+) -> Float[np.ndarray, " bins"]:
+    """Midpoints between neighbouring values, of which some are chosen if there are too many, and then infinity."""
+    values, places, counts = np.unique(column.astype(float), return_inverse=True, return_counts=True)
     gaps = np.arange(len(values) - 1)
     if len(values) > _BINS:
-        ranks = np.searchsorted(np.cumsum(counts), np.arange(1, _BINS) * len(column) / _BINS)
-        gaps = np.unique(np.minimum(ranks, gaps[-1]))
+        ranks = np.searchsorted(np.cumsum(counts), np.arange(1, _RANKS) * len(column) / _RANKS)
+        # Ranks alone would step over a rare class that has a range of values to itself.
+        votes = np.bincount(places * (labels.max() + 1) + labels, minlength=len(values) * (labels.max() + 1))
+        ends = np.flatnonzero(np.diff(votes.reshape(len(values), -1).argmax(1)))
+        runs = np.diff(np.cumsum(counts)[ends], prepend=0, append=len(column))
+        longest = ends[np.argsort(-runs[1:] * runs[:-1], kind="stable")[:_RANKS]]
+        gaps = np.unique(np.minimum(np.append(ranks, longest), gaps[-1]))
     middles = np.minimum(values[gaps] / 2 + values[gaps + 1] / 2, np.nextafter(values[gaps + 1], -np.inf))
     return np.pad(middles, (0, _BINS - len(gaps)), constant_values=np.inf)
 
 
-def stump_learner(X: Features) -> Learner:
+def stump_learner(X: Features, labels: Int[np.ndarray, " examples"]) -> Learner:
     """The stump with the largest total gain. Features are binned once, so a round is one compiled sparse product."""
-    thresholds = np.stack([_thresholds(column) for column in X.T])
+    thresholds = np.stack([_thresholds(column, labels) for column in X.T])
     bins = np.stack([np.searchsorted(cuts, column) for cuts, column in zip(thresholds, X.T, strict=True)], 1)
     examples, features = X.shape
     entries = np.ones(bins.size), (bins + _BINS * np.arange(features)).ravel(), features * np.arange(examples + 1)

@@ -65,7 +65,7 @@ class Pairwise(Shepherd):
 @jax.jit
 def _tabulate(solution: Any) -> tuple[jax.Array, jax.Array]:
     """The weight of every margin in every round, NaN where no sheep can be, and the loss of every margin."""
-    game = solution._field.game
+    game = solution._game
     positions = jnp.arange(-game.rounds, game.rounds + 1.0) / math.sqrt(game.rounds)
     weights = jax.lax.map(lambda played: solution.weights(positions, played), jnp.arange(game.rounds))
     return weights, sampled_loss(game, positions[:, None])
@@ -73,7 +73,9 @@ def _tabulate(solution: Any) -> tuple[jax.Array, jax.Array]:
 
 def _soft_zero_one(s: jax.Array, params: tuple[jax.Array, jax.Array]) -> jax.Array:
     margin, variance = params
-    return jnp.where(variance > 0, ndtr((margin - s) / jnp.sqrt(jnp.where(variance > 0, variance, 1))), s <= margin)
+    return jnp.where(
+        variance > 0, ndtr((margin - s) / jnp.sqrt(jnp.where(variance > 0, variance, 1))), (s <= margin).astype(s.dtype)
+    )
 
 
 @functools.lru_cache(maxsize=32)

@@ -1,43 +1,119 @@
-"""What every loss tells the solvers about itself."""
+"""The interface of a loss, and what a loss may vouch for beyond it.
+
+Solvers see a loss only as `vouched(loss)`. That is the loss itself if it vouches for its own function, and otherwise a
+wrapper that promises nothing, so no shortcut outlives a subclass that changes the function.
+"""
 
 import abc
 import enum
 from collections.abc import Iterator
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxdrift._display.printing import Printable, arguments
-from jaxdrift._validation.arrays import Matrix, Point, Scalar, as_float, epsilon
-from jaxdrift._validation.checks import Check, enforce, finite
-
-
-class Shape(enum.Enum):
-    """What a loss's type shows about it in one dimension, whatever its parameters."""
-
-    MONOTONE = enum.auto()
-    RISES_WITH_DISTANCE = enum.auto()
-    UNKNOWN = enum.auto()
+from jaxdrift._display.printing import Printable
+from jaxdrift._validation.arrays import Matrix, Point, Scalar, as_float, epsilon, float_type
+from jaxdrift._validation.checks import Check, enforce
+from jaxdrift._validation.failures import straight_through
+from jaxdrift._validation.fields import convert_fields, field_checks, unchecked
+from jaxdrift._validation.functions import evaluate
 
 
 class Loss(Printable):
-    """The final loss L(s). Inside the package a point is always a vector, in one dimension too."""
+    """The base class of losses. Declare array fields, and write `__call__(s)` with `jax.numpy` for one point: a scalar
+    in d = 1, and `(d,)` otherwise. Fields are converted to floating arrays, and gradients are taken in them.
+
+    Sums and multiples of losses and numbers are losses, and keep their jumps and their gradients.
+    """
+
+    # NumPy then leaves `number * loss` to the loss.
+    __array_ufunc__: ClassVar[None] = None
+
+    def __check_init__(self) -> None:
+        convert_fields(self)
+        enforce(self._checks())
+
+    @abc.abstractmethod
+    def __call__(self, s: Any) -> Scalar:
+        """The loss at one point."""
+
+    def breakpoints(self) -> Any:
+        """In d = 1, the positions of the jumps and kinks. A jump has a gradient only if it is listed."""
+        return ()
+
+    def __add__(self, other: Any) -> "Loss":
+        return _as_sum(self).plus(_as_sum(other))
+
+    def __radd__(self, other: Any) -> "Loss":
+        return _as_sum(other).plus(_as_sum(self))
+
+    def __sub__(self, other: Any) -> "Loss":
+        return self + _as_sum(other) * -1
+
+    def __rsub__(self, other: Any) -> "Loss":
+        return other + self * -1
+
+    def __mul__(self, factor: ArrayLike) -> "Loss":
+        return _as_sum(self).times(as_float(factor, "a loss's factor", ndim=(0,)))
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, divisor: ArrayLike) -> "Loss":
+        return self * (1 / as_float(divisor, "a loss's divisor", ndim=(0,)))
+
+    def __neg__(self) -> "Loss":
+        return self * -1
+
+    @property
+    def _dimension(self) -> int | None:
+        """The one dimension that the loss is defined in, or None for any."""
+        return None
+
+    def _checks(self) -> Iterator[Check]:
+        return field_checks(self)
+
+    def _with(self, **fields: Any) -> Any:
+        return unchecked(type(self), **vars(self) | fields)
+
+    def _without_closure(self, dimension: int) -> "Loss":
+        """The same loss, with the traced values that its functions close over moved into its fields."""
+        return self
+
+
+class Shape(enum.Flag):
+    """What a loss's type shows about it, whatever its parameters. The first three hold in one dimension.
+
+    The last three come with `_shape_parameters`: the half-width; the rate; and the inward normal and the offset.
+    """
+
+    UNKNOWN = 0
+    MONOTONE = enum.auto()
+    RISES_WITH_DISTANCE = enum.auto()
+    INTERVAL = enum.auto()
+    EXPONENTIAL = enum.auto()
+    HALF_SPACE = enum.auto()
+
+
+class VouchedLoss(Loss):
+    """A loss that vouches for shortcuts. Here a point is always a vector, in one dimension too.
+
+    Attributes:
+        _is_staircase: Whether it is constant between its jumps, so that `_blurred` serves in one dimension too.
+        _may_hide_breaks: Whether it may have jumps or kinks that nothing here accounts for.
+    """
 
     _shape: ClassVar[Shape] = Shape.UNKNOWN
     _is_staircase: ClassVar[bool] = False
     _may_hide_breaks: ClassVar[bool] = False
 
-    def __check_init__(self) -> None:
-        enforce(self._checks())
-
     def __call__(self, s: Float[ArrayLike, "*d"]) -> Scalar:
-        """The loss at one point: a scalar for d = 1, and `(d,)` otherwise."""
-        point = jnp.atleast_1d(as_float(s, "s"))
-        if point.ndim > 1 or self._dimension not in (None, len(point)):
-            raise ValueError(f"{type(self).__name__} takes one point, not shape {point.shape}; use jax.vmap for many")
-        return loss_at(self, point)
+        return loss_at(self, one_point(self, s))
+
+    def breakpoints(self) -> Float[Array, " breaks"]:
+        """In d = 1, the positions of the jumps and kinks."""
+        return self._breakpoints()
 
     @abc.abstractmethod
     def _at(self, point: Point, slack: Scalar | float) -> Scalar:
@@ -45,15 +121,9 @@ class Loss(Printable):
 
     @property
     def _dimension(self) -> int | None:
-        """The one dimension that the loss is defined in, or None for any."""
         return 1
 
-    def _checks(self) -> Iterator[Check]:
-        for name, value in arguments(self).items():
-            yield from value._checks() if isinstance(value, Loss) else finite(**{name: value})
-
     def _breakpoints(self) -> Float[Array, " breaks"]:
-        """The jumps and kinks in one dimension."""
         return jnp.zeros(0)
 
     def _flat_radius(self, dimension: int) -> Scalar | None:
@@ -62,11 +132,22 @@ class Loss(Printable):
 
     @property
     def _is_flat_far_away(self) -> bool:
-        return type(self)._flat_radius is not Loss._flat_radius
+        return type(self)._flat_radius is not VouchedLoss._flat_radius
 
     def _rising(self) -> Scalar | float:
         """For a monotone loss: positive if it rises with s, and negative if it falls."""
         return -1.0
+
+    def _shape_parameters(self) -> tuple[Array, ...]:
+        return ()
+
+    def _seen_from(self, origin: Point) -> "VouchedLoss | None":
+        """The loss as a function of s − origin, if its fields can say that. It has no rounding of the origin's size."""
+        return None
+
+    def _parts(self) -> list["VouchedLoss"]:
+        """Losses that add up to this one, and are each averaged in their own way."""
+        return [self]
 
     def _blurred(self, point: Point, spread: Matrix) -> Scalar:
         """The mean of the loss at point + spread @ ξ for a standard normal ξ, to second order in `spread`.
@@ -81,12 +162,69 @@ class Loss(Printable):
     def _sample(self, points: Float[Array, "*batch d"], slack: Float[Array, "*batch"] | float = 0.0) -> Array:
         """The loss at many points."""
         flat = points.reshape(-1, points.shape[-1])
-        slacks = jnp.broadcast_to(jax.lax.stop_gradient(slack), points.shape[:-1]).ravel()
-        return jax.vmap(self._at)(flat, slacks).reshape(points.shape[:-1])
+        if isinstance(slack, float):
+            return jax.vmap(lambda point: self._at(point, slack))(flat).reshape(points.shape[:-1])
+        return jax.vmap(self._at)(flat, jax.lax.stop_gradient(slack).ravel()).reshape(points.shape[:-1])
+
+
+class OpaqueLoss(VouchedLoss):
+    """Any loss, known only by its interface."""
+
+    loss: Loss
+    _may_hide_breaks: ClassVar[bool] = True
+
+    @property
+    def _dimension(self) -> int | None:
+        return self.loss._dimension
+
+    def _breakpoints(self) -> Float[Array, " breaks"]:
+        # `Custom` has a field of this name, which hides its method.
+        declared = getattr(self.loss, "_declared", self.loss.breakpoints)()
+        return jnp.asarray(declared, float_type()).ravel()
+
+    def _at(self, point: Point, slack: Scalar | float) -> Scalar:
+        if not isinstance(slack, float):
+            point = straight_through(self._snapped(point, slack), point)
+        return evaluate(self.loss, point[0] if len(point) == 1 else point)
+
+    def _snapped(self, point: Point, slack: Scalar) -> Point:
+        # The function compares with thresholds such as 0.3 or 1/3, and 3 * 0.1 > 0.3. Dividing whole numbers gives the
+        # very float that the user wrote: the denominator is 10⁴·lcm(1, …, 16), or in float32 10³·9. The barrier keeps
+        # the compiler from multiplying by a reciprocal.
+        denominator = jax.lax.optimization_barrier(jnp.asarray(7207200000.0 if epsilon() < 1e-10 else 9000.0))
+        fraction = jnp.round(point * denominator) / denominator
+        snapped = jnp.where(abs(fraction - point) <= slack, fraction, point)
+        if len(point) == 1 and len(declared := self._breakpoints()):
+            nearest = declared[jnp.argmin(abs(declared - point))]
+            snapped = jnp.where(abs(nearest - point) <= slack, nearest, snapped)
+        return snapped
+
+
+def vouched(loss: Loss) -> VouchedLoss:
+    kind = type(loss)
+    if isinstance(loss, VouchedLoss) and (kind.__call__, kind.breakpoints) == _VOUCHED_INTERFACE:
+        return loss
+    return unchecked(OpaqueLoss, loss=loss)
+
+
+_VOUCHED_INTERFACE = VouchedLoss.__call__, VouchedLoss.breakpoints
+
+
+def _as_sum(term: Any) -> Any:
+    from jaxdrift.losses._sums import as_sum  # A sum is itself a loss.
+
+    return as_sum(term)
+
+
+def one_point(loss: Loss, s: Any) -> Point:
+    point = jnp.atleast_1d(as_float(s, "s"))
+    if point.ndim > 1 or loss._dimension not in (None, len(point)):
+        raise ValueError(f"{type(loss).__name__} takes one point, not shape {point.shape}; use jax.vmap for many")
+    return point
 
 
 @jax.jit
-def loss_at(loss: Loss, point: Point) -> Scalar:
+def loss_at(loss: VouchedLoss, point: Point) -> Scalar:
     """The loss at a point that is known to rounding."""
     return loss._at(point, 2 * epsilon() * jax.lax.stop_gradient(abs(point).max()))
 

@@ -13,14 +13,14 @@ from jaxdrift._calculus.kinks import magnitude, root
 from jaxdrift._calculus.linear import dot
 from jaxdrift._validation.arrays import Matrix, Point, Scalar, as_float
 from jaxdrift._validation.checks import Check, require
-from jaxdrift.losses._base import Loss, Shape
+from jaxdrift.losses._base import Shape, VouchedLoss
 
 
-class Exponential(Loss):
+class Exponential(VouchedLoss):
     """exp(rate·s). `rate` is a vector for d ≥ 2; AdaBoost's loss has a negative rate."""
 
     rate: Float[Array, "*d"]
-    _shape: ClassVar[Shape] = Shape.MONOTONE
+    _shape: ClassVar[Shape] = Shape.MONOTONE | Shape.EXPONENTIAL
 
     def __init__(self, rate: Any):
         self.rate = as_float(rate, "rate", ndim=(0, 1))
@@ -32,8 +32,14 @@ class Exponential(Loss):
     def _at(self, point: Point, slack: Scalar | float) -> Scalar:
         return jnp.exp((self.rate * point).sum())
 
+    def _rising(self) -> Scalar:
+        return self.rate.sum()
 
-class Square(Loss):
+    def _shape_parameters(self) -> tuple[Array, ...]:
+        return (self.rate.ravel(),)
+
+
+class Square(VouchedLoss):
     """The squared 2-norm of s, in any dimension."""
 
     _shape: ClassVar[Shape] = Shape.RISES_WITH_DISTANCE
@@ -46,7 +52,7 @@ class Square(Loss):
         return (point * point).sum()
 
 
-class ClippedSquare(Loss):
+class ClippedSquare(VouchedLoss):
     """The smaller of the squared 2-norm of s and `cap`, in any dimension."""
 
     cap: Scalar
@@ -76,12 +82,12 @@ class ClippedSquare(Loss):
         # Near the rim the square is close to linear, so its blur is the mean of a ramp.
         # The second term under the root only keeps the width positive at the origin.
         width = 2 * root((dot(point, spread) ** 2).sum() + (spread * spread).sum() ** 2)
-        room = self.cap - (point * point).sum()
-        deviations = room / width
-        return self.cap - room * normal.cdf(deviations) - width * normal.pdf(deviations)
+        headroom = self.cap - (point * point).sum()
+        deviations = headroom / width
+        return self.cap - headroom * normal.cdf(deviations) - width * normal.pdf(deviations)
 
 
-class Absolute(Loss):
+class Absolute(VouchedLoss):
     """|s|."""
 
     _shape: ClassVar[Shape] = Shape.RISES_WITH_DISTANCE
@@ -93,7 +99,7 @@ class Absolute(Loss):
         return jnp.zeros(1)
 
 
-class Hinge(Loss):
+class Hinge(VouchedLoss):
     """max(margin − s, 0)."""
 
     margin: Scalar
@@ -108,8 +114,11 @@ class Hinge(Loss):
     def _breakpoints(self) -> Float[Array, " breaks"]:
         return self.margin[None]
 
+    def _seen_from(self, origin: Point) -> VouchedLoss:
+        return self._with(margin=self.margin - origin[0])
 
-class Logistic(Loss):
+
+class Logistic(VouchedLoss):
     """log(1 + exp(−rate·s))."""
 
     rate: Scalar
@@ -130,7 +139,7 @@ class Logistic(Loss):
         return bend / jax.lax.stop_gradient(jnp.maximum(abs(self.rate), 1))
 
 
-class Pinball(Loss):
+class Pinball(VouchedLoss):
     """max(quantile·s, (quantile − 1)·s), the loss of quantile regression."""
 
     quantile: Scalar

@@ -1,20 +1,22 @@
 """The user's own function or Equinox module as a loss."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
-from typing import Any, ClassVar
+import inspect
+from collections.abc import Callable
+from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
 from jaxdrift._display.printing import printed
-from jaxdrift._validation.arrays import Point, Scalar, as_float, epsilon, float_type
-from jaxdrift._validation.checks import Check, finite
-from jaxdrift._validation.failures import instead
-from jaxdrift.losses._base import Loss
+from jaxdrift._validation.arrays import Scalar, float_type
+from jaxdrift._validation.fields import as_parameters
+from jaxdrift._validation.functions import check_function, hoisted
+from jaxdrift._validation.status import GameError
+from jaxdrift.losses._base import Loss, VouchedLoss, one_point, vouched
 
 
 class Custom(Loss):
@@ -22,13 +24,12 @@ class Custom(Loss):
 
     In one dimension `breakpoints(params)` lists the jumps and kinks. Declaring them gives the gradient in their
     positions; a grid solver that meets an undeclared jump refuses the gradient in `params`. Both functions are static,
-    so they must be pure, and a new function compiles again.
+    so they must be pure, and a new function compiles again. A module of s alone is taken as `loss=module` would be.
     """
 
     fn: Callable[[Any, Any], Any] = eqx.field(static=True)
     params: Any
-    breakpoints: Callable[[Any], Any] | None = eqx.field(static=True)
-    _may_hide_breaks: ClassVar[bool] = True
+    breakpoints: Callable[[Any], Any] | None = eqx.field(static=True)  # type: ignore[assignment]
 
     def __init__(
         self, fn: Callable[[Any, Any], Any], params: Any = None, breakpoints: Callable[[Any], Any] | None = None
@@ -37,62 +38,42 @@ class Custom(Loss):
             raise ValueError(f"fn must be a function of (s, params), not {fn!r}")
         if not (breakpoints is None or callable(breakpoints)):
             raise ValueError(f"breakpoints must be a function of params, such as `lambda params: {breakpoints!r}`")
+        if isinstance(fn, eqx.Module) and params is None and not _takes_two(fn):
+            params, skeleton = eqx.partition(fn, eqx.is_inexact_array)
+            fn = ModuleSkeleton(skeleton)
         self.fn = fn
-        self.params = jax.tree.map(lambda leaf: as_float(leaf, "params"), params)
+        self.params = as_parameters(params, "params")
         self.breakpoints = breakpoints
 
     def __repr__(self) -> str:
         count = sum(np.size(leaf) for leaf in jax.tree.leaves(self.params))
         return printed(f"Custom[{name_of(self.fn)}]", {"parameters": count or None})
 
-    @property
-    def _dimension(self) -> None:
-        return None
+    def __call__(self, s: Float[ArrayLike, "*d"]) -> Scalar:
+        point = one_point(self, s)
+        return jnp.asarray(self._function(point[0] if len(point) == 1 else point), float_type())
 
-    def _checks(self) -> Iterator[Check]:
-        for leaf in jax.tree.leaves(self.params):
-            yield from finite(params=leaf)
+    def _function(self, s: Any) -> Any:
+        return self.fn(s, self.params)
 
-    def _raw(self, point: Point) -> Array:
-        return jnp.asarray(self.fn(point[0] if len(point) == 1 else point, self.params), float_type())
+    def _declared(self) -> Any:
+        return () if self.breakpoints is None else self.breakpoints(self.params)
 
-    def _at(self, point: Point, slack: Scalar | float) -> Scalar:
-        if isinstance(slack, float):
-            return self._raw(point)
-        # The function compares with thresholds such as 0.3 or 1/3, and 3 * 0.1 > 0.3. Dividing whole numbers gives the
-        # very float that the user wrote. The barrier keeps the compiler from multiplying by a reciprocal.
-        denominator = jax.lax.optimization_barrier(jnp.asarray(7207200000.0 if epsilon() < 1e-10 else 9000.0))
-        fraction = jnp.round(point * denominator) / denominator
-        snapped = jnp.where(abs(fraction - point) <= slack, fraction, point)
-        if len(point) == 1 and len(declared := self._breakpoints()):
-            nearest = declared[jnp.argmin(abs(declared - point))]
-            snapped = jnp.where(abs(nearest - point) <= slack, nearest, snapped)
-        return self._raw(instead(snapped, point))
+    def _without_closure(self, dimension: int) -> Loss:
+        fn, params = hoisted(self.fn, () if dimension == 1 else (dimension,), self.params)
+        if self.breakpoints is None:
+            return self if fn is self.fn else self._with(fn=fn, params=params)
 
-    def _sample(self, points: Float[Array, "*batch d"], slack: Float[Array, "*batch"] | float = 0.0) -> Array:
-        if isinstance(slack, float):
-            return jax.vmap(self._raw)(points.reshape(-1, points.shape[-1])).reshape(points.shape[:-1])
-        return super()._sample(points, slack)
+        def listed(_: Any, params: Any) -> Array:
+            return jnp.asarray(self.breakpoints(params), float_type())  # type: ignore[misc]
 
-    def _breakpoints(self) -> Float[Array, " breaks"]:
-        declared = () if self.breakpoints is None else self.breakpoints(self.params)
-        return jnp.asarray(declared, float_type()).ravel()
-
-    def _without_closure(self, dimension: int) -> "Custom":
-        """The same loss with the traced values that its functions close over moved into `params`.
-
-        A gradient that cannot be trusted can be refused only in values that the solver sees.
-        """
-        point = np.zeros(() if dimension == 1 else dimension, float_type())
-        fn, fn_values = jax.closure_convert(lambda s, params: self.fn(s, params), point, self.params)
-        declare, declare_values = jax.closure_convert(lambda loss: loss._breakpoints(), self)
-        if not fn_values and not declare_values:
+        declare, its_params = hoisted(listed, (), self.params)
+        if fn is self.fn and declare is listed:
             return self
-        structure = jax.tree.structure(self)
-        return Custom(
-            lambda s, params: fn(s, params[0], *params[1]),
-            (self.params, fn_values, declare_values),
-            lambda params: declare(jax.tree.unflatten(structure, jax.tree.leaves(params[0])), *params[2]),
+        return self._with(
+            fn=lambda s, both: fn(s, both[0]),
+            params=(params, its_params),
+            breakpoints=lambda both: declare(jnp.zeros(()), both[1]),
         )
 
 
@@ -125,6 +106,11 @@ class ModuleSkeleton:
         return hash(self._identity)
 
 
+def _takes_two(module: Any) -> bool:
+    kinds = [parameter.kind.name for parameter in inspect.signature(module.__call__).parameters.values()]
+    return "VAR_POSITIONAL" in kinds or sum(kind.startswith("POSITIONAL") for kind in kinds) > 1
+
+
 def name_of(fn: Callable[..., Any]) -> str:
     """The name of the user's function or module."""
     inner = fn.function if isinstance(fn, PlainFunction) else fn.skeleton if isinstance(fn, ModuleSkeleton) else fn
@@ -149,29 +135,13 @@ def as_loss(loss: Any, dimension: int | None = None) -> Loss:
 
 def _check_dimension(loss: Loss, dimension: int) -> None:
     if loss._dimension not in (None, dimension):
-        raise ValueError(
+        raise GameError(
             f"loss {loss!r} is for d={loss._dimension}, but the game has d={dimension}; steps or diffusion set d"
         )
-    if not isinstance(loss, Custom):
-        return
-    if loss.breakpoints is not None and dimension > 1:
-        raise ValueError(f"the loss's breakpoints are for d=1, but the game has d={dimension}")
-    point = "a scalar" if dimension == 1 else f"an array of shape ({dimension},)"
-    try:
-        shape = jax.eval_shape(lambda: loss._raw(jnp.zeros(dimension))).shape
-        if dimension > 1:
-            # JAX clamps an index that is out of range, so s[2] would quietly read s[1]. NumPy arrays do not.
-            _call_for_index_errors(loss, dimension)
-    except (TypeError, ValueError, IndexError) as error:
-        cause = str(error).splitlines()[0]
-        raise ValueError(f"loss must be written with jax.numpy and take one point, here {point}: {cause}") from error
-    if shape != ():
-        raise ValueError(f"loss must return a scalar for one point, here {point}, but returned shape {shape}")
-
-
-def _call_for_index_errors(loss: Custom, dimension: int) -> None:
-    try:
-        with np.errstate(all="ignore"):
-            jax.eval_shape(lambda: loss.fn(np.ones(dimension, float_type()), loss.params))
-    except (TypeError, AttributeError):
-        pass  # The function uses more of a JAX array than NumPy has, which is its right.
+    own = vouched(loss)
+    for term in getattr(own, "terms", ()):
+        _check_dimension(term, dimension)
+    if own is not loss and not isinstance(loss, VouchedLoss) and dimension > 1 and len(own._breakpoints()):
+        raise GameError(f"the loss's breakpoints are for d=1, but the game has d={dimension}")
+    if own is not loss or hasattr(loss, "_function"):
+        check_function("loss", getattr(loss, "_function", loss), () if dimension == 1 else (dimension,))

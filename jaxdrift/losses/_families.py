@@ -15,7 +15,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from jaxdrift._validation.arrays import Point, Scalar, as_float, eagerly, epsilon
 from jaxdrift._validation.checks import enforce, require
-from jaxdrift.losses._base import Loss, Shape
+from jaxdrift.losses._base import Loss, Shape, VouchedLoss, vouched
 from jaxdrift.losses._curves import Absolute, Hinge, Pinball
 from jaxdrift.losses._jumps import Staircase
 from jaxdrift.losses._polylines import Knots, Polyline, as_knots, interpolate
@@ -52,12 +52,12 @@ class ConvexMajorant(Polyline):
     loss: a majorant that turns back is nowhere better, and a monotone one has a closed form.
     """
 
-    target: Loss = eqx.field(metadata=_FIXED)
+    target: VouchedLoss = eqx.field(metadata=_FIXED)
     knots: Knots = eqx.field(metadata=_FIXED)
     params: Params
 
     def __init__(self, target: Loss, knots: Any, params: Any = None):
-        if not isinstance(target, Staircase | Polyline | Absolute | Hinge | Pinball):
+        if not isinstance(target, Staircase | Polyline | Absolute | Hinge | Pinball) or vouched(target) is not target:
             raise ValueError(f"target must be a piecewise constant or linear loss, such as ZeroOne(), not {target!r}")
         self.target, self.knots = target, as_knots(knots, least=3)
         params = eagerly(_first_guess, target, self.knots) if params is None else params
@@ -65,7 +65,7 @@ class ConvexMajorant(Polyline):
 
     @property
     def _shape(self) -> Shape:  # type: ignore[override]
-        return Shape.MONOTONE if self.target._shape is Shape.MONOTONE else Shape.UNKNOWN
+        return self.target._shape & Shape.MONOTONE
 
     def _rising(self) -> Scalar | float:
         return stop_gradient(self.target._rising())
@@ -89,7 +89,7 @@ class ConvexMajorant(Polyline):
         return floor + tilt * knots + scale * (1 + 4 * epsilon()) * shape
 
 
-def _above_a_line(target: Loss, knots: Knots) -> tuple[Array, Array, tuple[Scalar, Scalar], Float[Array, " 2"]]:
+def _above_a_line(target: VouchedLoss, knots: Knots) -> tuple[Array, Array, tuple[Scalar, Scalar], Float[Array, " 2"]]:
     """The knots and the target's breakpoints; its height at them over a line beneath; the line's intercept and slope;
     and how steeply the target leaves the line, to the left and to the right."""
     points = jnp.concatenate([knots, target._breakpoints()])
@@ -98,7 +98,9 @@ def _above_a_line(target: Loss, knots: Knots) -> tuple[Array, Array, tuple[Scala
         levels = target._levels()
         highs = highs.at[len(knots) :].max(jnp.maximum(levels[:-1], levels[1:]))
         lows = jnp.full_like(lows, levels.min())
-    beyond = target._sample(jnp.stack([points.min() - np.array([2, 1]), points.max() + np.array([1, 2])])[..., None])
+    beyond = target._sample(
+        jnp.stack([points.min() - np.array([2.0, 1]), points.max() + np.array([1.0, 2])])[..., None]
+    )
     left, right = beyond[:, 1] - beyond[:, 0]
     tilt = jnp.clip(0, jnp.minimum(left, right), jnp.maximum(left, right))
     floor = (lows - tilt * points).min()
@@ -106,14 +108,14 @@ def _above_a_line(target: Loss, knots: Knots) -> tuple[Array, Array, tuple[Scala
 
 
 @jax.jit
-def _first_guess(target: Loss, knots: Knots) -> Params:
+def _first_guess(target: VouchedLoss, knots: Knots) -> Params:
     """Hinges that open towards where the target is higher. The others start small, since zero has no gradient."""
     points, excess, _, end_slopes = _above_a_line(*stop_gradient((target, knots)))
     inner = slice(1, len(knots) - 1)
-    higher = excess > excess[inner, None]
-    left = (higher & (points < knots[inner, None])).any(1) | (end_slopes[0] > 0)
-    right = (higher & (points > knots[inner, None])).any(1) | (end_slopes[1] > 0)
-    wanted = [left | right] if target._shape is Shape.MONOTONE else [left, right]
+    higher = excess[None] > excess[inner, None]
+    left = (higher & (points[None] < knots[inner, None])).any(1) | (end_slopes[0] > 0)
+    right = (higher & (points[None] > knots[inner, None])).any(1) | (end_slopes[1] > 0)
+    wanted = [left | right] if Shape.MONOTONE in target._shape else [left, right]
     return jnp.where(jnp.concatenate([jnp.zeros(1, bool), *wanted]), 1.0, 0.01)
 
 
@@ -149,6 +151,9 @@ class Monotone(Polyline):
 
     def _rising(self) -> Scalar:
         return stop_gradient(self.right - self.left)
+
+    def _seen_from(self, origin: Point) -> VouchedLoss:
+        return self._with(knots=self.knots - origin[0])
 
     def _flat_radius(self, dimension: int) -> Scalar:
         return abs(self._breakpoints()).max()

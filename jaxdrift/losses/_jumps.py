@@ -11,16 +11,16 @@ from jaxdrift._calculus.gaussian import normal_cdf
 from jaxdrift._calculus.tables import count_below, short_sum, take
 from jaxdrift._validation.arrays import Matrix, Point, Scalar, as_float, peek, show
 from jaxdrift._validation.checks import Check, require
-from jaxdrift.losses._base import Loss, Shape, indicator
+from jaxdrift.losses._base import Shape, VouchedLoss, indicator
 
 
-class Staircase(Loss):
+class Staircase(VouchedLoss):
     """A loss that is constant between its breakpoints."""
 
     _is_staircase: ClassVar[bool] = True
 
     @abc.abstractmethod
-    def _levels(self) -> Float[Array, " breaks+1"]: ...
+    def _levels(self) -> Float[Array, " levels"]: ...
 
     def _flat_radius(self, dimension: int) -> Scalar:
         return abs(self._breakpoints()).max(initial=0)
@@ -42,7 +42,7 @@ class ZeroOne(Staircase):
 
     threshold: Scalar
     tie: Scalar
-    _shape: ClassVar[Shape] = Shape.MONOTONE
+    _shape: ClassVar[Shape] = Shape.MONOTONE | Shape.HALF_SPACE
 
     def __init__(self, threshold: ArrayLike = 0.0, tie: ArrayLike = 0.0):
         self.threshold = as_float(threshold, "threshold", ndim=(0,))
@@ -55,8 +55,14 @@ class ZeroOne(Staircase):
     def _breakpoints(self) -> Float[Array, " breaks"]:
         return self.threshold[None]
 
-    def _levels(self) -> Float[Array, " breaks+1"]:
+    def _seen_from(self, origin: Point) -> VouchedLoss:
+        return self._with(threshold=self.threshold - origin[0])
+
+    def _levels(self) -> Float[Array, " levels"]:
         return jnp.array([1.0, 0.0])
+
+    def _shape_parameters(self) -> tuple[Array, ...]:
+        return jnp.ones(1), self.threshold
 
 
 class Interval(Staircase):
@@ -64,7 +70,7 @@ class Interval(Staircase):
 
     half_width: Scalar
     tie: Scalar
-    _shape: ClassVar[Shape] = Shape.RISES_WITH_DISTANCE
+    _shape: ClassVar[Shape] = Shape.RISES_WITH_DISTANCE | Shape.INTERVAL
 
     def __init__(self, half_width: ArrayLike, tie: ArrayLike = 0.0):
         self.half_width = as_float(half_width, "half_width", ndim=(0,))
@@ -81,15 +87,18 @@ class Interval(Staircase):
     def _breakpoints(self) -> Float[Array, " breaks"]:
         return jnp.stack([-self.half_width, self.half_width])
 
-    def _levels(self) -> Float[Array, " breaks+1"]:
+    def _levels(self) -> Float[Array, " levels"]:
         return jnp.array([1.0, 0.0, 1.0])
+
+    def _shape_parameters(self) -> tuple[Array, ...]:
+        return (self.half_width,)
 
 
 class PiecewiseConstant(Staircase):
     """`values[i]` between `edges[i − 1]` and `edges[i]`; on an edge, the lower of the two values beside it."""
 
     edges: Float[Array, " breaks"]
-    values: Float[Array, " breaks+1"]
+    values: Float[Array, " levels"]
 
     def __init__(self, edges: Any, values: Any):
         self.edges = as_float(edges, "edges", ndim=(1,))
@@ -108,7 +117,10 @@ class PiecewiseConstant(Staircase):
     def _breakpoints(self) -> Float[Array, " breaks"]:
         return self.edges
 
-    def _levels(self) -> Float[Array, " breaks+1"]:
+    def _seen_from(self, origin: Point) -> VouchedLoss:
+        return self._with(edges=self.edges - origin[0])
+
+    def _levels(self) -> Float[Array, " levels"]:
         return self.values
 
 

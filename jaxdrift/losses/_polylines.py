@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from jaxdrift._validation.arrays import Point, Scalar, as_float
 from jaxdrift._validation.checks import Check
-from jaxdrift.losses._base import Loss
+from jaxdrift.losses._base import VouchedLoss
 from jaxdrift.losses._jumps import ascending
 
 Knots = Float[Array, " knots"]
@@ -28,11 +28,11 @@ def interpolate(knots: Knots, values: Knots, s: Float[Array, "*shape"]) -> Float
     piece = jnp.searchsorted(jax.lax.stop_gradient(knots[1:-1]), jax.lax.stop_gradient(s), method="scan_unrolled")
     slopes = jnp.diff(values) / jnp.diff(knots)
     # From the nearer knot, the line is exact at both.
-    near = piece + (2 * s > knots[piece] + knots[piece + 1])
+    near = jnp.where(2 * s > knots[piece] + knots[piece + 1], piece + 1, piece)
     return values[near] + slopes[piece] * (s - knots[near])
 
 
-class Polyline(Loss):
+class Polyline(VouchedLoss):
     """A loss that is linear between its `knots`."""
 
     knots: Knots
@@ -64,3 +64,6 @@ class PiecewiseLinear(Polyline):
 
     def _heights(self) -> Knots:
         return self.values
+
+    def _seen_from(self, origin: Point) -> VouchedLoss:
+        return self._with(knots=self.knots - origin[0])

@@ -14,7 +14,7 @@ from jaxdrift._calculus.linear import dot
 from jaxdrift._calculus.tables import short_sum
 from jaxdrift._validation.arrays import Matrix, Point, Scalar, as_float, as_rows, peek, show
 from jaxdrift._validation.checks import Check, require
-from jaxdrift.losses._base import Loss, Shape, indicator
+from jaxdrift.losses._base import Shape, VouchedLoss, indicator
 
 
 def _widths(normals: Float[Array, "*count d"], spread: Matrix) -> Float[Array, "*count"]:
@@ -34,7 +34,7 @@ def _outside_any(chances: Float[Array, " count"]) -> Scalar:
     return outside
 
 
-class Ball(Loss):
+class Ball(VouchedLoss):
     """1 where the 2-norm of s exceeds the `radius`, in any dimension."""
 
     radius: Scalar
@@ -66,7 +66,7 @@ class Ball(Loss):
         return _outside_slab(distance, self.radius, _widths(outward, spread))
 
 
-class Box(Loss):
+class Box(VouchedLoss):
     """1 where any coordinate of s exceeds the `half_width` in size, in any dimension."""
 
     half_width: Scalar
@@ -96,12 +96,12 @@ class Box(Loss):
         return _outside_any(_outside_slab(point, self.half_width, jnp.linalg.norm(spread, axis=1)))
 
 
-class HalfSpace(Loss):
+class HalfSpace(VouchedLoss):
     """1 where normal·s < offset."""
 
     normal: Float[Array, "*d"]
     offset: Scalar
-    _shape: ClassVar[Shape] = Shape.MONOTONE
+    _shape: ClassVar[Shape] = Shape.MONOTONE | Shape.HALF_SPACE
 
     def __init__(self, normal: Any, offset: ArrayLike = 0.0):
         self.normal = as_float(normal, "normal", ndim=(0, 1))
@@ -121,11 +121,20 @@ class HalfSpace(Loss):
     def _breakpoints(self) -> Float[Array, " breaks"]:
         return self.offset / self.normal.reshape(1)
 
+    def _rising(self) -> Scalar:
+        return -self.normal.sum()
+
+    def _seen_from(self, origin: Point) -> VouchedLoss:
+        return self._with(offset=self.offset - (self.normal.ravel() * origin).sum())
+
+    def _shape_parameters(self) -> tuple[Array, ...]:
+        return self.normal.ravel(), self.offset
+
     def _blurred(self, point: Point, spread: Matrix) -> Scalar:
         return normal_cdf((self.offset - (self.normal * point).sum()) / _widths(self.normal.ravel(), spread))
 
 
-class Plurality(Loss):
+class Plurality(VouchedLoss):
     """1 unless the first of the `directions`, a row for each class, has the strictly largest inner product with s."""
 
     directions: Float[Array, "classes d"]
@@ -140,19 +149,19 @@ class Plurality(Loss):
         return self.directions.shape[1]
 
     @property
-    def _normals(self) -> Float[Array, "classes-1 d"]:
-        return self.directions[0] - self.directions[1:]
+    def _normals(self) -> Float[Array, "rivals d"]:
+        return self.directions[:1] - self.directions[1:]
 
     def _checks(self) -> Iterator[Check]:
         yield from super()._checks()
         rows = peek(self.directions)
         yield Check(
-            (rows[1:] != rows[0]).any(1).all(),
+            (rows[1:] != rows[:1]).any(1).all(),
             lambda: f"the first of the directions must differ from the others, but they are {show(self.directions)}",
         )
 
     def _at(self, point: Point, slack: Scalar | float) -> Scalar:
-        return indicator(((self._normals * point).sum(1) <= slack * abs(self._normals).sum(1)).any())
+        return indicator(((self._normals * point[None]).sum(1) <= slack * abs(self._normals).sum(1)).any())
 
     def _breakpoints(self) -> Float[Array, " breaks"]:
         return jnp.zeros(1)

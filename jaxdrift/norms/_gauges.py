@@ -1,85 +1,33 @@
-"""The function ‖w‖ in constraint (1): a p-norm, or the support function of a polytope."""
+"""The built-in norms: a p-norm, or the support function of a polytope."""
 
-import abc
 import functools
 import math
 import numbers
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, Float
 
 from jaxdrift._calculus.kinks import largest, magnitude, negligible, root, softened, total_magnitude
 from jaxdrift._calculus.linear import combine, dot, total
-from jaxdrift._display.printing import Printable
-from jaxdrift._validation.arrays import Matrix, Point, Scalar, as_float, as_rows, eagerly, epsilon
-from jaxdrift._validation.checks import Check, enforce, finite
+from jaxdrift._validation.arrays import Matrix, Point, Scalar, as_rows, epsilon
+from jaxdrift._validation.functions import check_function
+from jaxdrift._validation.status import GameError
+from jaxdrift.norms._base import Components, Norm, VouchedNorm, vouched
 
-# One array for each coordinate, rather than a stacked array, which would not fuse into a stencil.
-Components = Sequence[Float[Array, "*grid"]]
-
-
-class Norm(Printable):
-    """A convex function of the weights that scales with them."""
-
-    def __call__(self, weights: Float[ArrayLike, "*batch d"]) -> Float[Array, "*batch"]:
-        """The norm along the last axis."""
-        return self._of(list(jnp.moveaxis(jnp.atleast_1d(as_float(weights, "weights")), -1, 0)))
-
-    def _of_rows(self, vectors: Any) -> Any:
-        return eagerly(_of_rows, self, vectors)
-
-    @abc.abstractmethod
-    def _of(self, weights: Components) -> Float[Array, "*grid"]: ...
-
-    def _checks(self) -> Iterator[Check]:
-        yield from ()
-
-    def _direction(self, weights: Components) -> Components:
-        """A subgradient u(w). The adversary's optimal drift is δ·u(w*); the paper's (13) holds only for p = 2."""
-        return jax.grad(lambda components: self._of(components).sum())(list(weights))
-
-    def _either_way(self, vectors: Float[Array, "count d"]) -> Float[Array, " count"]:
-        """The larger of the norms of v and −v: the most that a drift of size 1 moves the coordinate v·s."""
-        return jnp.maximum(self(vectors), self(-vectors))
-
-    def _on_line(self, unit: Scalar) -> tuple[Scalar, Scalar]:
-        """In one dimension, the (odd, even) for which the norm of unit·x is odd·x + even·|x|."""
-        forward, backward = self._of([unit]), self._of([-unit])
-        return (forward - backward) / 2, (forward + backward) / 2
-
-    @property
-    def _kernel(self) -> str | None:
-        """The name by which the native kernels know the norm in two dimensions, if they do."""
-        return None
-
-    def _longest_drift(self, dimension: int) -> float:
-        """A static guess at the largest 2-norm of a drift of size 1."""
-        return 1
-
-    def _cell_mean(
-        self, to_weights: Matrix, slopes: Components, hessian: Sequence[Components]
-    ) -> Float[Array, "*grid"]:
-        """The norm of to_weights @ slopes with its kinks averaged over a cell, across which the slopes change by the
-        `hessian`. The one kink that every norm has is at w = 0."""
-        units = self(to_weights.T)
-        width = _largest_magnitude([units[axis] * row[axis] for axis, row in enumerate(hessian)])
-        return softened(self._of([combine(row, slopes) for row in to_weights]), width)
+# Each vertex is a term of the compiled program.
+MOST_VERTICES = 2000
 
 
-@jax.jit
-def _of_rows(norm: Norm, vectors: Float[Array, "count d"]) -> Float[Array, " count"]:
-    return norm._of(list(vectors.T))
-
-
-class PNorm(Norm):
+class PNorm(VouchedNorm):
     """The p-norm, for 1 ≤ p ≤ ∞."""
 
     p: float = eqx.field(static=True)
+    _is_unit_on_line: ClassVar[bool] = True
 
     def __repr__(self) -> str:
         return f"{self.p:g}"
@@ -122,13 +70,16 @@ class PNorm(Norm):
         if self.p == math.inf:
             return _mean_of_maximum(jnp.concatenate([to_weights, -to_weights]), slopes, hessian)
         if self.p > 1:
-            return super()._cell_mean(to_weights, slopes, hessian)
+            # The only kink is at w = 0.
+            units = self(to_weights.T)
+            width = _largest_magnitude([units[axis] * row[axis] for axis, row in enumerate(hessian)])
+            return softened(self._of([combine(row, slopes) for row in to_weights]), width)
         floor = _rounding_floor(to_weights, slopes, hessian)
         forms = (_with_changes(form, slopes, hessian) for form in to_weights)
         return total(softened(value, _largest_magnitude([floor, *changes])) for value, *changes in forms)
 
 
-class Polytope(Norm):
+class Polytope(VouchedNorm):
     """The maximum of u·w over the `vertices` u, with w = −∇φ.
 
     The sheep's drift is then δ times a point of the polytope. It need not be even: `Polytope([0, 1])` is
@@ -139,14 +90,12 @@ class Polytope(Norm):
 
     def __init__(self, vertices: Any):
         self.vertices = as_rows(vertices, "vertices")
-        enforce(self._checks())
-
-    def _checks(self) -> Iterator[Check]:
-        yield from finite(vertices=self.vertices)
+        if len(self.vertices) > MOST_VERTICES:
+            raise GameError(f"a Polytope has at most {MOST_VERTICES:,} vertices; write a larger one as a norms.Custom")
 
     def _of(self, weights: Components) -> Float[Array, "*grid"]:
         if len(weights) != self.vertices.shape[1]:
-            raise ValueError(f"the norm's vertices have dimension {self.vertices.shape[1]}, not {len(weights)}")
+            raise GameError(f"the norm's vertices have dimension {self.vertices.shape[1]}, not {len(weights)}")
         return largest([combine(vertex, weights) for vertex in self.vertices])
 
     def _cell_mean(
@@ -190,13 +139,17 @@ def _mean_of_maximum(
 def as_norm(norm: Any, dimension: int) -> Norm:
     """Convert the argument `norm` of a game in this dimension."""
     if isinstance(norm, Polytope) and norm.vertices.shape[1] != dimension:
-        raise ValueError(f"norm has vertices of dimension {norm.vertices.shape[1]}, but the game has d={dimension}")
+        raise GameError(f"norm has vertices of dimension {norm.vertices.shape[1]}, but the game has d={dimension}")
     if isinstance(norm, Norm):
+        if vouched(norm) is not norm:
+            check_function("norm", getattr(norm, "_function", norm), (dimension,))
         return norm
     if isinstance(norm, jax.core.Tracer):
-        raise ValueError("norm is static, so it cannot be traced; pass a Python number, or sweep over it")
+        raise GameError("norm is static, so it cannot be traced; pass a Python number, or sweep over it")
     p: Any = math.inf if isinstance(norm, str) and norm == "inf" else norm
     p = p.item() if getattr(p, "shape", None) == () else p
     if not isinstance(p, numbers.Real) or not float(p) >= 1:
-        raise ValueError(f"norm must be a number p ≥ 1, inf, or a norms.Polytope, not {norm!r}")
+        raise GameError(
+            f"norm must be a number p ≥ 1, inf, or one of jaxdrift.norms, such as Polytope or Custom, not {norm!r}"
+        )
     return PNorm(float(p))

@@ -45,8 +45,8 @@ def label_plane(ax: Axes) -> Axes:
 
 def region_lines(solution: Solution, count: int) -> list[np.ndarray]:
     """For each axis of space, evenly spaced coordinates across the solution's region."""
-    check_plottable(solution._field.game)
-    low, high = np.asarray(solution._field.extent())
+    check_plottable(solution._game)
+    low, high = np.asarray(solution._extent())
     if not (high > low).all():
         raise ValueError("the solution covers only its start; solve with a region above 0 to plot it")
     return list(np.linspace(low, high, count).T)
@@ -56,7 +56,7 @@ def region_lines(solution: Solution, count: int) -> list[np.ndarray]:
 def near(solution: Solution, question: str, points: Float[Array, "*points d"], time: Any) -> Array:
     """The answers at the nearest points that have any, and NaN outside the region."""
     time = jnp.broadcast_to(time, points.shape[:-1])
-    nearest = jax.vmap(solution._field.nearest)(points.reshape(-1, points.shape[-1]), time.ravel())
+    nearest = jax.vmap(solution._nearest)(points.reshape(-1, points.shape[-1]), time.ravel())
     return getattr(solution, question)(solution._as_points(nearest.reshape(points.shape)), time)
 
 

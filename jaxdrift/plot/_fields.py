@@ -43,9 +43,7 @@ def weights(solution: Solution, times: Any = None, *, ax: Axes | None = None, **
 def _checked(solution: Solution, question: str, times: Any) -> np.ndarray:
     times = np.atleast_1d(np.asarray(times, float))
     for time in times:
-        getattr(solution, question)(
-            solution._as_points(solution._field.nearest(solution._field.game._origin, time)), time
-        )
+        getattr(solution, question)(solution._as_points(solution._nearest(solution._game._origin, time)), time)
     return times
 
 
@@ -56,9 +54,9 @@ def _one_time(solution: Solution, question: str, times: Any) -> float:
 
 
 def _curves(solution: Solution, question: str, label: str, times: Any, ax: Axes | None, style: dict[str, Any]) -> Axes:
-    game, (positions,) = solution._field.game, region_lines(solution, 1201)
+    game, (positions,) = solution._game, region_lines(solution, 1201)
     if times is None:
-        times = solution._field.spread_of_times(_MOST_CURVES)
+        times = solution._spread_of_times(_MOST_CURVES)
         if isinstance(game, DiscreteGame) and question == "weights":
             times = times[times < game.rounds]
     ax = axes_or_new(ax)

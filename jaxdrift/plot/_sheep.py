@@ -91,7 +91,7 @@ def _backdrop(solution: Solution | None, ax: Axes | None) -> Axes:
     if solution._dimension > 1:
         potential(solution, solution.times[-1], ax=ax, **_BACKDROP)
     else:
-        times, positions = np.meshgrid(solution._field.spread_of_times(201), *region_lines(solution, 301))
+        times, positions = np.meshgrid(solution._spread_of_times(201), *region_lines(solution, 301))
         shade(ax, times, positions, near(solution, "potential", positions[..., None], times), **_BACKDROP)
     ax.autoscale_view()
     ax.autoscale(False)

@@ -1,12 +1,14 @@
 """Where a step set's lattice lies in space."""
 
 import equinox as eqx
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from jaxdrift._calculus.blocks import beside
 from jaxdrift._calculus.linear import dot, inverse
-from jaxdrift._validation.arrays import Matrix, Point, Scalar, epsilon, namespace, peek
-from jaxdrift.norms._gauges import Norm
+from jaxdrift._validation.arrays import Matrix, Point, Scalar, epsilon, namespace, peek, real
+from jaxdrift.norms._base import VouchedNorm
 from jaxdrift.steps._lattice import Lattice
 
 Steps = Float[Array, "k d"]
@@ -31,10 +33,10 @@ class Frame(eqx.Module):
 
     @property
     def steps(self) -> Steps:
-        return self.mean_step + dot(self.lattice.offsets - self.lattice.offsets.mean(0), self.basis.T)
+        return self.mean_step[None] + dot(self.lattice.offsets - self.lattice.offsets.mean(0), self.basis.T)
 
     @property
-    def standstill(self) -> Point:
+    def zero_step(self) -> Point:
         """The lattice coordinates of a step of zero."""
         return self.lattice.offsets.mean(0) - dot(self.inverse_basis, self.mean_step)
 
@@ -42,28 +44,31 @@ class Frame(eqx.Module):
         """How far a sheep has moved when the coordinates of its `rounds` steps add up to `cells`."""
         # Centring in integers avoids cancellation between terms that grow with the rounds.
         count = len(self.lattice.offsets)
-        centred = (count * cells - rounds * self.lattice.offsets.sum(0)).astype(self.basis.dtype) / count
-        return rounds * self.mean_step + dot(centred, self.basis.T)
+        centred = real(count * cells - beside(rounds * self.lattice.offsets.sum(0), cells)) / count
+        return beside(real(rounds) * self.mean_step, cells) + dot(centred, self.basis.T)
 
     def cells(self, displacement: Float[Array, "*batch d"], rounds: int | Int[Array, ""]) -> Float[Array, "*batch d"]:
         """The inverse of `displacement`, before rounding."""
-        return dot(displacement, self.inverse_basis.T) + rounds * self.standstill
+        return dot(displacement, self.inverse_basis.T) + beside(real(rounds) * self.zero_step, displacement)
 
-    def rounding(self, start: Point, position: Float[Array, "*batch d"], rounds: int | Array) -> Float[Array, "*batch"]:
-        """A bound on the rounding error of a position, that of the steps themselves included."""
-        return epsilon() * (8 * (abs(start).max() + abs(position).max(-1)) + 2 * rounds * abs(self.basis).max())
+    def rounding(self, start: Point, move: Float[Array, "*batch d"], rounds: int | Array) -> Float[Array, "*batch"]:
+        """A bound on the rounding error of a position this far from the start, that of the steps included."""
+        step = abs(self.basis).max()
+        # A start such as 0.1 is rounded too. Far from the origin that allowance would swallow whole steps.
+        typed = jnp.minimum(16 * epsilon() * abs(start).max(), 1e-3 * step)
+        return typed + epsilon() * (8 * abs(move).max(-1) + 2 * step * jnp.asarray(rounds, float))
 
-    def drift_limits(self, norm: Norm) -> tuple[Scalar, Scalar]:
+    def drift_limits(self, norm: VouchedNorm) -> tuple[Scalar, Scalar]:
         """The least and the largest δ for which the convex hull of the steps holds every drift of size δ.
 
         The largest is the exact δ₀. The paper's Theorem 1 gives a bound that holds only for unit regular sets.
         """
         offsets, normals = self.lattice.facets[:, 0], self.lattice.facets[:, 1:]
-        room = offsets + dot(normals, self.standstill)
+        slack = offsets + dot(normals, self.zero_step)
         needed = norm._of_rows(-dot(normals, self.inverse_basis))
-        needed = peek(needed) if isinstance(room, np.ndarray) else needed
-        xp = namespace(room, needed)
-        room = xp.where(abs(room) < 16 * epsilon() * float(abs(self.lattice.facets).max()), 0, room)
-        ratio = room / xp.where(needed == 0, 1, needed)
-        largest = xp.where(needed > 0, ratio, xp.where((needed == 0) & (room < 0), -np.inf, np.inf))
+        needed = peek(needed) if isinstance(slack, np.ndarray) else needed
+        xp = namespace(slack, needed)
+        slack = xp.where(abs(slack) < 16 * epsilon() * float(abs(self.lattice.facets).max()), 0, slack)
+        ratio = slack / xp.where(needed == 0, 1, needed)
+        largest = xp.where(needed > 0, ratio, xp.where((needed == 0) & (slack < 0), -np.inf, np.inf))
         return xp.where(needed < 0, ratio, 0).max(initial=0), largest.min()

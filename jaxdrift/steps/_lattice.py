@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
+from jaxdrift._validation.status import GameError
+
 MOST_SUBSETS = 5000
 
 
@@ -68,9 +70,13 @@ class Lattice:
     @_computed_once
     def facets(self) -> np.ndarray:
         """Rows (b, a) such that the convex hull of the coordinates is where every b + a·c ≥ 0."""
-        # Each facet is where a barycentric coordinate of some subset vanishes.
-        rows = self.planes.transpose(0, 2, 1).reshape(-1, self.dimension + 1)
-        rows = rows[((rows @ self._affine.T) > -1e-9).all(1) & rows.any(1)]
+        if self.is_simplex:
+            return self.fit.T
+        if self.dimension == 1:
+            return np.array([[0.0, 1], [self.span[0], -1]])
+        from scipy.spatial import ConvexHull  # It takes a while to import, and a simplex needs none.
+
+        rows = -np.roll(ConvexHull(self.offsets).equations, 1, axis=1)
         _, first = np.unique(np.round(rows / abs(rows).max(1, keepdims=True), 9), axis=0, return_index=True)
         return rows[np.sort(first)]
 
@@ -86,7 +92,7 @@ def find_lattice(steps: np.ndarray) -> Lattice:
     count, dimension = steps.shape
     subsets = math.comb(count, dimension + 1)
     if subsets > MOST_SUBSETS:
-        raise ValueError(
+        raise GameError(
             f"steps has {subsets:,} subsets of {dimension + 1} steps, and each round tries them all; "
             f"the limit is {MOST_SUBSETS:,}, so use fewer steps"
         )
@@ -99,7 +105,7 @@ def find_lattice(steps: np.ndarray) -> Lattice:
     fractions = np.vectorize(lambda ratio: Fraction(ratio).limit_denominator(finest), otypes=[object])(ratios)
     denominator = math.lcm(*(fraction.denominator for fraction in fractions.flat))
     if denominator > finest or abs(fractions.astype(float) - ratios).max() > 32 * rounding:
-        raise ValueError(
+        raise GameError(
             f"steps lie on no lattice: their differences are not whole multiples of {dimension} vector(s), with at "
             f"most {finest} cells to a step, so paths never meet again. Give the steps to full precision, or round "
             "them to a common grid"

@@ -8,14 +8,24 @@ import numpy as np
 
 from jaxdrift._validation.arrays import Scalar, as_count, as_float, as_rows, epsilon, known, namespace, peek, show
 from jaxdrift._validation.checks import Check, enforce, finite
+from jaxdrift._validation.status import GameError, Status
+from jaxdrift.norms._base import vouched
 from jaxdrift.norms._gauges import as_norm
 from jaxdrift.steps._frame import Frame, Steps
 from jaxdrift.steps._lattice import Lattice, find_lattice, simplex
+
+MOST_DIMENSIONS = 1000
+
+
+def check_dimension(dimension: int) -> None:
+    if dimension > MOST_DIMENSIONS:
+        raise GameError(f"d = {dimension:,} is over the limit of {MOST_DIMENSIONS:,} dimensions", Status.TOO_LARGE)
 
 
 def regular(d: int) -> Steps:
     """The paper's regular set: d + 1 unit steps with equal angles between them, and D = I/d."""
     d = as_count(d, "d")
+    check_dimension(d)
     others = math.sqrt((d + 1) / d) * np.eye(d) - (math.sqrt(d + 1) - 1) / d**1.5
     return as_float(np.vstack([np.full(d, -(d**-0.5)), others]), "steps")
 
@@ -31,7 +41,9 @@ def max_delta(steps: Any, norm: Any = 2) -> Scalar:
     Above it the recursion (2) is −∞. A `Game` therefore needs at least (δ/δ₀)² rounds.
     """
     steps = as_steps(steps)
-    _, largest = Frame(lattice_of(steps), steps).drift_limits(as_norm(norm, steps.shape[1]))
+    norm = vouched(as_norm(norm, steps.shape[1]))
+    enforce(norm._checks_in(steps.shape[1]))
+    _, largest = Frame(lattice_of(steps), steps).drift_limits(norm)
     enforce([Check(peek(largest) >= 0, lambda: surround_message(steps))])
     return largest
 
@@ -44,8 +56,9 @@ def as_steps(steps: Any) -> Steps:
     """Convert and check the argument `steps`."""
     array = as_rows(steps, "steps")
     count, dimension = array.shape
+    check_dimension(dimension)
     if count <= dimension:
-        raise ValueError(
+        raise GameError(
             f"steps must span the space: d={dimension} needs at least {dimension + 1} steps, one a row, not {count}"
         )
     enforce(step_checks(array))
@@ -56,7 +69,7 @@ def step_checks(steps: Steps) -> Iterator[Check]:
     yield from finite(steps=steps)
     values = peek(steps)
     yield Check(
-        has_full_rank(values[1:] - values[0]),
+        has_full_rank(values[1:] - values[:1]),
         lambda: f"steps must span the space, but {show(steps)} lie in a lower dimension; add or move a step",
     )
 
@@ -82,7 +95,7 @@ def lattice_of(steps: Steps) -> Lattice:
         return simplex(dimension)
     values = known(steps)
     if values is None:
-        raise ValueError(
+        raise GameError(
             f"more than d + 1 = {dimension + 1} steps must be concrete when the game is built, to find their lattice; "
             "build the game outside jit or vmap and pass it in"
         )

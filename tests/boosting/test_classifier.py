@@ -151,3 +151,23 @@ def test_plurality_weights_are_minus_the_slope():
     np.testing.assert_allclose(
         Plurality(1.5, 100, 0.2, 0.3, classes=5).weights(margins, 50), -np.transpose(slopes), rtol=1e-6
     )
+
+
+@pytest.mark.parametrize(
+    "column", [np.repeat(np.arange(1000.0), [2] + [4] * 999), np.float32([20250102, 20250104]).repeat(50)]
+)
+def test_a_class_with_one_value_to_itself_is_found(column):
+    y = column == column.min()
+    assert (
+        DriftingBoostClassifier(rounds=21, subsample=1, margin=0, variance=0, delta=3)
+        .fit(column[:, None], y)
+        .score(column[:, None], y)
+        == 1
+    )
+
+
+def test_rows_of_no_weight_are_as_good_as_absent():
+    X = np.random.default_rng(0).normal(size=(3000, 1)) + 1000 * (np.arange(3000) >= 90)[:, None]
+    booster = DriftingBoostClassifier(random_state=0)
+    weighted = booster.fit(X, X[:, 0] > 0, sample_weight=np.arange(3000) < 90).decision_function(X)
+    np.testing.assert_array_equal(weighted, booster.fit(X[:90], X[:90, 0] > 0).decision_function(X))

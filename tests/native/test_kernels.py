@@ -1,5 +1,6 @@
 """Each kernel against the loop that defines it, in values, tangents and gradients, on seeded random input."""
 
+import dataclasses
 import functools
 import math
 import os
@@ -27,88 +28,94 @@ SKEW = np.array([[1, 0.6], [0.6, 0.5]])
 GAMES = {1: 37, 2: 3}
 
 
-def rounds(dimension, norm):
+def rounds(dimension, norm, deltas):
     """δ varies by round, and the steps do not sum to zero."""
     count, keep = (23, np.array([0, 4, 5, 22])) if dimension == 1 else (9, np.array([3, 8]))
     steps = [-1, 2] if dimension == 1 else [[1, 0], [0.5, 1.5], [-1.5, -1.4]]
+    game = jd.DiscreteGame(loss=jd.losses.Square(), delta=0, rounds=count, steps=steps, norm=norm)
+    layout, ends = Layout(game._lattice, count, math.inf, 0.7), np.arange(1, count + 1)
+    velocity = np.asarray(jax.jit(lambda game: game._round.zero_step)(game))
+    cones = np.stack([velocity, layout.margin, *np.full((2, dimension), np.inf)], 1)
 
-    def loop(target, losses, deltas):
-        game = jd.DiscreteGame(loss=jd.losses.Square(), delta=0, rounds=count, steps=steps, norm=norm)
-        rule, layout = game._round, Layout(game._lattice, count, math.inf, 0.7)
-        rules = jax.vmap(
-            lambda delta: type(rule)(rule.lattice, delta, rule.norm, rule.to_weights, rule.standstill).simplified()
-        )(deltas)
-        final, ends = Window(losses, -jnp.asarray(layout.margin)), np.arange(1, count + 1)
+    def loop(target, losses, rules):
+        final = Window(losses, jnp.asarray(-layout.margin))
         if target is None:
-            windows = play_back(layout, final, rules, ends, rule.standstill, keep)
+            windows = play_back(layout, final, rules, ends, velocity.copy(), keep)
         else:
-            cones = jnp.stack([rule.standstill, layout.margin * 1.0, *np.full((2, dimension), np.inf)], 1)
-            windows = play_back_natively(layout, final, rules, ends, cones, keep, target=target, reversible=True)
+            windows = play_back_natively(layout, final, rules, ends, cones.copy(), keep, target=target, reversible=True)
         exact = (tuple(map(slice, layout.exact_shape(count - done))) for done in keep)
-        return jnp.concatenate([values[cells].ravel() for values, cells in zip(windows.values, exact, strict=True)])
+        return jnp.concatenate([windows.values[slot][cells].ravel() for slot, cells in enumerate(exact)])
 
-    return loop, (count + 1 + 2 * math.ceil(0.35 * count**0.5),) * dimension, (count,)
+    def rule(delta):
+        return dataclasses.replace(game._round, delta=delta).simplified()
+
+    return loop, layout.shape, jax.jit(jax.vmap(jax.vmap(rule)))(deltas[:, :count])
 
 
-def stencil(dimension, norm, soften):
+def stencil(dimension, norm, soften, deltas):
     """Two grids of awkward sizes, with periods of different δ, one of them empty."""
     sizes, counts = (3, 10) if dimension == 1 else (2, 5), np.array([[0, 2, 1], [0, 7, 4]])
 
-    def loop(target, losses, deltas):
-        def period(delta):
-            game = jd.Game(loss=jd.losses.Square(), delta=3 * delta, diffusion=SKEW[:dimension, :dimension], norm=norm)
-            grids = stacked_grids(game, jnp.full(dimension, 2.0), sizes)
-            stencils = stencils_for(game, grids, grids.spacing[:, :1] ** 2 / 5, upwind=not soften, soften=soften)
-            return jax.tree.map(lambda leaf: leaf[:, 0], stencils)
+    def period(delta):
+        game = jd.Game(loss=jd.losses.Square(), delta=3 * delta, diffusion=SKEW[:dimension, :dimension], norm=norm)
+        grids = stacked_grids(game, jnp.full(dimension, 2.0), sizes)
+        stencils = stencils_for(game, grids, grids.spacing[:, :1] ** 2 / 5, upwind=not soften, soften=soften)
+        return jax.tree.map(lambda leaf: leaf[:, 0], stencils)
 
-        stencils = jax.vmap(period, out_axes=1)(deltas)
+    def loop(target, losses, stencils):
         return euler_steps(stencils, losses, sizes, counts, target=target, reversible=True).ravel()
 
-    return loop, (2,) + (2 * sizes[1] + 1,) * dimension, (3,)
+    window = (2,) + (2 * sizes[1] + 1,) * dimension
+    return loop, window, jax.jit(jax.vmap(jax.vmap(period, out_axes=1)))(deltas[:, :3])
 
 
-ONE_SIDED = [[-0.3], [1.0]]
+ONE_SIDED = jd.norms.Polytope([-0.3, 1.0])
 RULES = {
-    "line round": lambda: rounds(1, jd.norms.Polytope(ONE_SIDED)),
-    **{f"plane round {p}": functools.partial(rounds, 2, p) for p in (1, 2, math.inf)},
-    "line stencil": lambda: stencil(1, jd.norms.Polytope(ONE_SIDED), soften=False),
-    "softened line stencil": lambda: stencil(1, jd.norms.Polytope(ONE_SIDED), soften=True),
-    **{f"plane stencil {p}": functools.partial(stencil, 2, p, soften=False) for p in (1, 2, math.inf)},
-    **{f"softened plane stencil {p}": functools.partial(stencil, 2, p, soften=True) for p in (1, 2, math.inf)},
+    "line round": (rounds, 1, ONE_SIDED),
+    **{f"plane round {p}": (rounds, 2, p) for p in (1, 2, math.inf)},
+    "line stencil": (stencil, 1, ONE_SIDED, False),
+    "softened line stencil": (stencil, 1, ONE_SIDED, True),
+    **{f"plane stencil {p}": (stencil, 2, p, False) for p in (1, 2, math.inf)},
+    **{f"softened plane stencil {p}": (stencil, 2, p, True) for p in (1, 2, math.inf)},
 }
 
 
-def outcomes(rule, target):
-    """The snapshots alone, and then with a random tangent and the gradient of a random weighted sum."""
-    loop, window, periods = RULES[rule]()
-    random, games = np.random.default_rng(0), GAMES[1 if "line" in rule else 2]
-    inputs = random.normal(size=(games, *window)), random.uniform(0, 0.2, (games, *periods))
-    # A flat loss sits on the kinks of the norm.
-    inputs[0][0] = 1.0
-    changes = tuple(random.normal(size=part.shape) for part in inputs)
-    batch = jax.vmap(functools.partial(loop, target))
+def outcomes(loop, targets, inputs, changes):
+    """For each target: the snapshots alone, and then with a tangent and the gradient of a weighted sum."""
 
-    @jax.jit
-    def everything(inputs, changes):
+    def everything(target, inputs, changes):
+        batch = jax.vmap(functools.partial(loop, target))
         snapshots, linear = jax.linearize(batch, *inputs)
-        weights = jnp.cos(jnp.arange(snapshots.size, dtype=snapshots.dtype)).reshape(snapshots.shape)
-        return batch(*inputs), snapshots, linear(*changes), *jax.linear_transpose(linear, *inputs)(weights)
+        weights = np.cos(np.arange(snapshots.size)).reshape(snapshots.shape).astype(snapshots.dtype)
+        gradients = jax.tree.leaves(jax.linear_transpose(linear, *inputs)(weights))
+        return batch(*inputs), snapshots, linear(*changes), *gradients
 
-    return everything(inputs, changes)
+    inputs, changes = jax.tree.map(lambda leaf: np.array(leaf, jnp.result_type(float)), (inputs, changes))
+    return jax.jit(lambda *arguments: [everything(target, *arguments) for target in targets])(inputs, changes)
 
 
 @pytest.mark.parametrize("rule", RULES)
 def test_every_build_equals_jax_in_both_precisions(rule):
     assert library.runnable_builds("cpu"), "the kernels were not built; run scripts/test"
-    expected = outcomes(rule, None)
-    for build in (*library.runnable_builds("cpu"), "threads"):
-        for x64, tolerance in ((True, 1e-11), (False, 1e-3)):
-            with jax.enable_x64(x64):
-                found = outcomes(rule, library.register(build, "cpu"))
+    (make, dimension, *settings), random = RULES[rule], np.random.default_rng(0)
+    loop, window, rules = make(dimension, *settings, random.uniform(0, 0.2, (GAMES[dimension], 23)))
+    inputs = random.normal(size=(GAMES[dimension], *window)), rules
+    # A flat loss sits on the kinks of the norm.
+    inputs[0][0] = 1.0
+    changes = jax.tree.map(lambda leaf: 0.1 * random.normal(size=leaf.shape), inputs)
+    targets = [library.register(build, "cpu") for build in (*library.runnable_builds("cpu"), "threads")]
+    (expected,) = outcomes(loop, [None], inputs, changes)
+    for x64, tolerance in ((True, 1e-11), (False, 1e-3)):
+        with jax.enable_x64(x64):
+            if not x64 and rule == "softened plane stencil inf":
+                # Its ties are judged by the precision.
+                (expected,) = outcomes(loop, [None], inputs, changes)
+            results = outcomes(loop, targets, inputs, changes)
+        for target, found in zip(targets, results, strict=True):
             for part, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
                 assert ours.dtype == (np.float64 if x64 else np.float32)
-                scale = tolerance * np.abs(theirs).max() / (1 if part > 1 else 100)
-                np.testing.assert_allclose(ours, theirs, rtol=0, atol=scale, err_msg=f"{build}, part {part}")
+                scale = tolerance * np.abs(np.asarray(theirs)).max() / (1 if part > 1 else 100)
+                np.testing.assert_allclose(ours, theirs, rtol=0, atol=scale, err_msg=f"{target.name}, part {part}")
 
 
 @pytest.mark.parametrize("dimension", [1, 2])

@@ -59,7 +59,7 @@ def test_a_round_agrees_with_linear_programs(steps, norm):
     delta = 0.7 * float(jd.steps.max_delta(steps, norm))
 
     def looked_up(s, table):
-        return table[jnp.argmin(((steps - s) ** 2).sum(1))]
+        return table[jnp.argmin(((steps - s.reshape(1, -1)) ** 2).sum(1))]
 
     for table in np.random.default_rng(0).normal(size=(8, len(steps))):
         game = jd.DiscreteGame(loss=losses.Custom(looked_up, table), delta=delta, rounds=1, steps=steps, norm=norm)

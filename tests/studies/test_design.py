@@ -115,3 +115,24 @@ def test_a_non_finite_objective_is_reported():
         jd.design(jnp.log, -1.0)
     with pytest.raises(ValueError, match="delta must be at least 0"):
         jd.design(lambda delta: jd.value(jd.Game(loss=losses.ZeroOne(), delta=delta)), -1.0)
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        optax.MultiSteps(optax.sgd(0.25), 32),
+        optax.sgd(optax.join_schedules([lambda _: 0.0, lambda _: 0.25], [50])),
+        optax.contrib.sam(optax.sgd(0.1), optax.sgd(0.01)),
+        optax.contrib.sam(optax.sgd(0.1), optax.sgd(0.01), opaque_mode=True),
+        optax.contrib.sophia(0.05, weight_decay=0),
+    ],
+)
+def test_optimisers_that_pause_or_want_more_arguments(optimizer):
+    result = jd.design(lambda x: 1 + ((x - 2) ** 2).sum(), np.zeros(2), optimizer=optimizer, iterations=3000)
+    assert result.objective == pytest.approx(1, abs=1e-3)
+
+
+def test_every_evaluation_is_kept():
+    result = jd.design(lambda x: 1 + 50 * abs(x - 0.01), 0.0, iterations=10)
+    assert result.objectives.max() > result.objectives[0]
+    np.testing.assert_array_equal(np.minimum.accumulate(result.objectives), result.history)

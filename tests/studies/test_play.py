@@ -27,7 +27,7 @@ def test_a_few_sheep_meet_the_constraint_in_every_round(sheep):
         weights = solution.weights(result.trajectories[:-1], np.arange(100)[:, None])
         np.testing.assert_allclose(abs(steps), 0.1)
         assert ((weights * steps - LINE.delta * abs(weights)).sum(1) >= -1e-15).all()
-        assert result.loss == np.mean(abs(result.positions) > 1.01) <= result.bound
+        assert result.loss == np.mean(np.abs(np.asarray(result.positions)) > 1.01) <= result.bound
 
 
 def sacrifice(positions, weights, t, key):

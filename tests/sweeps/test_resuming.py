@@ -34,8 +34,8 @@ def solved(monkeypatch):
 
 
 def fill_the_disk(monkeypatch, output):
-    """Run the sweep on a disk that takes three files."""
-    room = iter(range(3))
+    """Run the sweep on a disk that takes the rehearsal of the output, and three blocks."""
+    room = iter(range(4))
 
     def fsync(_):
         if next(room, None) is None:

@@ -1,0 +1,49 @@
+"""A user's own function of one point."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxdrift._validation.arrays import Scalar, Shape, float_type
+
+Function = Callable[[Any, Any], Any]
+
+
+def evaluate(function: Callable[[Any], Any], point: Any) -> Scalar:
+    """The function at the point, in the working precision. A GPU's products would otherwise keep only three digits."""
+    with jax.default_matmul_precision("highest"):
+        return jnp.asarray(function(point), float_type())
+
+
+def hoisted(function: Function, shape: Shape, params: Any) -> tuple[Function, Any]:
+    """The same `function(x, params)` for an x of this shape, with the traced values that it closes over moved into
+    new parameters.
+
+    A static function that holds a tracer would leak it into JAX's caches, and a gradient that cannot be trusted can be
+    refused only in values that the solver sees.
+    """
+    pure, values = jax.closure_convert(lambda x, params: function(x, params), np.zeros(shape, float_type()), params)
+    if not values:
+        return function, params
+    return lambda x, params: pure(x, params[0], *params[1]), (params, values)
+
+
+def check_function(name: str, function: Callable[[Any], Any], shape: Shape) -> None:
+    """Refuse the argument `name` unless it takes a point of this shape to a scalar."""
+    point = f"an array of shape {shape}" if shape else "a scalar"
+    try:
+        returned = jax.eval_shape(lambda: jnp.asarray(function(jnp.zeros(shape)), float_type())).shape
+        # JAX clamps an index that is out of range, so s[2] would quietly read s[1]. NumPy arrays do not. The function
+        # may use more of a JAX array than NumPy has, which is its right.
+        with np.errstate(all="ignore"), contextlib.suppress(TypeError, AttributeError):
+            if shape:
+                jax.eval_shape(lambda: function(np.ones(shape, float_type())))
+    except (TypeError, ValueError, IndexError) as error:
+        cause = (str(error).splitlines() or [type(error).__name__])[0]
+        raise ValueError(f"{name} must be written with jax.numpy and take one point, here {point}: {cause}") from error
+    if returned != ():
+        raise ValueError(f"{name} must return a scalar for one point, here {point}, but returned shape {returned}")

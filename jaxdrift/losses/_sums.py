@@ -1,0 +1,99 @@
+"""Sums and multiples of losses."""
+
+import functools
+import operator
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float
+
+from jaxdrift._calculus.linear import combine
+from jaxdrift._validation.arrays import Matrix, Point, Scalar, as_float
+from jaxdrift._validation.fields import unchecked
+from jaxdrift.losses._base import Loss, Shape, VouchedLoss, vouched
+from jaxdrift.losses._custom import as_loss
+
+
+class Sum(VouchedLoss):
+    """`constant` plus the `terms` times their `weights`. Arithmetic on losses makes it."""
+
+    terms: tuple[Loss, ...]
+    weights: Float[Array, " terms"]
+    constant: Scalar
+
+    def __init__(self, terms: Any, weights: Any, constant: ArrayLike = 0.0):
+        self.terms = tuple(terms)
+        self.weights, self.constant = as_float(weights, "weights", ndim=(1,)), as_float(constant, "constant", ndim=(0,))
+        if len(self.weights) != len(self.terms) or not all(isinstance(term, Loss) for term in self.terms):
+            raise ValueError("a sum of losses needs a loss for each of its weights")
+        if len({term._dimension for term in self.terms} - {None}) > 1:
+            raise ValueError(f"losses for different dimensions cannot be added: {self.terms}")
+
+    def plus(self, other: "Sum") -> "Sum":
+        return Sum(self.terms + other.terms, [*self.weights, *other.weights], self.constant + other.constant)
+
+    def times(self, factor: Scalar) -> "Sum":
+        return Sum(self.terms, factor * self.weights, factor * self.constant)
+
+    @property
+    def _vouched_terms(self) -> list[VouchedLoss]:
+        return [vouched(term) for term in self.terms]
+
+    @property
+    def _dimension(self) -> int | None:
+        return next((term._dimension for term in self.terms if term._dimension), None)
+
+    @property
+    def _shape(self) -> Shape:  # type: ignore[override]
+        # A weight may have either sign, which only this shape survives.
+        return self._vouched_terms[0]._shape & Shape.MONOTONE if len(self.terms) == 1 else Shape.UNKNOWN
+
+    @property
+    def _is_staircase(self) -> bool:  # type: ignore[override]
+        return all(term._is_staircase for term in self._vouched_terms)
+
+    @property
+    def _may_hide_breaks(self) -> bool:  # type: ignore[override]
+        return any(term._may_hide_breaks for term in self._vouched_terms)
+
+    @property
+    def _is_flat_far_away(self) -> bool:
+        return all(term._is_flat_far_away for term in self._vouched_terms)
+
+    def _flat_radius(self, dimension: int) -> Scalar | None:
+        radii: list[Any] = [term._flat_radius(dimension) for term in self._vouched_terms]
+        return functools.reduce(jnp.maximum, radii) if self._is_flat_far_away else None
+
+    def _rising(self) -> Scalar:
+        return self.weights[0] * self._vouched_terms[0]._rising()
+
+    def _breakpoints(self) -> Float[Array, " breaks"]:
+        return jnp.concatenate([term._breakpoints() for term in self._vouched_terms])
+
+    def _seen_from(self, origin: Point) -> VouchedLoss | None:
+        terms = tuple(term._seen_from(origin) for term in self._vouched_terms)
+        return None if any(term is None for term in terms) else self._with(terms=terms)
+
+    def _parts(self) -> list[VouchedLoss]:
+        constants = [self.constant] + [jnp.zeros_like(self.constant)] * (len(self.terms) - 1)
+        return [
+            unchecked(Sum, terms=(term,), weights=self.weights[place : place + 1], constant=constants[place])
+            for place, term in enumerate(self.terms)
+        ]
+
+    def _at(self, point: Point, slack: Scalar | float) -> Scalar:
+        return self.constant + combine(self.weights, [term._at(point, slack) for term in self._vouched_terms])
+
+    def _blurred_sample(self, points: Float[Array, "count d"], spread: Matrix) -> Float[Array, " count"]:
+        return self.constant + combine(self.weights, [t._blurred_sample(points, spread) for t in self._vouched_terms])
+
+    def _without_closure(self, dimension: int) -> Loss:
+        terms = tuple(term._without_closure(dimension) for term in self.terms)
+        return self if all(map(operator.is_, terms, self.terms)) else self._with(terms=terms)
+
+
+def as_sum(term: Any) -> Sum:
+    if type(term) is Sum:
+        return term
+    return Sum([as_loss(term)], np.ones(1)) if callable(term) else Sum([], [], as_float(term, "a constant", ndim=(0,)))

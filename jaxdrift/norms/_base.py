@@ -1,0 +1,172 @@
+"""The interface of the function ‖w‖ in constraint (1), and what a norm may vouch for beyond it.
+
+As with losses, solvers see a norm only as `vouched(norm)`.
+"""
+
+import abc
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float
+
+from jaxdrift._calculus.kinks import largest, magnitude, negligible, softened
+from jaxdrift._calculus.linear import combine
+from jaxdrift._display.printing import Printable
+from jaxdrift._validation.arrays import (
+    Matrix,
+    Scalar,
+    as_float,
+    eagerly,
+    epsilon,
+    float_type,
+    peek,
+)
+from jaxdrift._validation.checks import Check, enforce
+from jaxdrift._validation.fields import convert_fields, field_checks, unchecked
+from jaxdrift._validation.functions import evaluate
+
+# One array for each coordinate, rather than a stacked array, which would not fuse into a stencil.
+Components = Sequence[Float[Array, "*grid"]]
+
+
+class Norm(Printable):
+    """The base class of norms. Declare array fields, and write `__call__(w)` with `jax.numpy` for one vector `(d,)`.
+
+    The function must be convex, and scale with w: f(c·w) = c·f(w) for c ≥ 0. It need not be even. One that plainly
+    fails this is refused when a game is built.
+    """
+
+    def __check_init__(self) -> None:
+        convert_fields(self)
+        enforce(self._checks())
+
+    @abc.abstractmethod
+    def __call__(self, w: Any) -> Scalar:
+        """The norm of one vector."""
+
+    def _checks(self) -> Iterator[Check]:
+        return field_checks(self)
+
+    def _without_closure(self, dimension: int) -> "Norm":
+        """The same norm, with the traced values that its functions close over moved into its fields."""
+        return self
+
+
+class VouchedNorm(Norm):
+    """A norm that vouches for shortcuts. If `_is_unit_on_line`, it is |w| in one dimension."""
+
+    _is_unit_on_line: ClassVar[bool] = False
+
+    def __call__(self, weights: Float[ArrayLike, "*batch d"]) -> Float[Array, "*batch"]:  # type: ignore[override]
+        """The norm along the last axis."""
+        return self._of(list(jnp.moveaxis(jnp.atleast_1d(as_float(weights, "weights")), -1, 0)))
+
+    def _checks_in(self, dimension: int) -> Iterator[Check]:
+        return self._checks()
+
+    def _of_rows(self, vectors: Any) -> Any:
+        return eagerly(_of_rows, self, vectors)
+
+    @abc.abstractmethod
+    def _of(self, weights: Components) -> Float[Array, "*grid"]: ...
+
+    def _direction(self, weights: Components) -> Components:
+        """A subgradient u(w). The adversary's optimal drift is δ·u(w*); the paper's (13) holds only for p = 2."""
+        return jax.grad(lambda components: self._of(components).sum())(list(weights))
+
+    def _either_way(self, vectors: Float[Array, "count d"]) -> Float[Array, " count"]:
+        """The larger of the norms of v and −v: the most that a drift of size 1 moves the coordinate v·s."""
+        return jnp.maximum(self(vectors), self(-vectors))
+
+    def _on_line(self, unit: Scalar) -> tuple[Scalar, Scalar]:
+        """In one dimension, the (odd, even) for which the norm of unit·x is odd·x + even·|x|."""
+        forward, backward = self._of([unit]), self._of([-unit])
+        return (forward - backward) / 2, (forward + backward) / 2
+
+    @property
+    def _kernel(self) -> str | None:
+        """The name by which the native kernels know the norm in two dimensions, if they do."""
+        return None
+
+    def _longest_drift(self, dimension: int) -> float:
+        """A static guess at the largest 2-norm of a drift of size 1."""
+        return 1
+
+    @abc.abstractmethod
+    def _cell_mean(
+        self, to_weights: Matrix, slopes: Components, hessian: Sequence[Components]
+    ) -> Float[Array, "*grid"]:
+        """The norm of to_weights @ slopes with its kinks averaged over a cell, across which the slopes change by the
+        `hessian`."""
+
+
+@jax.jit
+def _of_rows(norm: VouchedNorm, vectors: Float[Array, "count d"]) -> Float[Array, " count"]:
+    return norm._of(list(vectors.T))
+
+
+class OpaqueNorm(VouchedNorm):
+    """Any norm, known only by its interface."""
+
+    norm: Norm
+
+    def __repr__(self) -> str:
+        return repr(self.norm)
+
+    def _raw(self, vectors: Float[Array, "*batch d"]) -> Float[Array, "*batch"]:
+        flat = vectors.reshape(-1, vectors.shape[-1])
+        return jax.vmap(lambda w: evaluate(self.norm, w))(flat).reshape(vectors.shape[:-1])
+
+    def _of(self, weights: Components) -> Float[Array, "*grid"]:
+        if len(weights) == 1:
+            forward, backward = self._raw(jnp.array([[1.0], [-1.0]]))
+            return (forward - backward) / 2 * weights[0] + (forward + backward) / 2 * magnitude(weights[0])
+        # The barrier makes every copy of the function see the same side of a kink, or a gradient would lose mass.
+        vectors = jax.lax.optimization_barrier(jnp.stack(jnp.broadcast_arrays(*weights), -1))
+        # A norm has no derivative at 0, where most ways to write one give NaN. It scales, so it is never called there.
+        size = jax.lax.stop_gradient(abs(vectors).max(-1, keepdims=True))
+        is_zero = size <= negligible(size)
+        units = jnp.where(is_zero, 1, vectors / jnp.where(is_zero, 1, size))
+        return jnp.where(is_zero[..., 0], 0, size[..., 0] * self._raw(units))
+
+    def _cell_mean(
+        self, to_weights: Matrix, slopes: Components, hessian: Sequence[Components]
+    ) -> Float[Array, "*grid"]:
+        # The one kink that every norm has is where its even part vanishes.
+        fields = [slopes, *hessian]
+        weights = [jnp.stack([combine(row, field) for field in fields]) for row in to_weights]
+        forward, backward = self._of([jnp.stack([w, -w]) for w in weights])
+        even, *changes = (forward + backward) / 2
+        return forward[0] - even + softened(even, largest(changes))
+
+    def _checks_in(self, dimension: int) -> Iterator[Check]:
+        yield from self.norm._checks()
+        is_finite, scales, is_convex = eagerly(_probe, jax.tree.map(peek, self), _probes(dimension))
+        yield Check(is_finite, lambda: f"norm must be finite for every w, but {self.norm!r} is not")
+        yield Check(scales, lambda: f"norm must scale with w, so that f(c·w) = c·f(w), but {self.norm!r} does not")
+        yield Check(is_convex, lambda: f"norm must be convex, so that f(u + v) ≤ f(u) + f(v), but {self.norm!r} is not")
+
+
+def _probes(dimension: int) -> Float[np.ndarray, "2 count d"]:
+    """Pairs of vectors in general position, some of them close to an axis or to each other."""
+    random = np.random.default_rng(0)
+    first, second = random.normal(size=(2, 96, dimension)) * 10 ** random.uniform(-1, 0, (2, 96, dimension))
+    return np.stack([first, second + first * (np.arange(96) % 3 == 0)[:, None] * 4]).astype(float_type())
+
+
+@jax.jit
+def _probe(norm: OpaqueNorm, pairs: Float[Array, "2 count d"]) -> tuple[Array, Array, Array]:
+    first, second = pairs
+    values = norm._raw(jnp.stack([first, second, first + second, first * 64, first / 64]))
+    allowance = epsilon() ** 0.5 * abs(values[:3]).max()
+    scales = (abs(values[3] / 64 - values[0]) <= allowance) & (abs(values[4] * 64 - values[0]) <= allowance)
+    return jnp.isfinite(values).all(), scales.all(), (values[2] <= values[0] + values[1] + allowance).all()
+
+
+def vouched(norm: Norm) -> VouchedNorm:
+    if isinstance(norm, VouchedNorm) and type(norm).__call__ is VouchedNorm.__call__:
+        return norm
+    return unchecked(OpaqueNorm, norm=norm)
