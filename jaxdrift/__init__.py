@@ -5,6 +5,7 @@ from jaxdrift._design.calibration import calibrate
 from jaxdrift._design.designing import Design, design
 from jaxdrift._games.continuous import Game
 from jaxdrift._games.discrete import DiscreteGame
+from jaxdrift._games.schedule import Schedule
 from jaxdrift._play.playing import Play, play
 from jaxdrift._solving.density import Density, density
 from jaxdrift._solving.driver import solve, value
@@ -20,6 +21,7 @@ __all__ = [
     "DiscreteGame",
     "Game",
     "Play",
+    "Schedule",
     "Solution",
     "Status",
     "calibrate",

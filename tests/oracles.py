@@ -41,3 +41,13 @@ def round_value(following, steps, delta, vertices):
 
 def central_difference(function, x, step=1e-5):
     return np.asarray(function(x + step) - function(x - step)) / (2 * step)
+
+
+def expert_steps(experts):
+    """Each expert's gain less the last one's, for every outcome."""
+    gains = np.array(list(itertools.product([0, 1], repeat=experts)))
+    return np.unique(gains[:, :-1] - gains[:, -1:], axis=0)
+
+
+def regret(s):
+    return s.max().clip(0)

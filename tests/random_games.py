@@ -1,7 +1,9 @@
-"""Seeded games with a closed form, on which to judge `HighOrder`'s error estimate."""
+"""Seeded games with known values, on which to judge the error estimates."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.scipy.special import ndtr
 
 import jaxdrift as jd
 from jaxdrift import losses
@@ -28,3 +30,100 @@ def errors_and_estimates(seed):
         draws = random.uniform([low, 0, -1], [high, 6, 1], (count, 3))
         rows.append(jax.jit(jax.vmap(judge))(*draws.T))
     return np.concatenate(rows, axis=1)
+
+
+def _judged(make, truth, draws, solver=None):
+    """The errors and their estimates, for the game and the true value that each row of `draws` gives."""
+
+    def judge(row):
+        solution = jd.solve(make(*row), solver, region=0)
+        return abs(solution.value - truth(*row)), solution.error_estimate
+
+    return np.array(jax.jit(lambda rows: jax.lax.map(judge, rows))(draws))
+
+
+def _digital(lead, low, high):
+    """The chance of losing a `lead`, where the adversary picks a deviation between `low` and `high`."""
+    stuck = 1 - 2 * low / (low + high) * ndtr(lead / jnp.maximum(low, 1e-12))
+    return jnp.where(lead >= 0, 2 * high / (low + high) * ndtr(-lead / high), stuck)
+
+
+def variance_games(seed, count, solver=None):
+    """On a line, with a least deviation of 0 in a quarter of them. A convex loss takes the greatest variance, and a
+    concave one the least."""
+    draws = np.random.default_rng(seed).uniform([-1, 0, -0.3], [1.5, 2.5, 0.9], (count, 3)).clip([-1, 0, 0])
+
+    def either(loss):
+        return lambda at, delta, low: jd.Game(loss=loss(at), delta=delta, diffusion=[[[low**2]], [[1]]])
+
+    def one(loss, variance):
+        return lambda at, delta, low: jd.value(jd.Game(loss=loss(at), delta=delta, diffusion=variance(low)))
+
+    def concave(at):
+        return -losses.Hinge(at)
+
+    kinds = [
+        (either(losses.ZeroOne), lambda at, delta, low: _digital(delta - at, low, 1)),
+        (either(losses.Hinge), one(losses.Hinge, lambda low: 1)),
+        (either(concave), one(concave, lambda low: low**2 + 1e-20)),
+    ]
+    parts = np.split(draws, [count * 3 // 5, count * 4 // 5])
+    return np.hstack([_judged(*kind, part, solver) for kind, part in zip(kinds, parts, strict=True)])
+
+
+def plane_variance_games(seed, count, solver=None):
+    """A half-plane, where only the variances across its edge matter."""
+    draws = np.random.default_rng(seed).uniform([0, -1, 0, 0.2, -0.7], [6.3, 1, 1.5, 1.5, 0.7], (count, 5))
+
+    def make(angle, offset, delta, variance, correlation):
+        loss, cross = losses.HalfSpace([jnp.cos(angle), jnp.sin(angle)], offset), correlation * variance**0.5
+        return jd.Game(loss=loss, delta=delta, diffusion=[[[variance, cross], [cross, 1]], [[0.5, 0], [0, 0.3]]])
+
+    def truth(*row):
+        game = make(*row)
+        deviations = jnp.sqrt(jnp.einsum("i,kij,j->k", game.loss.normal, game.diffusion, game.loss.normal))
+        return _digital(game.delta - game.loss.offset, deviations.min(), deviations.max())
+
+    return _judged(make, truth, draws, solver)
+
+
+def scheduled_games(seed, count):
+    """With three switches. The truth is a closed form, or that of another scheme on a much finer grid."""
+    draws = np.random.default_rng(seed).uniform([0.3, -1, *[0] * 7], [2, 1, *[1] * 3, *[3] * 4], (count, 9))
+
+    def make(loss):
+        def game(size, start, *rest):
+            return jd.Game(loss=loss(size), delta=jd.Schedule(jnp.sort(jnp.stack(rest[:3])), rest[3:]), start=start)
+
+        return game
+
+    fine = jd.solvers.Radial(1601)
+    kinds = [
+        (make(losses.ZeroOne), lambda *row: jd.value(make(losses.ZeroOne)(*row))),
+        (make(losses.Interval), lambda *row: jd.value(make(losses.Ball)(*row), fine)),
+        (make(losses.ClippedSquare), lambda *row: jd.value(make(_radial_square)(*row), fine)),
+    ]
+    parts = np.array_split(draws, 3)
+    return np.hstack([_judged(*kind, part, jd.solvers.HighOrder()) for kind, part in zip(kinds, parts, strict=True)])
+
+
+def _radial_square(size):
+    return losses.Radial(losses.ClippedSquare(size))
+
+
+def _shell(size):
+    return losses.Radial(losses.PiecewiseConstant([size / 2, size], [0.7, 0, 1]))
+
+
+def radial_games(seed, count):
+    """The truth is that of a grid four times as fine."""
+    draws = np.random.default_rng(seed).uniform([0.4, 0, 0], [1.8, 1.5, 1], (count, 3))
+
+    def judged(d, loss, part):
+        def make(size, delta, distance):
+            return jd.Game(loss=loss(size), delta=delta, diffusion=np.eye(d) / d, start=distance * np.eye(d)[0])
+
+        return _judged(make, lambda *row: jd.value(make(*row), jd.solvers.Radial(2401)), part)
+
+    kinds = [(2, losses.Ball), (30, losses.Ball), (3, _radial_square), (6, _shell)]
+    return np.hstack([judged(*kind, part) for kind, part in zip(kinds, np.array_split(draws, 4), strict=True)])

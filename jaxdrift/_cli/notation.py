@@ -16,6 +16,7 @@ import numpy as np
 
 from jaxdrift import losses, norms, solvers, steps
 from jaxdrift._games.paths import suggestion
+from jaxdrift._games.schedule import Schedule
 from jaxdrift._native.library import Backend
 from jaxdrift._storage.files import load
 from jaxdrift._storage.plain import call
@@ -102,6 +103,8 @@ def _interpret(node: ast.expr, text: str, what: str, names: Names) -> Any:
 
 def _joined(entries: list[Any]) -> Any:
     """A list, in which a range stands for its values."""
+    if any(isinstance(entry, Schedule) for entry in entries):
+        return [value for entry in entries for value in (entry if isinstance(entry, np.ndarray) else [entry])]
     if any(isinstance(entry, np.ndarray) for entry in entries):
         return np.concatenate([np.atleast_1d(entry) for entry in entries])
     return entries
@@ -127,6 +130,20 @@ def read_numbers(value: Any, what: str) -> np.ndarray:
         )
     except (TypeError, ValueError) as error:
         raise ValueError(f"{what} must be numbers, or arrays of one shape, not {value!r}") from error
+
+
+def read_deltas(value: Any) -> np.ndarray | list[Any]:
+    """Numbers, or a list if there is a `Schedule` among them."""
+    if "schedule" not in str(value).lower():
+        return read_numbers(value, "delta")
+    parts = [read(part, "delta", {"Schedule": Schedule}) for part in (value if isinstance(value, list) else [value])]
+    return [delta for part in parts for delta in (part if isinstance(part, list | np.ndarray) else [part])]
+
+
+def read_delta(value: Any) -> Any:
+    if len(deltas := read_deltas(value)) != 1:
+        raise ValueError(f"delta must be one number or one Schedule, not {value!r}; use jaxdrift sweep for several")
+    return deltas[0]
 
 
 def read_loss(value: Any, folder: Path = Path()) -> tuple[str, Loss]:

@@ -17,7 +17,7 @@ from jaxdrift._storage.plain import is_own
 
 def solve(
     loss: options.Loss,
-    delta: options.Delta = 1.0,
+    delta: options.Delta = "1",
     rounds: options.Rounds = math.inf,
     norm: options.Norm = "2",
     steps: options.Steps = None,
@@ -45,7 +45,10 @@ def solve(
     check_picture(plot, overwrite)
     game = options.read_game(loss, delta, rounds, norm, steps, diffusion, start, unscaled)
     played = options.as_played(game, rounds)
-    wanted = gradient or ["delta", *_loss_paths(game.loss)]
+    wanted = gradient or [
+        *(["delta.times", "delta.values"] if isinstance(game.delta, jd.Schedule) else ["delta"]),
+        *_loss_paths(game.loss),
+    ]
     chosen = choose_solver(played, options.read_solver(solver))
     if tolerance is not None:
         chosen = jd.tune(played, chosen, atol=tolerance)
@@ -93,7 +96,7 @@ def _draw_solution(game: Any, solver: Any, path: Any, overwrite: bool) -> None:
 
 def play(
     loss: options.Loss,
-    delta: options.Delta = 1.0,
+    delta: options.Delta = "1",
     rounds: options.Rounds = 100,
     sheep: Annotated[int, Option(help="How many sheep play.")] = 10_000,
     seed: Annotated[int, Option(help="The seed of the adversary's draws.")] = 0,

@@ -8,26 +8,24 @@ import jax
 from typer import Option
 
 from jaxdrift._cli.cache import use_compilation_cache
-from jaxdrift._cli.notation import SOLVERS, STEPS, read, read_loss, read_norm
+from jaxdrift._cli.notation import SOLVERS, STEPS, read, read_delta, read_loss, read_norm
 from jaxdrift._games.continuous import Game
 from jaxdrift._games.discrete import DiscreteGame
 
 LOSS_HELP = "A call such as 'Interval(half_width=1)', a saved FILE.json, or your own MODULE:NAME."
 NORM_HELP = "The norm of the weights: any p ≥ 1, inf, 'Polytope([0,1])' or your own MODULE:NAME.  [default: 2]"
 STEPS_HELP = "The steps: -1,1 (the default), '[[0,1],[1,0],[-1,-1]]', triangle or 'regular(3)'."
-DIFFUSION_HELP = "The matrix D, in place of steps: '[[1,0.3],[0.3,1]]'."
+DIFFUSION_HELP = "The matrix D, in place of steps: '[[1,0.3],[0.3,1]]'; or a list that the adversary picks from."
 SOLVER_HELP = "Such as 'HighOrder(points=201)' or 'Recursion(memory_limit=16)'.  [default: by the game]"
 
 Loss = Annotated[str, Option("--loss", metavar="LOSS", help=LOSS_HELP)]
-Delta = Annotated[float, Option("--delta", help="The drift δ.")]
+Delta = Annotated[str, Option("--delta", metavar="DELTA", help="The drift δ: a number, or 'Schedule([0.5], [2, 0])'.")]
 Rounds = Annotated[float, Option("--rounds", metavar="T", help="The rounds to discretize to; inf is the PDE.")]
 Norm = Annotated[str, Option("--norm", metavar="NORM", help=NORM_HELP, show_default=False)]
 Steps = Annotated[str | None, Option("--steps", metavar="STEPS", help=STEPS_HELP)]
 Diffusion = Annotated[str | None, Option("--diffusion", metavar="MATRIX", help=DIFFUSION_HELP)]
 Start = Annotated[str | None, Option("--start", metavar="POINT", help="Where the sheep start.  [default: 0]")]
-Unscaled = Annotated[
-    bool, Option("--unscaled", help="Take δ and the steps as they are in each round. Any lattice of steps will do.")
-]
+Unscaled = Annotated[bool, Option("--unscaled", help="Take δ and the steps as they are in each round.")]
 Solver = Annotated[str | None, Option("--solver", metavar="SOLVER", help=SOLVER_HELP)]
 Tolerance = Annotated[float | None, Option("--tolerance", help="The absolute error to meet.")]
 Plot = Annotated[Path | None, Option("--plot", metavar="FILE", help="Save a picture, such as FILE.png.")]
@@ -51,12 +49,12 @@ def make_game(*, unscaled: bool, rounds: Any, diffusion: Any, **fields: Any) -> 
 
 
 def read_game(
-    loss: Any, delta: float, rounds: float, norm: str, steps: Any, diffusion: Any, start: Any, unscaled: bool
+    loss: Any, delta: Any, rounds: float, norm: str, steps: Any, diffusion: Any, start: Any, unscaled: bool
 ) -> Any:
     """The game before it is discretized, from the text of the flags."""
     return make_game(
         loss=read_loss(loss)[1] if isinstance(loss, str) else loss,
-        delta=delta,
+        delta=read_delta(delta) if isinstance(delta, str) else delta,
         rounds=rounds,
         norm=read_norm(norm),
         steps=read(steps, "steps", STEPS),

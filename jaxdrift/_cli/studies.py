@@ -14,9 +14,8 @@ from typer import Argument, Option
 
 import jaxdrift as jd
 from jaxdrift._cli import options
-from jaxdrift._cli.notation import read_numbers
+from jaxdrift._cli.notation import read_deltas, read_numbers
 from jaxdrift._cli.output import check_picture, picture, report
-from jaxdrift._games import paths
 from jaxdrift._storage.atomic import refuse_to_replace
 from jaxdrift._storage.files import loss_path
 
@@ -54,7 +53,9 @@ def design(
     check_picture(plot, overwrite)
     if output is not None:
         refuse_to_replace(loss_path(output), overwrite)
-    deltas, chosen = read_numbers(delta, "delta"), options.read_solver(solver)
+    deltas, chosen = read_deltas(delta), options.read_solver(solver)
+    if isinstance(deltas, list) and len(deltas) > 1:
+        raise ValueError("design takes one Schedule, or several numbers, as --delta")
     games = [options.read_game(loss, each, rounds, norm, steps, diffusion, start, unscaled) for each in deltas]
     initial = games[0].loss
     if plot is not None and games[0].dimension > 1:
@@ -109,7 +110,7 @@ def calibrate(
     loss: options.Loss,
     target: Annotated[float, Option(help="The value to reach.")],
     bracket: Annotated[str, Option(metavar="LOW,HIGH", help="Where to look.")],
-    delta: options.Delta = 1.0,
+    delta: options.Delta = "1",
     rounds: options.Rounds = math.inf,
     norm: options.Norm = "2",
     steps: options.Steps = None,
@@ -135,7 +136,7 @@ def calibrate(
     discretize = None if unscaled or rounds == math.inf else rounds
 
     def root_at(delta: Any) -> Any:
-        changed = paths.write(game, "delta", delta)
+        changed = game._with_delta(delta)
         return jd.calibrate(changed, path, target=target, bracket=ends, rounds=discretize, solver=chosen)  # type: ignore[arg-type]
 
     root, slope = (root_at(game.delta), None) if path == "delta" else jax.value_and_grad(root_at)(game.delta)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxdrift._cli.notation import STEPS, folded, read, read_loss, read_norm, read_numbers
+from jaxdrift._cli.notation import STEPS, folded, read, read_deltas, read_loss, read_norm, read_numbers
 from jaxdrift._cli.options import make_game, read_solver
 from jaxdrift._games.paths import suggestion
 from jaxdrift._sweeps.axes import Typed
@@ -66,7 +66,7 @@ def sweep_arguments(settings: Settings, folder: Path) -> dict[str, Any]:
         raise ValueError("a sweep needs a loss, such as --loss 'Interval(half_width=1)'")
     choices = {"loss": _labelled(settings["loss"], "loss", lambda value: [read_loss(value, folder)])}
     choices |= {key: _labelled(settings[key], key, _READERS[key]) for key in _READERS if key in settings}
-    numbers = {"delta": read_numbers(settings.get("delta", 1), "delta")}
+    numbers: dict[str, Any] = {"delta": read_deltas(settings.get("delta", 1))}
     if "rounds" in settings:
         numbers["rounds"] = read_numbers(settings["rounds"], "rounds")
     game = make_game(
@@ -137,4 +137,4 @@ def _arrays(what: str, several: tuple[int, ...]) -> Callable[[Any], list[tuple[A
     return reader
 
 
-_READERS = {"norm": _norms, "steps": _arrays("steps", (3,)), "diffusion": _arrays("diffusion", (1, 3))}
+_READERS = {"norm": _norms, "steps": _arrays("steps", (3,)), "diffusion": _arrays("diffusion", (1, 3, 4))}

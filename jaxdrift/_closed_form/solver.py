@@ -22,7 +22,8 @@ class ClosedForm(Solver):
     """Formulas and quadrature, accurate to rounding; the default for a `Game` that has them.
 
     They cover `Exponential` and `HalfSpace` in any dimension. In one dimension they also cover every loss whose type
-    shows it to be monotone, or symmetric and rising with |s|. Any other game is refused.
+    shows it to be monotone, or symmetric and rising with |s| if δ is constant. The diffusion must be one
+    matrix. Any other game is refused.
     """
 
     _solves: ClassVar = Game
@@ -34,7 +35,7 @@ class ClosedForm(Solver):
         if formula_for(game) is None:
             raise GameError(
                 f"ClosedForm has no formula for the loss {type(game.loss).__name__} in d={game.dimension} with this "
-                "norm; use solvers.HighOrder(), or leave the solver out"
+                "norm, delta and diffusion; use solvers.HighOrder(), or leave the solver out"
             )
         return FormulaPlan(request)
 

@@ -9,8 +9,10 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxdrift._display.printing import Printable
+from jaxdrift._games.schedule import Delta, Schedule, as_delta, batch_shape
 from jaxdrift._validation.arrays import Point, Scalar, as_float
 from jaxdrift._validation.checks import Check, finite, require
+from jaxdrift._validation.fields import unchecked
 from jaxdrift._validation.status import GameError
 from jaxdrift.losses import _base as losses
 from jaxdrift.losses._custom import as_loss
@@ -24,13 +26,13 @@ class AbstractGame(Printable):
     """A loss, a drift δ in a norm, and a start."""
 
     loss: losses.Loss
-    delta: Scalar
+    delta: Delta
     norm: norms.Norm
     start: Float[Array, "*d"]
 
     def _convert(self, dimension: int, *, loss: Any, delta: Any, norm: Any, start: Any) -> None:
         self.loss = as_loss(loss, dimension)
-        self.delta = as_float(delta, "delta", ndim=(0,))
+        self.delta = as_delta(delta)
         self.norm = as_norm(norm, dimension)
         position = np.zeros(dimension) if start is None else start
         self.start = as_float(position, "start", ndim=(0, 1), shape=lambda shape: () if shape == (1,) else shape)
@@ -40,7 +42,7 @@ class AbstractGame(Printable):
     @property
     def dimension(self) -> int:
         """The dimension d of the space that the sheep move in."""
-        return 1 if self.start.ndim == self.delta.ndim else self.start.shape[-1]
+        return 1 if self.start.ndim == len(batch_shape(self.delta)) else self.start.shape[-1]
 
     @property
     def _origin(self) -> Point:
@@ -61,12 +63,24 @@ class AbstractGame(Printable):
     def _norm(self) -> norms.VouchedNorm:
         return norms.vouched(self.norm)
 
+    @property
+    def _has_derivative_in_delta(self) -> bool:
+        return True
+
+    def _with_delta(self, delta: Any) -> Any:
+        """The same game with another δ, which is checked when the game is solved."""
+        return unchecked(type(self), **vars(self) | {"delta": delta})
+
     @abc.abstractmethod
     def _lasting(self, rounds: int, horizon: Scalar | None = None) -> Any:
         """The discrete game of this many rounds; or, if `horizon` is given, a `ShortenedGame` of that many."""
 
     def _checks(self) -> Iterator[Check]:
-        yield from finite(delta=self.delta, start=self.start)
-        yield require("delta", self.delta, lambda x: x >= 0, "at least 0")
+        if isinstance(self.delta, Schedule):
+            yield from self.delta._checks()
+        else:
+            yield from finite(delta=self.delta)
+            yield require("delta", self.delta, lambda x: x >= 0, "at least 0")
+        yield from finite(start=self.start)
         yield from self.loss._checks()
         yield from self._norm._checks_in(self.dimension)

@@ -1,18 +1,22 @@
 """The continuous game, and its T-round counterparts."""
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import ArrayLike
+from jaxtyping import Array, ArrayLike, Float
 
 from jaxdrift._calculus.linear import cholesky, dot, inverse
+from jaxdrift._games import noise
 from jaxdrift._games.common import UNIT_STEPS, AbstractGame
 from jaxdrift._games.discrete import DiscreteGame, ShortenedGame, measure_steps, within_limit
 from jaxdrift._games.hamiltonian import Hamiltonian
+from jaxdrift._games.schedule import Schedule, at_time, peak, stretched
 from jaxdrift._validation.arrays import (
     Matrix,
     Point,
@@ -25,57 +29,76 @@ from jaxdrift._validation.arrays import (
     peek,
     show,
 )
-from jaxdrift._validation.checks import Check, enforce, finite, require
-from jaxdrift._validation.failures import nan_gradient_unless, stop_gradient_unless, unless_failed
+from jaxdrift._validation.checks import Check, enforce, require
+from jaxdrift._validation.failures import nan_gradient_unless, stop_gradient_unless, straight_through, unless_failed
+from jaxdrift._validation.fields import unchecked
 from jaxdrift._validation.status import GameError, Status
+from jaxdrift.steps._draws import Choices
 from jaxdrift.steps._frame import Steps
-from jaxdrift.steps._lattice import simplex
-from jaxdrift.steps._sets import as_steps, check_dimension, regular, step_checks
+from jaxdrift.steps._lattice import Lattice, simplex
+from jaxdrift.steps._sets import as_steps, lattice_of, regular
 
 
 class Game(AbstractGame):
     """The continuous game on τ in [0, 1], whose potential solves PDE (12).
 
-    Give either `steps`, a normal set (d + 1 steps that span the space and sum to zero), or the matrix `diffusion`.
-    With neither, the steps are ±1. `norm` is a number p ≥ 1, `inf` or one of `norms`.
+    Give either `steps`, any set that surrounds the origin, or the matrix `diffusion`. With neither, the steps are ±1.
+    With more than d + 1 steps, or a list of matrices `(k, d, d)`, the adversary also picks the diffusion at every point
+    and time. `delta` is a number or a `Schedule`. `norm` is a number p ≥ 1, `inf` or one of `norms`.
     """
 
     steps: Steps | None
-    diffusion: Matrix | None
+    diffusion: Float[Array, "*choices d d"] | None
+    _choices: Choices | None = eqx.field(static=True)
+    _lattice: Lattice | None = eqx.field(static=True)
 
     def __init__(
-        self, *, loss: Any, delta: ArrayLike, steps: Any = None, diffusion: Any = None, norm: Any = 2, start: Any = None
+        self, *, loss: Any, delta: Any, steps: Any = None, diffusion: Any = None, norm: Any = 2, start: Any = None
     ):
         if diffusion is None:
-            self.steps, self.diffusion = _as_normal_set(UNIT_STEPS if steps is None else steps), None
-            dimension = self.steps.shape[1]
+            self.steps, self.diffusion = as_steps(UNIT_STEPS if steps is None else steps), None
+            dimension, self._choices = self.steps.shape[1], noise.choices_of(self.steps)
         elif steps is None:
-            self.steps, self.diffusion = None, _as_diffusion(diffusion)
-            dimension = len(self.diffusion)
+            self.steps, self.diffusion, self._choices = None, noise.as_diffusion(diffusion), None
+            dimension = self.diffusion.shape[-1]
         else:
             raise GameError("give steps or diffusion, not both: the steps fix the diffusion")
         self._convert(dimension, loss=loss, delta=delta, norm=norm, start=start)
         enforce(self._checks())
+        self._lattice = noise.lattice_for(self.steps, self.diffusion)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Every game of release 1 had d + 1 steps, and its pickles lack the fields that came later."""
+        vars(self).update(state)
+        if "_lattice" not in state:
+            vars(self).update(_choices=None, _lattice=simplex(self.dimension))
 
     def discretize(self, rounds: int) -> DiscreteGame:
-        """The game of this many rounds that tends to this one: its steps are divided by √T, and δ by T.
+        """The game of this many rounds that tends to this one: its steps are divided by √T, and each round gets its
+        integral of δ.
 
-        Given `diffusion`, the steps are `steps.regular(d)` mapped by the Cholesky factor of d·D.
+        Given one `diffusion`, the steps are `steps.regular(d)` mapped by the Cholesky factor of d·D. Given several on
+        a line, they are three with the same least and greatest variance.
         """
-        rounds = as_count(rounds, "rounds")
+        rounds, lattice = as_count(rounds, "rounds"), self._round_lattice
         enforce(self._checks())
-        sound = [check.passed for check in self._noise_checks()]
         if isinstance(self.steps, jax.Array) and not isinstance(self.steps, jax.core.Tracer):
-            steps = np.asarray(self.steps) - np.asarray(self.steps).mean(0)
+            steps = _centred(np.asarray(self.steps))
             scaled = steps / math.sqrt(rounds)
         else:
-            steps, scaled = eagerly(_normal_set, self.steps, self.diffusion, sound, math.sqrt(rounds))
-        enforce([self._enough(rounds, steps)])
-        delta = (self.delta if isinstance(self.delta, jax.core.Tracer) else np.asarray(self.delta)) / rounds
-        return DiscreteGame(loss=self.loss, delta=delta, rounds=rounds, steps=scaled, norm=self.norm, start=self.start)
+            sound = [check.passed for check in self._noise_checks()]
+            steps, scaled = eagerly(
+                functools.partial(_steps, lattice), self.steps, self.diffusion, sound, math.sqrt(rounds)
+            )
+        delta = jax.tree.map(lambda leaf: leaf if isinstance(leaf, jax.core.Tracer) else np.asarray(leaf), self.delta)
+        parts = jax.tree.map(lambda leaf: as_float(leaf, "delta"), {"delta": stretched(delta, rounds), "steps": scaled})
+        game = unchecked(DiscreteGame, rounds=rounds, **parts, **self._discrete_fields)
+        enforce([self._enough(game, steps)])
+        enforce(game._checks())
+        return game
 
     def hamiltonian(self, t: ArrayLike, gradient: ArrayLike, hessian: ArrayLike) -> Scalar:
-        """H in ∂φ/∂τ + H = 0 at one point: ½ tr(D·hessian) − δ‖−gradient‖, as in (12).
+        """H in ∂φ/∂τ + H = 0 at one point: ½ tr(D·hessian) − δ‖−gradient‖, as in (12), for the adversary's best D.
 
         `gradient` is `(d,)` and `hessian` is `(d, d)`, or both are scalars for d = 1. `t` is τ.
         """
@@ -87,109 +110,111 @@ class Game(AbstractGame):
                 f"{bends.shape}; use jax.vmap for many"
             )
         enforce([require("t", time, lambda t: (t >= 0) & (t <= 1), "in [0, 1]")])
-        spread = self._spread
-        whitened = dot(dot(spread.T, bends.reshape(d, d)), spread)
-        return self._hamiltonian(jnp.ones(d))(list(dot(slopes.reshape(d), spread)), list(map(list, whitened)))
+        spreading = self._spreading(bends.reshape(d, d)).max()
+        result = spreading - at_time(self.delta, time) * self._norm(-slopes.reshape(d))
+        return jnp.where((time >= 0) & (time <= 1), result, jnp.nan)
+
+    def _spreading(self, hessian: Matrix) -> Float[Array, " choices"]:
+        """½ tr(D·hessian), for each D."""
+        return (self._diffusions * hessian[None]).sum((1, 2)) / 2
+
+    def _hamiltonian(self, spacing: Point, delta: Scalar) -> Hamiltonian:
+        """The local rule for one D, in cells this many standard deviations wide along the columns of `_spread`."""
+        return Hamiltonian(spacing**-2 / 2, delta, self._norm, -inverse(self._spread).T / spacing[None])
+
+    @property
+    def _picks_variance(self) -> bool:
+        if self.steps is not None:
+            return len(self.steps) > self.dimension + 1
+        assert self.diffusion is not None
+        return self.diffusion.size > self.dimension**2
+
+    @property
+    def _diffusions(self) -> noise.Diffusions:
+        """The matrices among which the adversary picks."""
+        if self.steps is not None:
+            return noise.diffusions_of(self.steps, self._choices)
+        assert self.diffusion is not None
+        matrices = jnp.reshape(self.diffusion, (-1, self.dimension, self.dimension))
+        return matrices if self.dimension == 1 else (matrices + matrices.mT) / 2
+
+    @property
+    def _spread(self) -> Matrix:
+        """The lower triangular matrix whose product with its transpose is D, or is the mean of several."""
+        return cholesky(self._diffusions.mean(0) if self._picks_variance else self._diffusions[0])
+
+    @property
+    def _deviations(self) -> Point:
+        """The largest standard deviation of each coordinate of the final position."""
+        variances = self._diffusions.reshape(-1, self.dimension**2)[:, :: self.dimension + 1]
+        return jnp.sqrt(variances.max(0) if self._picks_variance else variances[0])
+
+    @property
+    def _round_lattice(self) -> Lattice:
+        if self._lattice is not None:
+            return self._lattice
+        if self.steps is not None:
+            return lattice_of(self.steps)
+        raise GameError(
+            "discretize takes a list of diffusions only in d=1, where their least and greatest must differ by 0.15% "
+            "and be concrete when the game is built: a list need not be that of any steps. Give the game's steps"
+        )
+
+    @property
+    def _discrete_fields(self) -> dict[str, Any]:
+        return {"loss": self.loss, "norm": self.norm, "start": self.start, "_lattice": self._round_lattice}
 
     def _lasting(self, rounds: int, horizon: Scalar | None = None) -> DiscreteGame:
         if horizon is None:
             return self.discretize(rounds)
         sound = [check.passed for check in self._noise_checks()]
-        _, steps = _normal_set(self.steps, self.diffusion, sound, jnp.sqrt(horizon))
-        fields = {"loss": self.loss, "norm": self.norm, "start": self.start, "_lattice": simplex(self.dimension)}
-        return ShortenedGame(horizon, rounds=rounds, delta=self.delta / horizon, steps=steps, **fields)
+        _, steps = _steps(self._round_lattice, self.steps, self.diffusion, sound, jnp.sqrt(horizon))
+        delta = stretched(self.delta, horizon)
+        return ShortenedGame(horizon, rounds=rounds, delta=delta, steps=steps, **self._discrete_fields)
 
-    def _hamiltonian(self, spacing: Point) -> Hamiltonian:
-        """The local rule, in cells this many standard deviations wide along the columns of `_spread`."""
-        return Hamiltonian(spacing**-2 / 2, self.delta, self._norm, -inverse(self._spread).T / spacing[None])
-
-    def _enough(self, rounds: int, steps: Steps) -> Check:
-        _, limit, _ = measure_steps(simplex(self.dimension), steps, self._norm)
-        delta = peek(self.delta)
+    def _enough(self, played: DiscreteGame, steps: Steps) -> Check:
+        _, limit, _ = measure_steps(played._lattice, steps, self._norm)
 
         def message() -> str:
+            delta = peak(jax.tree.map(peek, self.delta))
             least = math.ceil((float(delta) / float(limit)) ** 2 * (1 - 16 * epsilon()))
             return (
-                f"delta = {show(delta)} needs at least {least} rounds, not {rounds}: these steps have "
+                f"delta = {show(delta)} needs at least {least} rounds, not {played.rounds}: these steps have "
                 f"δ₀ = {show(limit)}, and with fewer than (δ/δ₀)² rounds the game has no value"
             )
 
-        return Check(within_limit(delta, limit * math.sqrt(rounds)), message, Status.TOO_FEW_ROUNDS)
-
-    @property
-    def _spread(self) -> Matrix:
-        """The lower triangular matrix whose product with its transpose is D."""
-        if self.steps is None:
-            assert self.diffusion is not None
-            return cholesky(self.diffusion)
-        centred = self.steps - self.steps.mean(0)[None]
-        return cholesky(dot(centred.T, centred) / len(centred))
+        passed = within_limit(played._delta_range[1], limit / math.sqrt(played.rounds))
+        return Check(passed, message, Status.TOO_FEW_ROUNDS)
 
     def _checks(self) -> Iterator[Check]:
         yield from super()._checks()
+        if isinstance(self.delta, Schedule):
+            yield require("a Game's times", self.delta.times, lambda t: t <= 1, "in [0, 1]")
         yield from self._noise_checks()
 
     def _noise_checks(self) -> Iterator[Check]:
-        if self.steps is None:
-            assert self.diffusion is not None
-            yield from _diffusion_checks(self.diffusion)
-            return
-        yield from step_checks(self.steps)
-        steps = peek(self.steps)
-        yield Check(
-            (abs(steps.sum(0)) <= _TYPING_ERROR * abs(steps).sum(0)).all(),
-            lambda: f"steps must sum to zero in a Game, but sum to {show(steps.sum(0))}; a DiscreteGame allows that",
-        )
+        if self.steps is not None:
+            return noise.steps_checks(self.steps, self._choices)
+        assert self.diffusion is not None
+        return noise.diffusion_checks(self.diffusion)
 
 
-@jax.jit
-def _normal_set(steps: Steps | None, diffusion: Matrix | None, sound: list[Any], root: float) -> tuple[Steps, Steps]:
-    """The steps, and the same divided by `root`. Unless all is `sound` they are NaN: centring would hide the fault."""
+@jax.jit(static_argnums=0)
+def _steps(lattice: Lattice, steps: Steps | None, diffusion: Any, sound: list[Any], root: float) -> tuple[Steps, Steps]:
+    """The steps, and the same divided by `root`. Unless all is `sound` they are NaN, so that no fault is hidden."""
     ok = jnp.stack(sound).all()
     nan_gradient = nan_gradient_unless(ok, (steps, diffusion))
     given = stop_gradient_unless(ok, diffusion if steps is None else steps)
-    centred = dot(regular(len(given)), cholesky(len(given) * given).T) if steps is None else given - given.mean(0)[None]
-    return unless_failed(ok, centred, nan_gradient), unless_failed(ok, centred / root, nan_gradient)
+    if steps is not None:
+        made = straight_through(_centred(given), given)
+    elif lattice.is_simplex:
+        made = dot(regular(d := lattice.dimension), cholesky(d * given.reshape(d, d)).T)
+    else:
+        made = noise.line_steps(given, lattice)
+    return unless_failed(ok, made, nan_gradient), unless_failed(ok, made / root, nan_gradient)
 
 
-# Input that passed through float32, or was typed to seven digits, is still meant to be symmetric or to sum to zero.
-_TYPING_ERROR = 1e-6
-
-
-def _as_normal_set(steps: Any) -> Steps:
-    array = as_steps(steps)
-    count, dimension = array.shape
-    if count != dimension + 1:
-        raise GameError(
-            f"steps must be a normal set in a Game, d + 1 = {dimension + 1} steps and not {count}: with more, the "
-            "adversary also picks the variance and the limit is not PDE (12). Use a DiscreteGame"
-        )
-    return array
-
-
-def _as_diffusion(diffusion: Any) -> Matrix:
-    array = as_float(diffusion, "diffusion", ndim=(0, 2), shape=lambda shape: shape or (1, 1))
-    if array.size == 0 or array.shape[:1] != array.shape[1:]:
-        raise GameError(f"diffusion must be a square matrix, but has shape {array.shape}")
-    check_dimension(len(array))
-    return array
-
-
-def _diffusion_checks(diffusion: Matrix) -> Iterator[Check]:
-    def not_definite() -> str:
-        return f"diffusion must be positive definite, but {show(diffusion)} has an eigenvalue that is 0 or less"
-
-    yield from finite(diffusion=diffusion)
-    matrix = peek(diffusion)
-    variances = matrix.ravel()[:: len(matrix) + 1]
-    yield Check((variances > 0).all(), not_definite)
-    if len(matrix) > 1:
-        deviations = namespace(matrix).sqrt(variances)
-        correlation = matrix / deviations[np.newaxis] / deviations[:, np.newaxis]
-        yield Check(
-            (abs(correlation - correlation.T) <= _TYPING_ERROR).all(),
-            lambda: f"diffusion must be symmetric, but is {show(diffusion)}",
-        )
-        # In two dimensions the eigenvalues are 1 ± the correlation.
-        least = 1 - abs(correlation[1, 0]) if len(matrix) == 2 else namespace(matrix).linalg.eigvalsh(correlation)[0]
-        yield Check(least > 64 * epsilon(), not_definite)
+def _centred(steps: Any) -> Any:
+    """A sum that is a typing error would grow to a drift of its own over many rounds."""
+    is_meant_zero = (abs(steps.sum(0)) <= noise.TYPING_ERROR * abs(steps).sum(0)).all()
+    return namespace(steps).where(is_meant_zero, steps - steps.mean(0)[None], steps)

@@ -5,18 +5,20 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Int
+from jaxtyping import Array, Float, Int
 
 from jaxdrift._display.printing import arguments
 from jaxdrift._games.common import UNIT_STEPS, AbstractGame
-from jaxdrift._games.rounds import Round
-from jaxdrift._validation.arrays import Scalar, as_count, epsilon, peek, show
+from jaxdrift._games.rounds import Round, takes_drift
+from jaxdrift._games.schedule import Periods, Schedule, backwards, periods_of, step_means
+from jaxdrift._validation.arrays import Scalar, as_count, eagerly, epsilon, peek, real, show
 from jaxdrift._validation.checks import Check, enforce
 from jaxdrift._validation.status import Status
 from jaxdrift.norms._base import VouchedNorm
 from jaxdrift.steps._frame import Frame, Steps
-from jaxdrift.steps._lattice import Lattice
+from jaxdrift.steps._lattice import MOST_PLANES, Lattice
 from jaxdrift.steps._sets import as_steps, lattice_of, step_checks, surround_message
 
 
@@ -24,16 +26,14 @@ class DiscreteGame(AbstractGame):
     """The game of recursion (2), unscaled: in each of the `rounds`, the sheep must drift by `delta`.
 
     `steps` is any finite set that lies on a lattice, ±1 by default. `norm` is a number p ≥ 1, `inf` or one of
-    `norms`. `delta` may not exceed `steps.max_delta(steps, norm)`.
+    `norms`. `delta` is a number or a `Schedule`, and may not exceed `steps.max_delta(steps, norm)`.
     """
 
     rounds: int = eqx.field(static=True)
     steps: Steps
     _lattice: Lattice = eqx.field(static=True)
 
-    def __init__(
-        self, *, loss: Any, delta: ArrayLike, rounds: int, steps: Any = None, norm: Any = 2, start: Any = None
-    ):
+    def __init__(self, *, loss: Any, delta: Any, rounds: int, steps: Any = None, norm: Any = 2, start: Any = None):
         self.rounds = as_count(rounds, "rounds")
         self.steps = as_steps(UNIT_STEPS if steps is None else steps)
         self._lattice = lattice_of(self.steps)
@@ -49,12 +49,34 @@ class DiscreteGame(AbstractGame):
         """The number of rounds that are played."""
         return self.rounds
 
-    @property
-    def _round(self) -> Round:
-        """The local rule."""
+    def _round(self, played: Any) -> Round:
+        """The local rule of the round after this many."""
+        return self._round_with(step_means(self.delta, played))
+
+    def _round_with(self, delta: Scalar) -> Round:
         frame = self._frame
         # The minimiser of (2) is minus the slope; the paper's (6) has the wrong sign.
-        return Round(self._lattice, self.delta, self._norm, -frame.inverse_basis.T, frame.zero_step)
+        return Round(self._lattice, delta, self._norm, -frame.inverse_basis.T, frame.zero_step)
+
+    @property
+    def _periods(self) -> Periods:
+        """The runs of rounds with one δ, from the last round to the first."""
+        end = jnp.reshape(self._horizon, 1)
+        if isinstance(self.delta, Schedule):
+            return periods_of(backwards(self.delta, real(self._horizon)), end)
+        return Periods(end, self.delta[None])
+
+    @property
+    def _delta_range(self) -> tuple[Any, Any]:
+        """The least and the largest δ of any round; in NumPy if they are known."""
+        if not isinstance(self.delta, Schedule):
+            return peek(self.delta), peek(self.delta)
+        deltas = peek(eagerly(_played_deltas, jax.tree.map(peek, self.delta), self._horizon))
+        return deltas.min(), deltas.max()
+
+    @property
+    def _has_derivative_in_delta(self) -> bool:
+        return takes_drift(self._lattice)
 
     def _lasting(self, rounds: int, horizon: Scalar | None = None) -> "DiscreteGame":
         fields = arguments(self) | {"rounds": as_count(rounds, "rounds"), "_lattice": self._lattice}
@@ -64,12 +86,12 @@ class DiscreteGame(AbstractGame):
         yield from super()._checks()
         yield from step_checks(self.steps)
         least, largest, misfit = measure_steps(self._lattice, self.steps, self._norm)
-        delta = peek(self.delta)
+        weakest, delta = self._delta_range
         yield Check(
             misfit <= 64 * epsilon(), lambda: "steps have left the lattice they were built on; build a new game"
         )
         yield Check(largest >= 0, lambda: surround_message(self.steps))
-        yield Check(within_limit(least, delta), lambda: f"delta must be at least {show(least)} with these steps")
+        yield Check(within_limit(least, weakest), lambda: f"delta must be at least {show(least)} with these steps")
         yield Check(
             within_limit(delta, largest),
             lambda: (
@@ -78,6 +100,20 @@ class DiscreteGame(AbstractGame):
             ),
             Status.TOO_FEW_ROUNDS,
         )
+        if not takes_drift(self._lattice):
+            yield Check(
+                delta == 0,
+                lambda: (
+                    f"steps has {self._lattice.subsets:,} subsets of {self.dimension + 1} steps, and with a drift each "
+                    f"round tries them all; the limit is {MOST_PLANES:,}, so use fewer steps, or delta=0"
+                ),
+                Status.TOO_LARGE,
+            )
+
+
+@jax.jit
+def _played_deltas(schedule: Schedule, rounds: Any) -> Float[Array, " periods"]:
+    return periods_of(schedule, jnp.reshape(rounds, 1)).deltas
 
 
 class ShortenedGame(DiscreteGame):

@@ -85,7 +85,7 @@ def write(tree: Any, path: str, value: Float[jax.typing.ArrayLike, "..."]) -> An
     """A copy of the pytree with this value at the path. The value is checked when the game is solved."""
     array, index = _entry(tree, path)
     updated = jnp.asarray(array).at[index].set(value) if index else value
-    return eqx.tree_at(lambda root: _walk(root, path)[0], tree, updated)
+    return eqx.tree_at(lambda root: _walk(root, path.rsplit(".", len(index))[0])[0], tree, updated)
 
 
 def nudged(tree: Any, paths: Sequence[str], moves: Sequence[Float[Array, "..."]]) -> Any:

@@ -9,19 +9,31 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from jaxdrift._calculus.blocks import shifted
 from jaxdrift._calculus.kinks import magnitude
 from jaxdrift._calculus.linear import combine, inverse, total
+from jaxdrift._games.envelope import Support, best_fair_draw, support
 from jaxdrift._validation.arrays import Matrix, Point, Scalar, epsilon, real
 from jaxdrift._validation.failures import non_negative
 from jaxdrift.norms._base import Components, VouchedNorm
-from jaxdrift.steps._lattice import Lattice
+from jaxdrift.steps._draws import MOST_SUBSETS
+from jaxdrift.steps._lattice import MOST_PLANES, Lattice
 
 Values = Float[Array, "*points"]
 Stacked = Float[Array, "rows *points"]
 PerStep = Sequence[Values]
+
+
+# On a line, the simplex method is quicker than trying every pair from about this many steps on.
+_MANY_ON_A_LINE = 9
+
+
+def takes_drift(lattice: Lattice) -> bool:
+    """Whether a round on this lattice can be solved for δ > 0."""
+    return lattice.dimension == 1 or lattice.subsets <= MOST_PLANES
 
 
 class LineRound(eqx.Module):
@@ -67,7 +79,7 @@ class Round(eqx.Module):
 
     def back(self, potential: Float[Array, "*outer"]) -> Float[Array, "*inner"]:
         """The potential one round earlier, on a block of the lattice that is a span shorter."""
-        return self.value(self.following(potential))
+        return self.value(self.following(potential)) if self.lattice.is_simplex else _least_bounds(self, potential)
 
     def value(self, following: PerStep) -> Values:
         if len(following) == 2:
@@ -83,6 +95,9 @@ class Round(eqx.Module):
             return self._weights(_rises(following))
         # At δ = 0 planes that meet above the origin tie. The steepest gives the derivative in δ from the right.
         delta = jnp.where(self.delta == 0, epsilon() ** 0.5 / abs(self.to_weights).max(), self.delta)
+        if self._has_many_steps:
+            slopes = self._worst_support(following, delta if takes_drift(self.lattice) else self.delta).slopes
+            return self._weights(list(jnp.moveaxis(slopes, -1, 0)))
         return list(self._best_plane(lambda plane: self._bound(plane, following, delta)))
 
     def drift(self, weights: Components) -> Components:
@@ -93,6 +108,10 @@ class Round(eqx.Module):
         """The adversary's chance of each step: of all with the mean `drift`, those with the highest mean potential."""
         drift = self.drift(weights)
         target = [rest - combine(row, drift) for rest, row in zip(self.zero_step, self.to_weights.T, strict=True)]
+        if self._has_many_steps:
+            return list(
+                non_negative(jnp.moveaxis(support(self.lattice, list(following), jnp.stack(target, -1)).chances, -1, 0))
+            )
 
         def candidate(plane: Array) -> tuple[Values, Stacked]:
             chances = _times(plane.T, [jnp.ones_like(target[0]), *target])
@@ -101,6 +120,26 @@ class Round(eqx.Module):
 
         chances = self._best_plane(candidate)
         return list(non_negative(chances))
+
+    @property
+    def _has_many_steps(self) -> bool:
+        return not takes_drift(self.lattice) or (
+            self.lattice.dimension == 1 and len(self.lattice.offsets) >= _MANY_ON_A_LINE
+        )
+
+    def _worst_support(self, following: PerStep, delta: Scalar) -> Support:
+        """The envelope is concave, so on a line the shepherd's choice of drift is one of the two furthest."""
+
+        def at(mean: Point) -> Support:
+            return support(self.lattice, list(following), jnp.broadcast_to(mean, (*following[0].shape, len(mean))))
+
+        if self.lattice.dimension > 1:
+            return at(self.zero_step)
+        odd, even = self.norm._on_line(self.to_weights[0, 0])
+        both = jax.vmap(at)(self.zero_step[None] - delta * jnp.stack([odd + even, odd - even])[:, None])
+        is_lower = both.height[0] <= both.height[1]
+        slopes, chances = (jnp.where(is_lower[..., None], part[0], part[1]) for part in both[1:])
+        return Support(both.height.min(0), slopes, chances)
 
     def _weights(self, slopes: Components) -> Components:
         return [combine(row, slopes) for row in self.to_weights]
@@ -143,7 +182,28 @@ def _rises(following: PerStep) -> list[Values]:
 
 @jax.custom_jvp
 def _least_bound(rule: Round, following: list[Values]) -> Values:
-    """(2) for any step set. Every plane's slope is a legal choice of weights, and the best choice is among them."""
+    """(2) for any step set."""
+    return _for_any_steps(rule, following, lambda potentials: potentials)
+
+
+def _for_any_steps(rule: Round, potentials: Any, following: Callable[[Any], PerStep]) -> Values:
+    def general(potentials: Any) -> Values:
+        if rule._has_many_steps:
+            return rule._worst_support(following(potentials), rule.delta).height
+        return _over_planes(rule, following(potentials))
+
+    lattice = rule.lattice
+    if lattice.origin is None or lattice.dimension == 1 or lattice.subsets > MOST_SUBSETS:
+        return general(potentials)
+    # With no drift, the adversary's best distribution is one of a few that are known beforehand.
+    is_fair = (rule.delta == 0) & (abs(rule.zero_step - np.array(lattice.origin)).max() <= 64 * epsilon())
+    return jax.lax.cond(
+        is_fair, lambda potentials: best_fair_draw(lattice, list(following(potentials))), general, potentials
+    )
+
+
+def _over_planes(rule: Round, following: PerStep) -> Values:
+    """Every plane's slope is a legal choice of weights, and the best choice is among them."""
     planes = jnp.asarray(rule.lattice.planes)
 
     def bound(plane: Array) -> Values:
@@ -153,6 +213,17 @@ def _least_bound(rule: Round, following: list[Values]) -> Values:
         lambda least, plane: (jnp.minimum(least, bound(plane)), None), bound(planes[0]), planes[1:], unroll=3
     )
     return following[0] + least
+
+
+@jax.custom_jvp
+def _least_bounds(rule: Round, potential: Float[Array, "*outer"]) -> Float[Array, "*inner"]:
+    """The same on a block. A branch that is given the block, and not a copy for each step, reads it in place."""
+    return _for_any_steps(rule, potential, rule.following)
+
+
+@_least_bounds.defjvp
+def _least_bounds_tangent(primals: tuple[Round, Array], tangents: Any) -> tuple[Array, Array]:
+    return _least_bounds(*primals), jax.jvp(lambda rule, block: rule.value(rule.following(block)), primals, tangents)[1]
 
 
 @_least_bound.defjvp

@@ -55,10 +55,10 @@ def _at(flow: LatticeFlow, slot: Any) -> tuple[Float[Array, "*grid d"], Float[Ar
 
 def lattice_flow(plan: Any, field: LatticeField, rounds: tuple[int, ...]) -> LatticeFlow:
     """The exact distribution after each of these numbers of rounds."""
-    rule, shape = field.game._round, field.layout.shape
+    shape = field.layout.shape
 
     def play_round(mass: Window, played: Array) -> Window:
-        (spread,) = jax.vjp(rule.back, field.after(played, mass.corner, shape))[1](mass.values)
+        (spread,) = jax.vjp(field.game._round(played).back, field.after(played, mass.corner, shape))[1](mass.values)
         return moved(Window(non_negative(spread), mass.corner), field.corner(played + 1), shape, fill=0)
 
     corner = field.corner(0)

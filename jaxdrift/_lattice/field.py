@@ -10,14 +10,15 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxdrift._calculus.blocks import beside
+from jaxdrift._calculus.linear import dot
 from jaxdrift._games.discrete import DiscreteGame
-from jaxdrift._games.rounds import PerStep
+from jaxdrift._games.rounds import PerStep, Round
 from jaxdrift._lattice.window import Cell, Layout, Window, block_cells, displacements, from_start, sampled_loss
 from jaxdrift._schemes.baseline import Baseline
 from jaxdrift._schemes.interface import Board, Field
 from jaxdrift._schemes.reach import Reach, finite_loss
 from jaxdrift._schemes.rounding import Rounding
-from jaxdrift._validation.arrays import Point, Scalar, epsilon, known, real, rearranged, show
+from jaxdrift._validation.arrays import Matrix, Point, Scalar, epsilon, known, real, rearranged, show
 from jaxdrift._validation.checks import Check
 
 
@@ -61,7 +62,7 @@ class LatticeField(Field):
             return jnp.ones((), bool) if self.layout.is_whole else self.answers(cells.astype(int), played).all()
 
         corner = self.corner(played)
-        following = self.game._round.following(self.after(played, corner, self.layout.shape))
+        following = self.game._round(played).following(self.after(played, corner, self.layout.shape))
         return Board(corner, following, self.baseline.scale, covers)
 
     def _following(self, cell: Cell, played: int | Int[Array, ""]) -> PerStep:
@@ -81,26 +82,34 @@ class LatticeField(Field):
         return self.game._origin[None] + np.array([[-1.0], [1]]) * self.region * deviations[None]
 
     def value(self) -> Scalar:
-        return self.baseline.restore(self.game._round.value(self._following(jnp.zeros(self.game.dimension, int), 0)))
+        return self.baseline.restore(self.game._round(0).value(self._following(jnp.zeros(self.game.dimension, int), 0)))
 
     def potential(self, point: Point, time: Scalar) -> Scalar:
         cell, played = self._locate(point, time)
-        potential = self.baseline.restore(self.game._round.value(self._following(cell, played)))
+        potential = self.baseline.restore(self.game._round(played).value(self._following(cell, played)))
         if self.kept_times()[-1] < self.game.rounds:
             return potential
         final = sampled_loss(self.game, displacements(self.game, cell, (1,) * len(cell), self.game.rounds))
         return jnp.where(played == self.game.rounds, final.reshape(()), potential)
 
+    def _round_at(self, point: Point, time: Scalar) -> tuple[Round, PerStep]:
+        cell, played = self._locate(point, time)
+        return self.game._round(played), self._following(cell, played)
+
     def weights(self, point: Point, time: Scalar) -> Point:
-        return self.baseline.scale * jnp.stack(self.game._round.weights(self._following(*self._locate(point, time))))
+        rule, following = self._round_at(point, time)
+        return self.baseline.scale * jnp.stack(rule.weights(following))
 
     def drift(self, point: Point, time: Scalar) -> Point:
-        rule = self.game._round
-        return jnp.stack(rule.drift(rule.weights(self._following(*self._locate(point, time)))))
+        rule, following = self._round_at(point, time)
+        return jnp.stack(rule.drift(rule.weights(following)))
 
     def probabilities(self, point: Point, time: Scalar) -> Float[Array, " k"]:
-        rule, following = self.game._round, self._following(*self._locate(point, time))
+        rule, following = self._round_at(point, time)
         return jnp.stack(rule.probabilities(following, rule.weights(following)))
+
+    def diffusion(self, point: Point, time: Scalar) -> Matrix:
+        return dot(self.game.steps.T * self.probabilities(point, time)[None], self.game.steps)
 
     def answers(self, cells: Int[Array, "*batch d"], played: int | Int[Array, ""]) -> Bool[Array, "*batch"]:
         """Whether the potential is exact in these cells."""

@@ -77,7 +77,8 @@ class RecursionPlan(Plan):
     @property
     def arrays(self) -> float:
         kept = self.layout.rounds if self.kept_rounds is None else 2 * len(self.kept_rounds)
-        return 3 + self.layout.lattice.dimension + kept
+        lattice = self.layout.lattice
+        return 3 + lattice.dimension + kept + (0 if lattice.is_simplex else 2 * len(lattice.offsets))
 
     @property
     def is_native(self) -> bool:
@@ -114,8 +115,8 @@ class RecursionPlan(Plan):
         losses = jnp.where(matters, losses, 0)
         baseline, loss_range, central_range = measure_baseline(losses, central)
 
-        final, ends = Window(baseline.remove(losses), corner), jnp.reshape(rounds, 1)
-        rules = jax.tree.map(lambda leaf: leaf[None], game._round.simplified())
+        final, (ends, deltas) = Window(baseline.remove(losses), corner), game._periods
+        rules = jax.vmap(lambda delta: game._round_with(delta).simplified())(deltas)
         if self.target is None:
             windows = play_back(layout, final, rules, ends, survey.velocity, self.keep)
         else:

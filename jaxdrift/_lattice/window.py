@@ -41,7 +41,7 @@ def measure_lattice_reach(game: DiscreteGame) -> Reach:
         game,
         to_axes=frame.inverse_basis / unit[:, None],
         rays=dot(likeliest, frame.basis.T),
-        total_drift=game.delta * real(game._horizon),
+        total_drift=game._delta_range[1] * real(game._horizon),
         deviations=DEVIATIONS,
     )
 

@@ -23,6 +23,7 @@ from jaxdrift._pde.field import GridField
 from jaxdrift._pde.grid import Domain, Grid
 from jaxdrift._pde.plan import GridPlan, Stack, always_converged, default_half_cells, euler_target
 from jaxdrift._pde.stencil import Inner
+from jaxdrift._pde.timetable import Timetable, timetable
 from jaxdrift._schemes.interface import DensityPlan, Flow, Request, check_size
 from jaxdrift._schemes.reach import Reach
 from jaxdrift._validation.arrays import Scalar, all_known, eagerly, epsilon
@@ -95,7 +96,9 @@ class MonotonePlan(GridPlan):
 
     def least_half_cells(self, game: Game, reach: Reach) -> Scalar:
         """Centred differences are monotone up to a cell Péclet number of 1, and softened ones up to about half."""
-        return (reach.drift * self.domain.half_width(game, reach)).max() * (4 if self.dimension == 1 else 2)
+        return (reach.drift * self.domain.half_width(game, game._spread, reach)).max() * (
+            4 if self.dimension == 1 else 2
+        )
 
     def checks(self, game: Game, survey: Reach) -> Iterator[Check]:
         yield from super().checks(game, survey)
@@ -106,19 +109,23 @@ class MonotonePlan(GridPlan):
             Status.GRID_TOO_COARSE,
         )
 
-    def steps(self, game: Game, grids: Grid, potentials: Stack, durations: Any, counts: np.ndarray) -> Snapshots:
+    def steps(self, game: Game, grids: Grid, potentials: Stack, times: Timetable) -> Snapshots:
         # A softened kink takes in the diagonal neighbours when d ≥ 2, and is then not monotone.
-        return self.euler(stencils_for(game, grids, durations, soften=self.dimension == 1), potentials, counts)
+        return self.euler(stencils_for(game, grids, times, soften=self.dimension == 1), potentials, times)
 
     def evolve(self, game: Game, grids: Grid, losses: Stack) -> tuple[Snapshots, Bool[Array, ""]]:
         counts = self.steps_per_segment * (np.array(self.thetas) > 0)
         final = jax.vmap(_with_ties_broken)(losses, grids)
-        return always_converged(self.steps(game, grids, final, self.step_durations(counts), counts))
+        return always_converged(
+            self.steps(game, grids, final, timetable(game.delta, self.step_durations(counts), counts))
+        )
 
 
 def plan_density(game: Game, times: Any, points: int | None, backend: Backend, memory_limit: float) -> DensityPlan:
     if game.dimension > 3:
         raise ValueError(f"a Game has a density in d = 1, 2 or 3, not d={game.dimension}; try game.discretize(rounds)")
+    if game._picks_variance:
+        raise ValueError("density does not follow an adversary who picks the variance; call game.discretize(rounds)")
     kept = tuple((np.arange(_INTERVALS + 1) / _INTERVALS).tolist() if times == "all" else sorted({*times, 1.0}))
     domain = Domain(0.0, {1: 6.5, 2: 4.5, 3: 4.0}[game.dimension], flat=False)
     cells = (
@@ -142,17 +149,18 @@ def _least_half_cells(plan: MonotonePlan, game: Game) -> Scalar:
 def _flow(plan: MonotonePlan, field: GridField, _: tuple[float, ...]) -> GridFlow:
     counts = plan.steps_per_segment
 
-    def carry_forward(masses: Stack, segment: tuple[Stack, Scalar]) -> tuple[Stack, Stack]:
-        later, length = segment
-        _, transpose = jax.vjp(
-            lambda later: plan.steps(field.game, field.grids, later, length / (1.0 * counts), counts), later
-        )
+    def carry_forward(masses: Stack, segment: tuple[Stack, Scalar, Scalar]) -> tuple[Stack, Stack]:
+        later, length, begin = segment
+        times = timetable(field.game.delta, length / (1.0 * counts), counts, begin)
+        _, transpose = jax.vjp(lambda later: plan.steps(field.game, field.grids, later, times), later)
         masses = non_negative(transpose(masses[:, None])[0])
         return masses, masses
 
     laters = jnp.moveaxis(field.snapshots, 1, 0)[-2::-1]
     start = jnp.zeros_like(laters[0]).at[(slice(None),) + (field.grids.cells,) * plan.dimension].set(1)
-    masses = jax.lax.scan(carry_forward, start, (laters, jnp.asarray(plan.lengths)))[1]
+    masses = jax.lax.scan(carry_forward, start, (laters, jnp.asarray(plan.lengths), jnp.asarray(plan.thetas[-2::-1])))[
+        1
+    ]
     kept = jnp.concatenate([start[None], masses[np.cumsum(plan.segments) - 1]])
     return GridFlow(field.game, field.grids, kept)
 

@@ -1,12 +1,11 @@
 """The extrapolated potential, and the estimate of its error."""
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jaxdrift._calculus.linear import dot
+from jaxdrift._games.schedule import values_of
 from jaxdrift._pde.field import GridField
 from jaxdrift._validation.arrays import Point, Scalar, epsilon
 
@@ -32,10 +31,7 @@ class HighOrderField(GridField):
 
     def error(self, point: Point, time: Scalar) -> Scalar:
         theta = jnp.maximum(1 - time, epsilon())
-        # Two answers can agree by chance at one point, but seldom at its neighbours too.
-        offsets = np.concatenate([np.zeros((1, len(point))), 4 * np.eye(len(point)), -4 * np.eye(len(point))])
-        nearby = point[None] + dot(offsets, self.grids.axes[-1].T)
-        values = jax.vmap(self.on_levels, (0, None), 1)(nearby, theta)
+        values = self.around(point, theta, 4)
         size = abs(values[-1]).max()
 
         error = self._grid_error(values[self.is_perturbed :], size, theta) + epsilon() * self.time_steps**0.5 * size
@@ -48,7 +44,8 @@ class HighOrderField(GridField):
         return jnp.where(time >= 1, 0, error if self.rounding is None else error + self.rounding.error)
 
     def _grid_error(self, values: Float[Array, "levels nearby"], size: Scalar, theta: Scalar) -> Scalar:
-        """The error of space and time steps. The constants are empirical, from random games with closed forms."""
+        """The error of space and time steps. The orders are derived, and the constants are fitted on the games of
+        tests/random_games.py with the seeds below 10."""
 
         def without(*powers: int) -> np.ndarray:
             return np.pad(extrapolation(*powers), (len(values) - 1 - len(powers), 0))
@@ -75,4 +72,8 @@ class HighOrderField(GridField):
         unresolved = jnp.where(peclet > 0.5, second_order + fourth_order, 0)
         # Nor does the error of a feature that is only a few cells wide, which is of first order.
         unresolved += 6 * self.unresolved_share * second_order
+        # A step in which δ changes is off by the square of its length, in a way that depends on where the change falls.
+        switches, longest_step = np.size(values_of(self.game.delta)) - 1, 4 / self.time_steps
+        if switches:
+            unresolved += 0.1 * switches**0.5 * peclet / spacing * longest_step**2 * size
         return regular + jnp.where(self.has_extremum, from_kinks, 0) + from_jumps + unresolved

@@ -5,60 +5,61 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from jaxdrift._games.continuous import Game
 from jaxdrift._native.library import Target
 from jaxdrift._native.primitive import Course
 from jaxdrift._pde.grid import Grid, with_ghosts, without_ghosts
 from jaxdrift._pde.stencil import Inner, Padded, stencil_for
+from jaxdrift._pde.timetable import Timetable
 from jaxdrift._schemes.loop import march, march_natively, rule_at
+from jaxdrift._validation.arrays import Scalar
 
 Snapshots = Float[Array, "levels times *grid"]
 
 
-def stencils_for(game: Game, grids: Grid, durations: Float[Any, "levels periods"], **kind: bool) -> Any:
+def stencils_for(game: Game, grids: Grid, times: Timetable, **kind: bool) -> Any:
     """A stencil for each grid and each period."""
 
-    def on_grid(grid: Grid, durations: Float[Array, " periods"]) -> Any:
-        hamiltonian = game._hamiltonian(grid.spacing)
-        return jax.vmap(lambda duration: stencil_for(hamiltonian, duration, **kind))(durations)
+    def stencil(grid: Grid, duration: Scalar, delta: Scalar) -> Any:
+        return stencil_for(game._hamiltonian(grid.spacing, delta), duration, **kind)
 
-    return jax.vmap(on_grid)(grids, durations)
+    return jax.vmap(jax.vmap(stencil, (None, 0, 0)))(grids, times.durations, times.deltas)
 
 
 def euler_steps(
     stencils: Any,
     potentials: Float[Array, "levels *grid"],
     sizes: tuple[int, ...],
-    counts: Int[np.ndarray, "levels periods"],
+    times: Timetable,
     *,
     target: Target | None,
     reversible: bool,
 ) -> Snapshots:
-    """The potential after each period. `sizes` are the cells that the levels use, from the centre to the edge."""
-    ends, dimension, centre = np.cumsum(counts, 1), potentials.ndim - 1, potentials.shape[1] // 2
+    """The potential at each snapshot. `sizes` are the cells that the levels use, from the centre to the edge."""
+    keep, dimension, centre = times.keep, potentials.ndim - 1, potentials.shape[1] // 2
 
-    def definition(_: Any, potentials: Array, stencils: Any) -> Snapshots:
+    def definition(course: Course, potentials: Array, stencils: Any) -> Snapshots:
         def on_level(level: int) -> Float[Array, "times *grid"]:
             own = jax.tree.map(lambda leaf: leaf[level], stencils)
-            return _on_level(own, potentials[level], centre - sizes[level], ends[level])
+            return _on_level(own, potentials[level], centre - sizes[level], course.ends[level], keep[level])
 
         return jnp.stack([on_level(level) for level in range(len(sizes))])
 
-    if target is None:
-        return definition(None, potentials, stencils)
-    corners = np.full((len(sizes), 1 + ends.shape[1], dimension), -centre)
+    corners = np.full((len(sizes), 1 + keep.shape[1], dimension), -centre)
     cones = np.array([[[0, size, size, 0]] * dimension for size in sizes])
-    course = Course(ends, ends, corners, cones)  # type: ignore[arg-type]
+    course = Course(times.ends, keep, corners, cones)  # type: ignore[arg-type]
+    if target is None:
+        return definition(course, potentials, stencils)
     return march_natively(
-        definition, course, potentials, stencils, target=target, steps=int(ends.max()), reversible=reversible
+        definition, course, potentials, stencils, target=target, steps=int(keep.max()), reversible=reversible
     )
 
 
-def _on_level(stencils: Any, potential: Inner, unused: int, ends: np.ndarray) -> Float[Array, "times *grid"]:
+def _on_level(stencils: Any, potential: Inner, unused: int, ends: Any, keep: np.ndarray) -> Float[Array, "times *grid"]:
     def step(padded: Padded, done: Array) -> Padded:
         return with_ghosts(without_ghosts(padded) + rule_at(stencils, ends, done).change(padded))
 
-    snapshots = march(step, with_ghosts(without_ghosts(potential, unused)), ends.tolist())
+    snapshots = march(step, with_ghosts(without_ghosts(potential, unused)), keep.tolist())
     return jax.vmap(lambda padded: with_ghosts(without_ghosts(padded), unused))(snapshots)

@@ -10,7 +10,9 @@ from jaxdrift._native.library import Backend, as_backend
 from jaxdrift._pde.euler import Snapshots, stencils_for
 from jaxdrift._pde.grid import Grid
 from jaxdrift._pde.plan import GridPlan, Stack, always_converged, default_half_cells, euler_target
+from jaxdrift._pde.timetable import timetable
 from jaxdrift._pde.upwind import UpwindSolver, monotone_domain
+from jaxdrift._pde.variances import plan_variances
 from jaxdrift._schemes.interface import DEFAULT_MEMORY_LIMIT, Request
 
 
@@ -30,7 +32,9 @@ class ExplicitUpwind(UpwindSolver):
         self._convert(points, memory_limit)
         self.backend = as_backend(backend)
 
-    def _fit(self, game: Game, request: Request) -> "ExplicitPlan":
+    def _fit(self, game: Game, request: Request) -> GridPlan:
+        if game._picks_variance:
+            return plan_variances(game, request, self.points, self.backend, self.memory_limit, extrapolates=False)
         domain = monotone_domain(request)
         default = default_half_cells(domain, {1: 100, 2: 16, 3: 6}[game.dimension])
         cells, target = self.points // 2 if self.points else default, euler_target(game, self.backend)
@@ -46,5 +50,5 @@ class ExplicitPlan(GridPlan):
 
     def evolve(self, game: Game, grids: Grid, losses: Stack) -> tuple[Snapshots, Bool[Array, ""]]:
         counts = self.step_counts(self.time_steps)[None]
-        stencils = stencils_for(game, grids, self.step_durations(counts), upwind=True)
-        return always_converged(self.euler(stencils, losses, counts))
+        times = timetable(game.delta, self.step_durations(counts), counts)
+        return always_converged(self.euler(stencils_for(game, grids, times, upwind=True), losses, times))

@@ -1,6 +1,7 @@
 """Queries on a continuous game that was solved on grids."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -34,7 +35,7 @@ class GridField(ContinuousField):
     rounding: Rounding | None
     converged: Bool[Array, ""]
     has_jump: Bool[Array, ""]
-    shares: tuple[float, ...] = eqx.field(static=True)
+    shares: tuple[Any, ...]
     thetas: tuple[float, ...] = eqx.field(static=True)
 
     def checks(self) -> Iterator[Check]:
@@ -49,6 +50,17 @@ class GridField(ContinuousField):
 
     def differentiable_in_loss(self) -> Bool[Array, ""]:
         return ~self.has_jump
+
+    def coordinates(self, point: Point) -> Float[Array, " axes"]:
+        """Where the point lies in the space of the grids."""
+        return point
+
+    def around(self, point: Point, theta: Scalar, cells: Scalar | float) -> Float[Array, "levels nearby"]:
+        """The potentials at the point, and this many of the finest cells from it each way. Two answers can agree by
+        chance at one point, but seldom at its neighbours too."""
+        axes = self.grids.axes[-1].T
+        nearby = self.coordinates(point)[None] + jnp.concatenate([0 * axes[:1], cells * axes, -cells * axes])
+        return jax.vmap(self.on_levels, (0, None), 1)(nearby, theta)
 
     def on_levels(self, point: Point, theta: Scalar, levels: slice = slice(None)) -> Float[Array, " levels"]:
         if self.request.times == "all":
@@ -67,6 +79,6 @@ class GridField(ContinuousField):
         return self._blend(self.snapshots[(slice(None), -1) + (self.grids.cells,) * self.game.dimension])
 
     def before_deadline(self, point: Point, theta: Scalar) -> Scalar:
-        potential = self._blend(self.on_levels(point, theta, slice(-len(self.shares), None)))
+        potential = self._blend(self.on_levels(self.coordinates(point), theta, slice(-len(self.shares), None)))
         # Separate snapshots say nothing of the derivative in time, so it is NaN rather than 0.
         return potential + nan_gradient_unless(jnp.asarray(self.request.times == "all"), theta)

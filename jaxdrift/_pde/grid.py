@@ -13,6 +13,7 @@ from jaxtyping import Array, Float
 from jaxdrift._calculus.blocks import beside, mesh, shifted
 from jaxdrift._calculus.linear import dot, inverse
 from jaxdrift._games.continuous import Game
+from jaxdrift._games.schedule import peak
 from jaxdrift._schemes.reach import CLEARANCE, Reach, measure_reach
 from jaxdrift._validation.arrays import Matrix, Point, Scalar, float_type
 
@@ -52,11 +53,12 @@ class Grid(eqx.Module):
         return jax.tree.map(lambda leaf: leaf[index], self)
 
 
-def stacked_grids(game: Game, half_width: Point, sizes: tuple[int, ...]) -> Grid:
-    """A grid with each of these numbers of cells from the centre to the edge. `half_width` is in deviations."""
+def stacked_grids(centre: Point, spread: Matrix, half_width: Point, sizes: tuple[int, ...]) -> Grid:
+    """A grid with each of these numbers of cells from the centre to the edge. `half_width` is in columns of
+    `spread`."""
 
     def grid(used: Any) -> Grid:
-        return Grid(max(sizes), used, game._origin, half_width / used, game._spread * (half_width / used)[None])
+        return Grid(max(sizes), used, centre, half_width / used, spread * (half_width / used)[None])
 
     return jax.vmap(grid)(np.array(sizes, float_type()))
 
@@ -88,16 +90,19 @@ class Domain:
             return max((self.deviations + self.region) / 2 + 0.6, self.region + CLEARANCE)
         return self.region + self.deviations + 1
 
-    def measure(self, game: Game) -> Reach:
-        spread = game._spread
+    def measure(self, game: Game, spread: Matrix) -> Reach:
         reach = measure_reach(
-            game, to_axes=inverse(spread), rays=spread.T, total_drift=game.delta, deviations=self.deviations
+            game, to_axes=inverse(spread), rays=spread.T, total_drift=peak(game.delta), deviations=self.deviations
         )
         return reach if self.flat else dataclasses.replace(reach, features=None)
 
-    def half_width(self, game: Game, reach: Reach) -> Point:
-        spread = jax.lax.stop_gradient(game._spread)
-        region = self.region * dot(abs(inverse(spread)), jnp.linalg.norm(spread, axis=1))
-        # Widths come in steps, so that a gradient is the exact derivative of the computed value almost everywhere.
-        eighths = jnp.ceil(8 / math.log(2) * jnp.log(reach.half_width(region) / self.least_half_width) - 0.01)
-        return self.least_half_width * jnp.exp2(jnp.maximum(eighths, 0) / 8)
+    def half_width(self, game: Game, spread: Matrix, reach: Reach) -> Point:
+        spread, deviations = jax.lax.stop_gradient((spread, game._deviations))
+        region = self.region * dot(abs(inverse(spread)), deviations)
+        return in_steps(reach.half_width(region), self.least_half_width)
+
+
+def in_steps(width: Float[Array, "*axes"], least: float) -> Float[Array, "*axes"]:
+    """Widths come in steps, so that a gradient is the exact derivative of the computed value almost everywhere."""
+    eighths = jnp.ceil(8 / math.log(2) * jnp.log(width / least) - 0.01)
+    return least * jnp.exp2(jnp.maximum(eighths, 0) / 8)

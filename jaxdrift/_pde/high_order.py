@@ -20,7 +20,10 @@ from jaxdrift._pde.error_estimate import LEVELS, HighOrderField, extrapolation
 from jaxdrift._pde.euler import Snapshots, stencils_for
 from jaxdrift._pde.field import GridField
 from jaxdrift._pde.grid import Domain, Grid
-from jaxdrift._pde.plan import GridPlan, GridSolver, Stack, always_converged, default_half_cells, euler_target
+from jaxdrift._pde.plan import GridPlan, Stack, always_converged, default_half_cells, euler_target
+from jaxdrift._pde.solver import GridSolver
+from jaxdrift._pde.timetable import Timetable, timetable
+from jaxdrift._pde.variances import plan_variances
 from jaxdrift._schemes.interface import DEFAULT_MEMORY_LIMIT, DensityPlan, Request
 from jaxdrift._schemes.loop import staged
 from jaxdrift._schemes.reach import Reach
@@ -40,6 +43,7 @@ class HighOrder(GridSolver):
     The error falls like h⁶ where the weights keep their sign, and like h³ to h⁴ where they do not. The solution has an
     `error_estimate`, and second derivatives are right. `points` is per axis on the finest grid, and is rounded up to
     1 more than a multiple of 8. A drift too strong for the grid fails. `memory_limit` is in GB.
+    Where the adversary picks the variance the differences are monotone, and the extrapolation is from first order.
 
     `backend` is "auto", "native" or "jax". There are kernels for d = 1, and for d = 2 with the norms 1, 2 and ∞.
     """
@@ -55,7 +59,9 @@ class HighOrder(GridSolver):
         self._convert(points, memory_limit)
         self.backend = as_backend(backend)
 
-    def _fit(self, game: Game, request: Request) -> "HighOrderPlan":
+    def _fit(self, game: Game, request: Request) -> GridPlan:
+        if game._picks_variance:
+            return plan_variances(game, request, self.points, self.backend, self.memory_limit, extrapolates=True)
         flat = game._loss._is_flat_far_away
         if self.points is None:
             per_deviation = {1: (60, 64), 2: (12, 16), 3: (6, 8)}[game.dimension][flat]
@@ -105,7 +111,7 @@ class HighOrderPlan(GridPlan):
 
     def _peclet(self, game: Game, survey: Reach) -> Scalar:
         """The cell Péclet number of the finest grid."""
-        return (survey.drift * self.domain.half_width(game, survey)).max() / self.half_cells
+        return (survey.drift * self.domain.half_width(game, game._spread, survey)).max() / self.half_cells
 
     def checks(self, game: Game, survey: Reach) -> Iterator[Check]:
         yield from super().checks(game, survey)
@@ -125,27 +131,28 @@ class HighOrderPlan(GridPlan):
         return grids.finer(_REFINEMENT) if self.starts_finer else grids
 
     def evolve(self, game: Game, grids: Grid, losses: Stack) -> tuple[Snapshots, Bool[Array, ""]]:
-        def steps(grids: Grid, potentials: Stack, durations: Any, counts: np.ndarray, refinement: int = 1) -> Snapshots:
-            inputs = stencils_for(game, grids, durations, soften=True), potentials
+        def steps(grids: Grid, potentials: Stack, times: Timetable, refinement: int = 1) -> Snapshots:
+            inputs = stencils_for(game, grids, times, soften=True), potentials
             if len(self.levels) > len(self.shares):
                 # The coarsest grid may overflow, which must not reach the derivatives of the answer.
                 in_answer = np.arange(len(self.levels))[::-1] < len(self.shares)
                 inputs = jax.vmap(stop_gradient_unless)(jnp.asarray(in_answer), inputs)
-            return self.euler(*inputs, counts, tuple(refinement * size for size in self.sizes))
+            return self.euler(*inputs, times, tuple(refinement * size for size in self.sizes))
 
         elapsed: Any = 0.0
         if self.starts_finer:
             # Short steps wipe out the sawtooth, which taking every fourth node would turn into a bias.
             counts = np.full((len(self.levels), 1), math.ceil(1.5 * (LINE_BLUR * _REFINEMENT) ** 2))
             elapsed = (LINE_BLUR * grids.spacing) ** 2
-            losses = steps(self.first_grids(grids), losses, elapsed / counts[0, 0].item(), counts, _REFINEMENT)[:, 0]
-            losses = losses[:, ::_REFINEMENT]
+            times = timetable(game.delta, elapsed / counts[0, 0].item(), counts)
+            losses = steps(self.first_grids(grids), losses, times, _REFINEMENT)[:, 0, ::_REFINEMENT]
         # With dt in proportion to h² on every level, one extrapolation removes the errors of both.
         counts = np.outer(self.levels**2, self.step_counts(staged(math.ceil(self.time_steps / LEVELS[-1] ** 2))))
-        return always_converged(steps(grids, losses, self.step_durations(counts, elapsed), counts))
+        times = timetable(game.delta, self.step_durations(counts, elapsed), counts, elapsed)
+        return always_converged(steps(grids, losses, times))
 
     def run(self, game: Game, survey: Reach) -> GridField:
-        parts, averages = self.solve_levels(game, survey)
+        parts, averages = self.solve_levels(game, self.grids(game, survey), self.evolve)
         if not self.request.estimate:
             return GridField(**parts)
         in_use = self.sizes[-len(self.shares)] * (_REFINEMENT if self.starts_finer else 1)

@@ -16,12 +16,15 @@ from jaxdrift._games.hamiltonian import Hamiltonian
 from jaxdrift._pde.euler import Snapshots
 from jaxdrift._pde.grid import Grid, with_ghosts
 from jaxdrift._pde.krylov import solve_scaled
-from jaxdrift._pde.plan import GridPlan, GridSolver, Stack, default_half_cells
+from jaxdrift._pde.plan import GridPlan, Stack, default_half_cells
+from jaxdrift._pde.solver import GridSolver
 from jaxdrift._pde.stencil import Inner, stencil_for
+from jaxdrift._pde.timetable import timetable
 from jaxdrift._pde.upwind import UpwindSolver, monotone_domain
 from jaxdrift._schemes.interface import DEFAULT_MEMORY_LIMIT, Request
 from jaxdrift._schemes.loop import march, rule_at
 from jaxdrift._validation.arrays import Scalar, as_count, epsilon
+from jaxdrift._validation.status import GameError
 
 Linear = Callable[[Inner], Inner]
 
@@ -50,7 +53,14 @@ class ImplicitUpwind(UpwindSolver):
         self.time_steps = None if time_steps is None else as_count(time_steps, "time_steps")
         self.iterations = as_count(iterations, "iterations")
 
+    def _applies(self, game: Any) -> bool:
+        return super()._applies(game) and not game._picks_variance
+
     def _fit(self, game: Game, request: Request) -> "ImplicitPlan":
+        if game._picks_variance:
+            raise GameError(
+                "ImplicitUpwind cannot let the adversary pick the variance; use HighOrder or ExplicitUpwind"
+            )
         domain = monotone_domain(request)
         cells = self.points // 2 if self.points else default_half_cells(domain, {1: 100, 2: 10, 3: 3}[game.dimension])
         steps = self.time_steps or cells // 2
@@ -80,15 +90,17 @@ class ImplicitPlan(GridPlan):
         return 8 * math.sqrt(self.steps / self.time_steps)
 
     def evolve(self, game: Game, grids: Grid, losses: Stack) -> tuple[Snapshots, Bool[Array, ""]]:
-        hamiltonian, counts = game._hamiltonian(grids.spacing[0]), self.step_counts(self.steps)
-        durations, ends = self.step_durations(counts[None])[0], np.cumsum(counts)
+        counts = self.step_counts(self.steps)[None]
+        keep, ends, durations, deltas = (part[0] for part in timetable(game.delta, self.step_durations(counts), counts))
 
         def step(state: tuple[Inner, Scalar], done: Array) -> tuple[Inner, Scalar]:
-            potential, failed = _backward_euler(hamiltonian, state[0], rule_at(durations, ends, done), self.iterations)
+            duration, delta = rule_at((durations, deltas), ends, done)
+            hamiltonian = game._hamiltonian(grids.spacing[0], delta)
+            potential, failed = _backward_euler(hamiltonian, state[0], duration, self.iterations)
             return potential, state[1] + failed
 
-        start = losses[0], jnp.zeros_like(game.delta)
-        snapshots, failures = march(step, start, ends.tolist(), recompute=False)
+        start = losses[0], jnp.zeros_like(deltas[0])
+        snapshots, failures = march(step, start, keep.tolist(), recompute=False)
         return snapshots[None], failures[-1] == 0
 
 

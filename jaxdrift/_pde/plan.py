@@ -4,10 +4,9 @@ import abc
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
-import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
@@ -18,13 +17,13 @@ from jaxdrift._pde.averaging import averages
 from jaxdrift._pde.euler import Snapshots, euler_steps
 from jaxdrift._pde.field import GridField
 from jaxdrift._pde.grid import Domain, Grid, stacked_grids
+from jaxdrift._pde.timetable import Timetable
 from jaxdrift._schemes.baseline import measure_baseline
-from jaxdrift._schemes.interface import Plan, Request, Solver, check_size
+from jaxdrift._schemes.interface import Plan, Request
 from jaxdrift._schemes.reach import Reach, loss_checks
 from jaxdrift._schemes.rounding import position_rounding
-from jaxdrift._validation.arrays import as_count, as_size, epsilon
+from jaxdrift._validation.arrays import epsilon
 from jaxdrift._validation.checks import Check
-from jaxdrift._validation.status import GameError
 
 Stack = Float[Array, "levels *grid"]
 
@@ -32,37 +31,18 @@ Stack = Float[Array, "levels *grid"]
 _SNAPSHOTS = {1: 96, 2: 32, 3: 16}
 
 
-class GridSolver(Solver):
-    points: int | None = eqx.field(static=True)
-    memory_limit: float = eqx.field(static=True)
-    _solves: ClassVar = Game
-
-    def _convert(self, points: int | None, memory_limit: float) -> None:
-        self.points = None if points is None else as_count(points, "points", least=9)
-        self.memory_limit = as_size(memory_limit, "memory_limit", infinite=True)
-
-    @abc.abstractmethod
-    def _fit(self, game: Game, request: Request) -> "GridPlan": ...
-
-    def _plan(self, game: Game, request: Request) -> "GridPlan":
-        if game.dimension > 3:
-            raise GameError(
-                f"{type(self).__name__} solves d = 1, 2 or 3, not d={game.dimension}; try game.discretize(rounds)"
-            )
-        plan = self._fit(game, request)
-        check_size(plan, "use fewer points or times")
-        return plan
-
-    def _pinned(self, plan: "GridPlan") -> "GridSolver":
-        return dataclasses.replace(self, points=2 * plan.half_cells + 1)
-
-    def _refined(self, plan: "GridPlan", factor: float) -> "GridSolver":
-        return dataclasses.replace(self, points=8 * math.ceil(plan.half_cells * factor / 4) + 1)
+def snapshot_thetas(request: Request, dimension: int) -> tuple[float, ...]:
+    """The times to go at which snapshots are kept, ascending to 1."""
+    if request.times == "all":
+        return tuple((np.linspace(0, 1, _SNAPSHOTS[dimension] + 1) ** 2).tolist())
+    return tuple(1 - time for time in reversed(request.times) if time < 1)
 
 
 def euler_target(game: Game, backend: Backend) -> Target | None:
     obstacle = None
-    if game.dimension > 2:
+    if game._picks_variance:
+        obstacle = "its adversary picks the variance"
+    elif game.dimension > 2:
         obstacle = f"it has d={game.dimension}, and not d = 1 or 2"
     elif game.dimension == 2 and game._norm._kernel is None:
         obstacle = f"its norm is {game.norm!r}, and not 1, 2 or inf"
@@ -118,10 +98,7 @@ class GridPlan(Plan):
 
     @functools.cached_property
     def thetas(self) -> tuple[float, ...]:
-        """The times to go at which snapshots are kept, ascending to 1."""
-        if self.request.times == "all":
-            return tuple((np.linspace(0, 1, _SNAPSHOTS[self.dimension] + 1) ** 2).tolist())
-        return tuple(1 - time for time in reversed(self.request.times) if time < 1)
+        return snapshot_thetas(self.request, self.dimension)
 
     def step_counts(self, per_unit_time: float) -> Int[np.ndarray, " times"]:
         """The steps from each snapshot to the next, at no fewer than this rate."""
@@ -134,9 +111,9 @@ class GridPlan(Plan):
         begins = np.array([(0.0, *self.thetas[:-1])])
         return (jnp.maximum(ends, elapsed) - jnp.maximum(begins, elapsed)) / np.maximum(counts, 1.0)
 
-    def euler(self, stencils: Any, potentials: Stack, counts: np.ndarray, sizes: tuple[int, ...] = ()) -> Snapshots:
+    def euler(self, stencils: Any, potentials: Stack, times: Timetable, sizes: tuple[int, ...] = ()) -> Snapshots:
         reversible = self.gradient_gigabytes <= self.memory_limit
-        return euler_steps(stencils, potentials, sizes or self.sizes, counts, target=self.target, reversible=reversible)
+        return euler_steps(stencils, potentials, sizes or self.sizes, times, target=self.target, reversible=reversible)
 
     def first_grids(self, grids: Grid) -> Grid:
         """The grids on which the loss is averaged, for levels that end on these."""
@@ -146,24 +123,26 @@ class GridPlan(Plan):
     def evolve(self, game: Game, grids: Grid, losses: Stack) -> tuple[Snapshots, Bool[Array, ""]]:
         """The snapshots from the loss on the first grids, and whether every step converged."""
 
-    def survey(self, game: Game) -> Reach:
-        return self.domain.measure(game)
+    def survey(self, game: Game) -> Any:
+        return self.domain.measure(game, game._spread)
+
+    def grids(self, game: Game, survey: Reach) -> Grid:
+        return stacked_grids(game._origin, game._spread, self.domain.half_width(game, game._spread, survey), self.sizes)
 
     def checks(self, game: Game, survey: Reach) -> Iterator[Check]:
         return loss_checks(survey)
 
     def run(self, game: Game, survey: Reach) -> GridField:
-        return GridField(**self.solve_levels(game, survey)[0])
+        return GridField(**self.solve_levels(game, self.grids(game, survey), self.evolve)[0])
 
-    def solve_levels(self, game: Game, survey: Reach) -> tuple[dict[str, Any], Stack]:
+    def solve_levels(self, game: Game, grids: Grid, evolve: Callable[..., Any]) -> tuple[dict[str, Any], Stack]:
         """The parts of a `GridField`, and the loss on each of the first grids."""
-        grids = stacked_grids(game, self.domain.half_width(game, survey), self.sizes)
         first = self.first_grids(grids)
         losses, has_jump = averages(game, game._loss, first, perturb=self.perturbs)
         middle = abs(np.arange(losses.shape[1]) - first.cells) <= first.cells / 2
         central = functools.reduce(np.logical_and.outer, [middle] * self.dimension)
         baseline, loss_range, central_range = measure_baseline(losses[-1], central)
-        snapshots, converged = self.evolve(game, grids, baseline.remove(losses))
+        snapshots, converged = evolve(game, grids, baseline.remove(losses))
         parts = {
             "game": game,
             "request": self.request,

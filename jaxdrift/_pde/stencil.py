@@ -50,7 +50,7 @@ class LineStencil(eqx.Module):
 
     def change(self, padded: Padded) -> Inner:
         (slope,), ((bend,),) = _differences(padded)
-        size = magnitude(slope) if self.peclet is None else _softened_slope(slope, bend, self.peclet)
+        size = magnitude(slope) if self.peclet is None else softened_slope(slope, bend, self.peclet)
         return self.diffusivity * bend - self.downhill * size - self.steady * slope
 
 
@@ -80,7 +80,7 @@ def _differences(padded: Padded) -> tuple[list[Inner], list[list[Inner]]]:
     return [(at(unit) - at(-unit)) / 2 for unit in units], hessian
 
 
-def _softened_slope(slope: Inner, bend: Inner, peclet: Scalar) -> Inner:
+def softened_slope(slope: Inner, bend: Inner, peclet: Float[Array, "..."]) -> Inner:
     """|slope| averaged over a cell in one dimension, to one more order than `softened` alone.
 
     Where the slope changes sign the PDE bends it: it goes like x + peclet·x|x|, in cells. The polynomial is what

@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from jaxdrift._pde.grid import Domain
 from jaxdrift._pde.high_order import HighOrder
-from jaxdrift._pde.plan import GridSolver
+from jaxdrift._pde.solver import GridSolver
 from jaxdrift._schemes.interface import Request
 
 

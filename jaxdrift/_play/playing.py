@@ -134,7 +134,7 @@ def _play(
     solution: Solution, sheep: int, key: Any, shepherd: Shepherd | None, adversary: Adversary | None, keep: bool
 ) -> tuple[Play, _Verdicts]:
     constant = jax.lax.stop_gradient(solution)
-    game, rule = constant._game, constant._game._round
+    game = constant._game
     flock_shape = (sheep, *game.start.shape)
 
     def places(cells: Cells, played: Any) -> Flock:
@@ -148,6 +148,7 @@ def _play(
 
     def play_round(cells: Cells, inputs: tuple[Int[Array, ""], PRNGKeyArray, Array]) -> tuple[Cells, Any]:
         played, key, seeds = inputs
+        rule = game._round(played)
         corner, following, scale, covers = constant._board(played)
         shape = following[0].shape
         kinds = jnp.zeros(sheep, cells.dtype)
@@ -166,11 +167,11 @@ def _play(
 
         known_steps = jnp.ones((), bool)
         if adversary is None:
-            move = best_move(game, weights, chances, kinds, tags, seeds)
+            move = best_move(game, rule.delta, weights, chances, kinds, tags, seeds)
         else:
             moves = adversary(places(cells, played), weights[kinds].reshape(flock_shape), played, key)
             misses = abs(as_vectors(moves, "adversary")[:, None] - game.steps[None]).max(-1)
-            move = judge(game, weights, kinds, misses.argmin(1).astype(cells.dtype))
+            move = judge(game, rule.delta, weights, kinds, misses.argmin(1).astype(cells.dtype))
             known_steps = (misses.min(1) <= 1e-6 * abs(game.steps).max()).all()
         legal = jnp.isfinite(move.size), known_steps, move.surplus >= -64 * epsilon() * move.size
         verdicts = _Verdicts(covers(cells), *legal, move.surplus / sheep)

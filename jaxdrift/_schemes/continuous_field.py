@@ -11,8 +11,9 @@ from jaxtyping import Array, Float
 
 from jaxdrift._calculus.blocks import mesh
 from jaxdrift._games.continuous import Game
+from jaxdrift._games.schedule import at_time
 from jaxdrift._schemes.interface import Field, Request
-from jaxdrift._validation.arrays import Point, Scalar, epsilon, show
+from jaxdrift._validation.arrays import Matrix, Point, Scalar, epsilon, show
 from jaxdrift._validation.checks import Check
 from jaxdrift._validation.failures import stop_gradient_unless
 from jaxdrift.losses._base import loss_at
@@ -43,7 +44,10 @@ class ContinuousField(Field):
         return -jax.grad(self.potential)(point, time)
 
     def drift(self, point: Point, time: Scalar) -> Point:
-        return self.game.delta * jnp.stack(self.game._norm._direction(list(self.weights(point, time))))
+        return at_time(self.game.delta, time) * jnp.stack(self.game._norm._direction(list(self.weights(point, time))))
+
+    def diffusion(self, point: Point, time: Scalar) -> Matrix:
+        return self.game._diffusions[0]
 
     def kept_times(self) -> tuple[float, ...]:
         return (0.0, 1.0) if self.request.times == "all" else self.request.times
@@ -52,10 +56,7 @@ class ContinuousField(Field):
         return np.linspace(0, 1, most) if self.request.times == "all" else super().spread_of_times(most)
 
     def extent(self) -> Float[Array, "2 d"]:
-        return self.game._origin[None] + np.array([[-1.0], [1]]) * self.request.region * self._deviations()[None]
-
-    def _deviations(self) -> Point:
-        return jnp.linalg.norm(self.game._spread, axis=1)
+        return self.game._origin[None] + np.array([[-1.0], [1]]) * self.request.region * self.game._deviations[None]
 
     def query_checks(self, point: Point, time: Scalar, *, move: bool) -> Iterator[Check]:
         times, region = self.request.times, self.request.region
@@ -71,9 +72,9 @@ class ContinuousField(Field):
                 ),
             )
         distance = abs(point - self.game._origin) - 4 * epsilon() * abs(self.game._origin)
-        distance = (distance / self._deviations()).max()
+        distance = (distance / self.game._deviations).max()
         yield Check(
-            distance <= region * (1 + 16 * epsilon()),
+            distance <= region * (1 + 16 * epsilon() * self.game.dimension),
             lambda: (
                 f"s = {show(point.squeeze())} is {distance:.4g} standard deviations from the start, outside the "
                 f"region of {region:g}; pass a larger region to solve"
@@ -82,7 +83,9 @@ class ContinuousField(Field):
 
     def nodes(self, time: Scalar) -> Float[Array, "*grid d"]:
         # A solver's own outer nodes feel its boundary, and are skewed by D. These cover just the region.
-        line = jnp.linspace(-1, 1, self.points if self.request.region else 1) * self.request.region
-        return mesh(
-            [middle + line * deviation for middle, deviation in zip(self.game._origin, self._deviations(), strict=True)]
-        )
+        return region_nodes(self.game, self.request.region, self.points)
+
+
+def region_nodes(game: Game, region: float, points: int) -> Float[Array, "*grid d"]:
+    line = jnp.linspace(-1, 1, points if region else 1) * region
+    return mesh([middle + line * deviation for middle, deviation in zip(game._origin, game._deviations, strict=True)])

@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxdrift._display.printing import Printable
 from jaxdrift._games.common import AbstractGame
-from jaxdrift._validation.arrays import Point, Scalar, epsilon, gigabytes_of
+from jaxdrift._validation.arrays import Matrix, Point, Scalar, epsilon, gigabytes_of
 from jaxdrift._validation.checks import Check
 from jaxdrift._validation.status import GameError, Status
 from jaxdrift.losses._base import VouchedLoss
@@ -65,6 +65,9 @@ class Field(eqx.Module):
 
     @abc.abstractmethod
     def drift(self, point: Point, time: Scalar) -> Point: ...
+
+    @abc.abstractmethod
+    def diffusion(self, point: Point, time: Scalar) -> Matrix: ...
 
     def probabilities(self, point: Point, time: Scalar) -> Float[Array, " k"]:
         raise ValueError("only a DiscreteGame has step probabilities; use drift(s, t), or game.discretize(rounds)")
@@ -212,6 +215,10 @@ class Solver(Printable):
 
     def _applies(self, game: AbstractGame) -> bool:
         return isinstance(game, self._solves)
+
+    def _for_any_noise(self, game: Any) -> "Solver":
+        """The solver for games like this one, whose steps or diffusion are swept or differentiated."""
+        return self
 
     def _shares_rounds(self, game: Any) -> bool:
         """Whether shorter games can use this game's plan at little cost, as `ShortenedGame`s."""

@@ -33,7 +33,7 @@ def staged(count: int) -> int:
 
 def rule_at(rules: Rule, ends: Any, done: Index) -> Rule:
     """The rule for the step after `done` steps, from a stack with one for each period, which `ends` at these steps."""
-    period = 0 if len(ends) == 1 else jnp.searchsorted(jnp.asarray(ends), done, side="right")
+    period = 0 if len(ends) == 1 else jnp.searchsorted(jnp.asarray(ends).astype(done.dtype), done, side="right")
     return jax.tree.map(lambda leaf: leaf[period], rules)
 
 

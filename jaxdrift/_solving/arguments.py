@@ -9,6 +9,8 @@ from jaxdrift._closed_form.formulas import formula_for
 from jaxdrift._games.common import AbstractGame
 from jaxdrift._games.continuous import Game
 from jaxdrift._games.discrete import DiscreteGame
+from jaxdrift._games.schedule import batch_shape
+from jaxdrift._radial.solver import Radial, is_default_for
 from jaxdrift._schemes.interface import Request, Solver
 from jaxdrift._validation.arrays import as_float, as_size, float_type, show
 from jaxdrift._validation.fields import unchecked
@@ -23,9 +25,9 @@ def as_game(game: Any) -> Any:
     """The game in the working precision. It may have been edited with `eqx.tree_at`, which converts nothing."""
     if not isinstance(game, AbstractGame):
         raise ValueError(f"game must be a Game or a DiscreteGame, not {game!r}")
-    if np.ndim(game.delta) != 0:
+    if batch_shape(game.delta):
         raise ValueError(
-            f"game has delta of shape {np.shape(game.delta)}; solve a batch with jax.vmap or jaxdrift.sweep"
+            f"game has delta of shape {batch_shape(game.delta)}; solve a batch with jax.vmap or jaxdrift.sweep"
         )
     loss = game.loss if isinstance(game.loss, Loss) else as_loss(game.loss, game.dimension)
     loss, norm = loss._without_closure(game.dimension), game.norm._without_closure(game.dimension)
@@ -40,9 +42,12 @@ def _is_ready(leaf: Any, dtype: np.dtype) -> bool:
 
 
 def choose_solver(game: AbstractGame, solver: Solver | None) -> Solver:
-    """The default depends on the game's types alone, so that eager and traced calls agree."""
+    """The default depends on the game's types alone, so that eager and traced calls agree. Where a known
+    anisotropy rules `Radial` out, it would itself hand the game to `HighOrder`."""
     if solver is None:
-        return Recursion() if not isinstance(game, Game) else ClosedForm() if formula_for(game) else HighOrder()
+        if not isinstance(game, Game):
+            return Recursion()
+        return ClosedForm() if formula_for(game) else Radial() if is_default_for(game) else HighOrder()
     check_solver(solver)
     if not isinstance(game, solver._solves):
         remedy = "call game.discretize(rounds)" if isinstance(game, Game) else "use solvers.Recursion()"

@@ -24,7 +24,7 @@ def solve(
     Args:
         game: A `Game` or a `DiscreteGame`.
         solver: One of `jaxdrift.solvers`. The default is `Recursion` for a discrete game, `ClosedForm` where the
-            game's types show that it applies, and `HighOrder` otherwise.
+            game's types show that it applies, `Radial` for a radial game in d ≥ 2, and `HighOrder` otherwise.
         times: The τ, or the rounds, to keep besides the first; `"all"` answers any. Static.
         region: How far from the start the solution can be queried, per axis, in standard deviations of the final
             position. Static.

@@ -73,6 +73,8 @@ def finite_value(result: Scalar) -> Check:
 def _nan_gradient(game: Any, ok: Bool[Array, ""], differentiable_in_loss: Bool[Array, ""]) -> Scalar:
     """Zero, with NaN for its derivatives where they cannot be trusted."""
     zero = nan_gradient_unless(ok, game)
+    if not game._has_derivative_in_delta:
+        zero += nan_gradient_unless(jnp.zeros((), bool), game.delta)
     return zero + nan_gradient_unless(differentiable_in_loss, game.loss) if game._loss._may_hide_breaks else zero
 
 

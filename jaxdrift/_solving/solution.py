@@ -65,6 +65,10 @@ class Solution(eqx.Module):
         """The adversary's best drift, δ times a subgradient of the norm at w*. It has the shape of `s`."""
         return self._as_points(self._ask("drift", s, t))
 
+    def diffusion(self, s: Points, t: Times = 0) -> Float[Array, "*points d d"]:
+        """The matrix D that the adversary picks, along two last axes. In a discrete game, its step's second moment."""
+        return self._ask("diffusion", s, t)
+
     def probabilities(self, s: Points, t: Times = 0) -> Float[Array, "*points k"]:
         """The adversary's best chance of taking each of the `steps` of a discrete game, along a last axis."""
         return self._ask("probabilities", s, t)
@@ -72,7 +76,8 @@ class Solution(eqx.Module):
     def on_grid(self, t: ArrayLike = 0) -> tuple[Float[Array, "*grid"], Float[Array, "*grid"]]:
         """Nodes, and the potential on them. For d ≥ 2 the nodes have a last axis of coordinates.
 
-        A discrete game's nodes are its lattice. A continuous game's span the region, `points` to an axis.
+        A discrete game's nodes are its lattice. A continuous game's span the region, `points` to an axis;
+        a radial game's in d > 3 lie on its diagonal.
         """
         self._check_single()
         time = as_float(t, "t", ndim=(0,))

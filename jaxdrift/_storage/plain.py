@@ -20,14 +20,21 @@ from jaxdrift._display.printing import Printable, arguments
 from jaxdrift._games.continuous import Game
 from jaxdrift._games.discrete import DiscreteGame
 from jaxdrift._games.paths import suggestion
+from jaxdrift._games.schedule import Schedule
 from jaxdrift._validation.arrays import as_float
 from jaxdrift._validation.checks import enforce
 from jaxdrift.losses._custom import Custom, ModuleSkeleton, PlainFunction, as_loss
 from jaxdrift.losses._sums import Sum
 from jaxdrift.norms._gauges import PNorm
 
-TYPES: dict[str, type] = {"Game": Game, "DiscreteGame": DiscreteGame, "Sum": Sum} | {
-    name: getattr(module, name)
+
+def _stored_name(kind: type) -> str:
+    """A loss and a solver share a name."""
+    return "RadialSolver" if kind is solvers.Radial else kind.__name__
+
+
+TYPES: dict[str, type] = {"Game": Game, "DiscreteGame": DiscreteGame, "Sum": Sum, "Schedule": Schedule} | {
+    _stored_name(getattr(module, name)): getattr(module, name)
     for module in (losses, norms, solvers)
     for name in module.__all__
     if name not in ("Custom", "Loss", "Norm", "Region")
@@ -58,7 +65,7 @@ def to_plain(value: Any, describe: Callable[[Any], dict[str, Any]] = lambda own:
     if isinstance(value, Printable):
         # The back end changes a result only by rounding, so it is no part of a sweep's identity.
         fields = {name: field for name, field in arguments(value).items() if name != "backend"}
-        return {"type": type(value).__name__, **to_plain(fields, describe)}
+        return {"type": _stored_name(type(value)), **to_plain(fields, describe)}
     if isinstance(value, Mapping):
         return {str(key): to_plain(entry, describe) for key, entry in value.items()}
     if isinstance(value, jax.Array | np.ndarray | np.generic):

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxdrift._games.common import AbstractGame
 from jaxdrift._games.continuous import Game
+from jaxdrift._games.schedule import Schedule, as_delta
 from jaxdrift._storage.plain import from_plain, to_plain
 from jaxdrift._validation.arrays import show
 from jaxdrift.losses._custom import as_loss
@@ -101,13 +102,18 @@ def _read_axis(game: AbstractGame, path: str, given: Any) -> Axis:
         raise ValueError(f"axis {path!r} has no values")
     labels = _as_labels(path, list(given)) if isinstance(given, Mapping) else None
 
+    if path == "delta" and isinstance(values, list) and any(isinstance(value, Schedule) for value in values):
+        deltas = [as_delta(value) for value in values]
+        names = [repr(delta) if isinstance(delta, Schedule) else show(delta) for delta in deltas]
+        return Axis(path, _as_labels(path, names) if labels is None else labels, deltas)
     if path == "loss":
         losses = [as_loss(loss) for loss in values]
         return Axis(path, _as_labels(path, [repr(loss) for loss in losses]) if labels is None else labels, losses)
     # A list of steps or diffusions is a parameter if it can take the place of the game's own.
     replaceable = isinstance(game, Game) and getattr(game, path, None) is not None if isinstance(path, str) else False
-    if path in ("steps", "diffusion") and labels is None and replaceable:
-        replaceable = all(np.size(value) == getattr(game, path).size for value in values)
+    if path in ("steps", "diffusion") and labels is None and replaceable and isinstance(game, Game):
+        # More than d + 1 steps, or several diffusions, are part of the structure by their lattice.
+        replaceable = not game._picks_variance and all(np.size(value) == getattr(game, path).size for value in values)
     if path in ("norm", "rounds") or (path in ("steps", "diffusion") and (labels is not None or not replaceable)):
         values = [math.inf if isinstance(value, str) and value == "inf" else value for value in values]
         names = [value if np.ndim(value) == 0 else show(np.asarray(value)) for value in values]

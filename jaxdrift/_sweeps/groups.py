@@ -15,6 +15,7 @@ from jaxdrift._games import paths
 from jaxdrift._games.common import AbstractGame
 from jaxdrift._games.continuous import Game
 from jaxdrift._games.paths import Recipe
+from jaxdrift._games.schedule import Schedule, without_drift
 from jaxdrift._schemes.interface import Solver
 from jaxdrift._solving.arguments import as_game, choose_solver
 from jaxdrift._sweeps.axes import Axis
@@ -36,6 +37,7 @@ class Group:
     choices: dict[str, list[int]]
     recipe: Recipe
     solvers: Sequence[Solver]
+    gradients: tuple[str, ...]
     template: Any = None
     fault: GameError | None = None
     code: str | None = None
@@ -72,14 +74,16 @@ class Group:
     @functools.cached_property
     def stand_in(self) -> Any:
         """A game with the structure that the solver will see."""
-        return self.recipe.finish(paths.write(self.template, "delta", np.zeros((), float_type())))
+        return self.recipe.finish(self.template._with_delta(without_drift(self.template.delta)))
 
     @functools.cached_property
     def solver(self) -> Solver:
         """The first of the sweep's solvers that applies, or the default if none is for this kind of game."""
         of_kind = [solver for solver in self.solvers if isinstance(self.stand_in, solver._solves)]
         able = [solver for solver in of_kind if solver._applies(self.stand_in)]
-        return choose_solver(self.stand_in, next(iter(able + of_kind), None))
+        solver = choose_solver(self.stand_in, next(iter(able + of_kind), None))
+        changed = {path.split(".")[0] for path in (*self.recipe.paths, *self.gradients)}
+        return solver._for_any_noise(self.stand_in) if changed & {"steps", "diffusion"} else solver
 
     def game_at(self, place: int) -> Any:
         values, horizons = self.columns(np.array([place]))
@@ -87,18 +91,22 @@ class Group:
         return recipe.finish(as_game(recipe.fill(self.template, [column[0] for column in values])))
 
 
-def make_groups(game: AbstractGame, axes: Sequence[Axis], solvers: Sequence[Solver]) -> list[Group]:
+def make_groups(
+    game: AbstractGame, axes: Sequence[Axis], solvers: Sequence[Solver], gradients: tuple[str, ...]
+) -> list[Group]:
     parameters = [axis for axis in axes if axis.is_parameter]
     for first, second in itertools.permutations(parameters, 2):
         if second.path.startswith(f"{first.path}."):
             raise ValueError(f"axis {second.path!r} is a part of axis {first.path!r}; sweep only one of them")
+    if any(axis.path == "delta" for axis in parameters) and isinstance(game.delta, Schedule):
+        game = game._with_delta(np.zeros((), float_type()))
     structural = [axis for axis in axes if not axis.is_parameter and axis.path != "rounds"]
     rounds = next((axis for axis in axes if axis.path == "rounds"), None)
     groups = []
     for entries in itertools.product(*(range(len(axis.labels)) for axis in structural)):
         chosen = list(zip(structural, entries, strict=True))
         recipe = Recipe(tuple(axis.path for axis in parameters), None)
-        group = Group(tuple(axes), {axis.path: [entry] for axis, entry in chosen}, recipe, solvers)
+        group = Group(tuple(axes), {axis.path: [entry] for axis, entry in chosen}, recipe, solvers, gradients)
         try:
             template = _template(game, {axis.path: axis.values[entry] for axis, entry in chosen})
         except GameError as fault:
@@ -151,8 +159,9 @@ def _template(game: AbstractGame, changes: dict[str, Any]) -> Any:
     if isinstance(game, Game) and changes.keys() & {"steps", "diffusion"}:
         fields |= {"steps": None, "diffusion": None}
     # The origin suits any dimension. The drift is put back unchecked, since an axis may yet replace it.
-    fields |= {"start": game.start if np.any(np.asarray(game.start)) else None, "delta": 0.0}
-    return paths.write(type(game)(**fields | changes), "delta", game.delta)
+    fields |= {"start": game.start if np.any(np.asarray(game.start)) else None}
+    fields |= changes | {"delta": 0.0}
+    return type(game)(**fields)._with_delta(changes.get("delta", game.delta))
 
 
 def _check_shape(template: Any, axis: Axis) -> None:

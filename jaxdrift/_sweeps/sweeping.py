@@ -51,7 +51,8 @@ def sweep(
     Args:
         game: The game that the axes change.
         axes: Values for dotted paths, such as `"delta"` or `"loss.half_width"`. `"loss"`, `"norm"`, `"steps"` and
-            `"diffusion"` also take a mapping from labels to values of any types. On a `Game`, `"rounds"` discretizes
+            `"diffusion"` also take a mapping from labels to values of any types, and `"delta"` takes `Schedule`s.
+            On a `Game`, `"rounds"` discretizes
             last, so δ and gradients stay unscaled, and `inf` is the continuous game.
         solver: A solver, or several. Each game takes the first that applies, or its default if none is for its kind.
         atol: The error to meet. Each game that misses it is solved again on finer grids.
@@ -65,7 +66,7 @@ def sweep(
         A wrong path raises. A bad value gets a failing status and NaN, and `attrs["failures"]` gives the causes.
     """
     description = _describe(game, axes, solver, atol, gradients)
-    groups = make_groups(description.game, description.axes, description.solvers)
+    groups = make_groups(description.game, description.axes, description.solvers, description.gradients)
     description = _with_code(description, groups)
     groups = [dataclasses.replace(group, code=description.code) for group in groups]
     solvers = _assign_solvers(groups, description.solvers)

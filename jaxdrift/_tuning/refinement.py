@@ -30,7 +30,7 @@ def _affordable(game: Any, solver: Solver, request: Request, factor: float) -> t
     try:
         plan = finer._plan(game, request)
     except GameError as error:
-        raise GameError(f"{needs}, and then {error}", Status.TOLERANCE_NOT_MET) from error
+        raise GameError(f"{needs}, and then {error}; or {solver._remedy}", Status.TOLERANCE_NOT_MET) from error
     if plan.cells * plan.time_steps > MOST_UPDATES:
         raise GameError(
             f"{needs}, which is {plan.cells * plan.time_steps:.1e} cell updates and over the limit of "

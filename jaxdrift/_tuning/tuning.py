@@ -69,9 +69,9 @@ def _tune(game: Any, solver: Solver, request: Request, atol: float, rtol: float)
 def _errors(solution: Solution, reference: Solution | None, request: Request) -> tuple[Array, Array]:
     """The size of the potential and a bound on its error, at points all over the region and at each kept time."""
     nodes = solution._nodes()
-    stride = max(1, len(nodes) // {1: 200, 2: 24, 3: 8}[nodes.shape[-1]])
+    stride = max(1, len(nodes) // {1: 200, 2: 24, 3: 8}.get(nodes.ndim - 1, 2))
     chosen = np.unique([*range(0, len(nodes), stride), len(nodes) // 2, len(nodes) - 1])
-    points = nodes[np.ix_(*[chosen] * nodes.shape[-1])].reshape(-1, nodes.shape[-1])
+    points = nodes[np.ix_(*[chosen] * (nodes.ndim - 1))].reshape(-1, nodes.shape[-1])
     times = jnp.asarray(_ANY_TIME if request.times == "all" else request.times)
     potentials, errors = _potential_and_error(reference or solution, points, times)
     if reference is not None:

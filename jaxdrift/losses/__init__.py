@@ -7,6 +7,7 @@ from jaxdrift.losses._families import ConvexMajorant, Lipschitz, Monotone
 from jaxdrift.losses._jumps import Interval, PiecewiseConstant, ZeroOne
 from jaxdrift.losses._level_sets import Region
 from jaxdrift.losses._polylines import PiecewiseLinear
+from jaxdrift.losses._radial import Radial
 from jaxdrift.losses._regions import Ball, Box, HalfSpace, Plurality
 
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
     "PiecewiseLinear",
     "Pinball",
     "Plurality",
+    "Radial",
     "Region",
     "Square",
     "ZeroOne",

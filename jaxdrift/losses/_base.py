@@ -145,6 +145,11 @@ class VouchedLoss(Loss):
         """The loss as a function of s − origin, if its fields can say that. It has no rounding of the origin's size."""
         return None
 
+    @property
+    def _along_ray(self) -> "VouchedLoss | None":
+        """If the loss depends on ‖s‖₂ alone, the same function in one dimension."""
+        return None
+
     def _parts(self) -> list["VouchedLoss"]:
         """Losses that add up to this one, and are each averaged in their own way."""
         return [self]

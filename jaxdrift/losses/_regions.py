@@ -14,12 +14,21 @@ from jaxdrift._calculus.linear import dot
 from jaxdrift._calculus.tables import short_sum
 from jaxdrift._validation.arrays import Matrix, Point, Scalar, as_float, as_rows, peek, show
 from jaxdrift._validation.checks import Check, require
+from jaxdrift._validation.fields import unchecked
 from jaxdrift.losses._base import Shape, VouchedLoss, indicator
+from jaxdrift.losses._jumps import Interval
 
 
 def _widths(normals: Float[Array, "*count d"], spread: Matrix) -> Float[Array, "*count"]:
     """The standard deviation of normal·s under the blur."""
     return jnp.sqrt(short_sum(dot(normals, spread) ** 2))
+
+
+def across_sphere(point: Point, spread: Matrix) -> tuple[Scalar, Scalar]:
+    """The point's distance from the origin, and the standard deviation of that under the blur."""
+    distance = root(short_sum(point * point))
+    outward = jnp.where(distance > 0, point / jnp.where(distance > 0, distance, 1), len(point) ** -0.5)
+    return distance, _widths(outward, spread)
 
 
 def _outside_slab(distance: Array, half_width: Scalar, width: Array) -> Array:
@@ -61,9 +70,12 @@ class Ball(VouchedLoss):
         return self.radius
 
     def _blurred(self, point: Point, spread: Matrix) -> Scalar:
-        distance = root(short_sum(point * point))
-        outward = jnp.where(distance > 0, point / jnp.where(distance > 0, distance, 1), len(point) ** -0.5)
-        return _outside_slab(distance, self.radius, _widths(outward, spread))
+        distance, width = across_sphere(point, spread)
+        return _outside_slab(distance, self.radius, width)
+
+    @property
+    def _along_ray(self) -> VouchedLoss:
+        return unchecked(Interval, half_width=self.radius, tie=jnp.zeros_like(self.radius))
 
 
 class Box(VouchedLoss):

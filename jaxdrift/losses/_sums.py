@@ -75,6 +75,11 @@ class Sum(VouchedLoss):
         terms = tuple(term._seen_from(origin) for term in self._vouched_terms)
         return None if any(term is None for term in terms) else self._with(terms=terms)
 
+    @property
+    def _along_ray(self) -> VouchedLoss | None:
+        terms = tuple(term._along_ray for term in self._vouched_terms)
+        return None if any(term is None for term in terms) else self._with(terms=terms)
+
     def _parts(self) -> list[VouchedLoss]:
         constants = [self.constant] + [jnp.zeros_like(self.constant)] * (len(self.terms) - 1)
         return [

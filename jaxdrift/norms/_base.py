@@ -91,6 +91,10 @@ class VouchedNorm(Norm):
         """The name by which the native kernels know the norm in two dimensions, if they do."""
         return None
 
+    @property
+    def _is_euclidean(self) -> bool:
+        return False
+
     def _longest_drift(self, dimension: int) -> float:
         """A static guess at the largest 2-norm of a drift of size 1."""
         return 1

@@ -61,6 +61,10 @@ class PNorm(VouchedNorm):
     def _kernel(self) -> str | None:
         return repr(self) if self.p in (1, 2, math.inf) else None
 
+    @property
+    def _is_euclidean(self) -> bool:
+        return self.p == 2
+
     def _longest_drift(self, dimension: int) -> float:
         return dimension ** max(0, 1 / self.p - 0.5)
 

@@ -5,5 +5,6 @@ from jaxdrift._lattice.recursion import Recursion
 from jaxdrift._pde.explicit import ExplicitUpwind
 from jaxdrift._pde.high_order import HighOrder
 from jaxdrift._pde.implicit import ImplicitUpwind
+from jaxdrift._radial.solver import Radial
 
-__all__ = ["ClosedForm", "ExplicitUpwind", "HighOrder", "ImplicitUpwind", "Recursion"]
+__all__ = ["ClosedForm", "ExplicitUpwind", "HighOrder", "ImplicitUpwind", "Radial", "Recursion"]

@@ -11,9 +11,12 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
-from jaxdrift._validation.status import GameError
+from jaxdrift._validation.status import GameError, Status
+from jaxdrift.steps._draws import fair_draws
 
-MOST_SUBSETS = 5000
+MOST_STEPS = 2000
+# Trying every subset of d + 1 steps, in each cell and each round, is affordable up to this many.
+MOST_PLANES = 5000
 
 
 def _computed_once(compute: Callable[[Any], np.ndarray]) -> Any:
@@ -25,9 +28,13 @@ def _computed_once(compute: Callable[[Any], np.ndarray]) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class Lattice:
-    """Step j is corner + basis @ coordinates[j]. The coordinates are static; the corner and basis may be traced."""
+    """Step j is corner + basis @ coordinates[j]. The coordinates are static; the corner and basis may be traced.
+
+    `origin` is where a step of zero lay when the game was built, if that is a simple fraction.
+    """
 
     coordinates: tuple[tuple[int, ...], ...]
+    origin: tuple[float, ...] | None = None
 
     @property
     def dimension(self) -> int:
@@ -36,6 +43,10 @@ class Lattice:
     @property
     def is_simplex(self) -> bool:
         return len(self.coordinates) == self.dimension + 1
+
+    @property
+    def subsets(self) -> int:
+        return math.comb(len(self.coordinates), self.dimension + 1)
 
     @property
     def offsets(self) -> np.ndarray:
@@ -68,6 +79,21 @@ class Lattice:
         return np.array(planes)
 
     @_computed_once
+    def fair_draws(self) -> np.ndarray:
+        """The vertices `(count, k)` of the distributions on the steps whose mean is the `origin`."""
+        return fair_draws(self.offsets - np.array(self.origin), 1e-9)
+
+    @_computed_once
+    def simplices(self) -> np.ndarray:
+        """Subsets `(count, 1 + d)` of the steps, whose hulls together cover that of all."""
+        if self.dimension == 1:
+            return np.array([[self.offsets.argmin(), self.offsets.argmax()]])
+        from scipy.spatial import Delaunay
+
+        subsets = Delaunay(self.offsets).simplices
+        return subsets[abs(np.linalg.det(self._affine[subsets])) > 0.5].astype(int)
+
+    @_computed_once
     def facets(self) -> np.ndarray:
         """Rows (b, a) such that the convex hull of the coordinates is where every b + a·c ≥ 0."""
         if self.is_simplex:
@@ -90,12 +116,8 @@ def simplex(dimension: int) -> Lattice:
 def find_lattice(steps: np.ndarray) -> Lattice:
     """The coarsest lattice that holds these steps, more than d + 1 of them, which span their space."""
     count, dimension = steps.shape
-    subsets = math.comb(count, dimension + 1)
-    if subsets > MOST_SUBSETS:
-        raise GameError(
-            f"steps has {subsets:,} subsets of {dimension + 1} steps, and each round tries them all; "
-            f"the limit is {MOST_SUBSETS:,}, so use fewer steps"
-        )
+    if count > MOST_STEPS:
+        raise GameError(f"steps has {count:,} rows, over the limit of {MOST_STEPS:,}", Status.TOO_LARGE)
     differences = steps.astype(float) - steps[0]
     pivots = scipy.linalg.qr(differences.T, pivoting=True)[2][:dimension]
     ratios = differences @ np.linalg.inv(differences[pivots])
@@ -112,7 +134,11 @@ def find_lattice(steps: np.ndarray) -> Lattice:
         )
     whole = (fractions * denominator).astype(int)
     coordinates = _compact(np.rint(whole @ np.linalg.inv(_row_basis(whole))).astype(int))
-    return Lattice(tuple(map(tuple, (coordinates - coordinates.min(0)).tolist())))
+    coordinates -= coordinates.min(0)
+    zero = np.linalg.lstsq(np.column_stack([np.ones(count), steps]), coordinates)[0][0]
+    origin = tuple(float(Fraction(entry).limit_denominator(12)) for entry in zero)
+    is_simple = abs(zero - origin).max() <= 32 * rounding * coordinates.max()
+    return Lattice(tuple(map(tuple, coordinates.tolist())), origin if is_simple else None)
 
 
 def _row_basis(rows: np.ndarray) -> np.ndarray:

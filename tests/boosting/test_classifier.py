@@ -126,7 +126,9 @@ def test_the_stump_is_the_best_of_all():
     random = np.random.default_rng(0)
     X, gains = random.integers(0, 9, (60, 3)) / 10, random.normal(size=(60, 4))
     best = max(gains[side].sum(0).max() + gains[~side].sum(0).max() for cut in X.ravel() for side in (cut >= X).T)
-    assert gains[np.arange(60), stump_learner(X)(gains, random).predict(X)].sum() == pytest.approx(best)
+    assert gains[np.arange(60), stump_learner(X, gains.argmax(1))(gains, random).predict(X)].sum() == pytest.approx(
+        best
+    )
 
 
 def test_the_plurality_potential_matches_a_grid_solver():

@@ -17,8 +17,7 @@ INTERVAL = losses.Interval(half_width=1)
         ({"diffusion": -1.0}, "diffusion must be positive definite"),
         ({"diffusion": 1.0, "steps": [-1, 1]}, "steps or diffusion, not both"),
         ({"steps": [[1, 1], [2, 2], [-3, -3]], "loss": losses.Square()}, "steps must span"),
-        ({"steps": [-1, 2]}, "steps must sum to zero"),
-        ({"steps": [-1, 0, 1]}, "steps must be a normal set"),
+        ({"steps": [1, 2]}, "steps must surround the origin"),
         ({"delta": -1}, "delta must be at least 0"),
         ({"delta": np.nan}, "delta must be finite"),
         ({"delta": [1, 2]}, "delta must be a single number"),
@@ -44,7 +43,7 @@ def test_a_bad_argument_is_named(arguments, message):
         ({"delta": 1.5}, "exceeds δ₀ = 1"),
         ({"steps": [1, 2]}, "steps must surround the origin"),
         ({"steps": [-1, 0, np.sqrt(2)]}, "no lattice"),
-        ({"steps": np.arange(-100, 101)}, "subsets"),
+        ({"steps": np.arange(-1000, 1001)}, "over the limit of 2,000"),
     ],
 )
 def test_a_bad_argument_of_a_discrete_game_is_named(arguments, message):

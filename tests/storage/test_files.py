@@ -80,7 +80,7 @@ def test_the_users_own_function_must_be_given_again(tmp_path):
         ("a.json", '{"format": "jaxdr', "damaged"),
         ("a.json", '{"format": "jaxdrift.loss", "format_version": 1, "loss": {"type": "Custom"}}', "damaged"),
         ("a.nc", "text", "damaged"),
-        ("a.csv", "delta,value\n1,2\n", "no `record` cell"),
+        ("a.csv", "delta,value\n1,2\n", "needs one `record` cell"),
     ],
 )
 def test_a_foreign_file_is_named(tmp_path, name, text, message):
@@ -96,10 +96,9 @@ def test_a_table_as_a_spreadsheet_saves_it(result, tmp_path):
     xr.testing.assert_identical(jd.load(path), result)
 
 
-def test_reordered_rows_are_refused(result, tmp_path):
+def test_reordered_rows_give_the_same_dataset(result, tmp_path):
     path = tmp_path / "result.csv"
     jd.save(result, path)
     header, *rows = path.read_text(encoding="utf-8").splitlines()
     path.write_text("\n".join([header, *rows[::-1]]), encoding="utf-8")
-    with pytest.raises(ValueError, match="reordered"):
-        jd.load(path)
+    xr.testing.assert_identical(jd.load(path), result)

@@ -1,0 +1,131 @@
+"""A drift δ that changes with time."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxdrift._calculus.tables import count_below
+from jaxdrift._display.printing import Printable
+from jaxdrift._validation.arrays import Scalar, as_float, peek, real, show
+from jaxdrift._validation.checks import Check, enforce, finite, require
+from jaxdrift._validation.fields import unchecked
+from jaxdrift._validation.status import GameError, Status
+
+MOST_SWITCHES = 100_000
+
+
+class Schedule(Printable):
+    """A `delta` that is `values[i]` from `times[i − 1]` to `times[i]`, so there is one more value than times.
+
+    Times are τ in a `Game`, and rounds in a `DiscreteGame`. A round in which δ changes gets its mean.
+    """
+
+    times: Float[Array, " switches"]
+    values: Float[Array, " periods"]
+
+    def __init__(self, times: Any, values: Any):
+        self.times = as_float(times, "times", ndim=(0, 1), shape=lambda shape: shape or (1,))
+        self.values = as_float(values, "values", ndim=(1,))
+        if len(self.values) != len(self.times) + 1:
+            raise GameError(f"values needs one more entry than the {len(self.times)} times, not {len(self.values)}")
+        if len(self.times) > MOST_SWITCHES:
+            raise GameError(f"a Schedule has at most {MOST_SWITCHES:,} times", Status.TOO_LARGE)
+        enforce(self._checks())
+
+    def _checks(self) -> Iterator[Check]:
+        yield from finite(times=self.times, delta=self.values)
+        yield require("delta", self.values, lambda x: x >= 0, "at least 0")
+        yield require("times", self.times, lambda x: x >= 0, "at least 0")
+        times = peek(self.times)
+        yield Check((times[1:] >= times[:-1]).all(), lambda: f"times must ascend, but is {show(self.times)}")
+
+
+Delta = Scalar | Schedule
+
+
+def as_delta(delta: Any) -> Delta:
+    return delta if isinstance(delta, Schedule) else as_float(delta, "delta", ndim=(0,))
+
+
+def values_of(delta: Delta) -> Float[Array, "*periods"]:
+    return delta.values if isinstance(delta, Schedule) else delta
+
+
+def batch_shape(delta: Any) -> tuple[int, ...]:
+    """The leading axes that `vmap` has given δ."""
+    return np.shape(delta.values)[:-1] if isinstance(delta, Schedule) else np.shape(delta)
+
+
+def peak(delta: Any) -> Any:
+    """The largest δ."""
+    return delta.values.max() if isinstance(delta, Schedule) else delta
+
+
+def without_drift(delta: Delta) -> Any:
+    """A δ of 0 with the same structure."""
+    zero = np.zeros_like(values_of(delta))
+    return unchecked(Schedule, times=delta.times, values=zero) if isinstance(delta, Schedule) else zero
+
+
+def stretched(delta: Any, factor: Any) -> Any:
+    """The same drift in all, over a time that is `factor` times as long."""
+    if isinstance(delta, Schedule):
+        return unchecked(Schedule, times=delta.times * factor, values=delta.values / factor)
+    return delta / factor
+
+
+def backwards(schedule: Schedule, end: Any) -> Schedule:
+    """The schedule in the time that is left until `end`."""
+    return unchecked(Schedule, times=end - schedule.times[::-1], values=schedule.values[::-1])
+
+
+def at_time(delta: Delta, time: Scalar) -> Scalar:
+    """δ just after this time."""
+    return delta.values[(delta.times <= time).sum()] if isinstance(delta, Schedule) else delta
+
+
+def drift_to_go(delta: Delta, theta: Scalar) -> Scalar:
+    """The integral of δ from τ = 1 − θ to 1."""
+    if not isinstance(delta, Schedule):
+        return delta * theta
+    to_go = backwards(delta, 1)
+    return (
+        to_go.values[0] * theta
+        + (jnp.diff(to_go.values) * jnp.where(to_go.times < theta, theta - to_go.times, 0)).sum()
+    )
+
+
+def step_means(delta: Delta, steps: Int[Any, "*steps"]) -> Float[Array, "*steps"]:
+    """The mean of δ from each of these whole times to the next."""
+    if not isinstance(delta, Schedule):
+        return delta
+    whole = jnp.floor(jax.lax.stop_gradient(delta.times))
+    # Each switch adds to its own step the share of its jump that follows it. Differences of an integral would cancel.
+    shares = jnp.concatenate([jnp.zeros(1), jnp.cumsum(jnp.diff(delta.values) * (whole + 1 - delta.times))])
+    before, within = (count_below(whole, real(jnp.asarray(steps)), or_at=or_at) for or_at in (False, True))
+    return delta.values[before] + (shares[within] - shares[before])
+
+
+class Periods(NamedTuple):
+    """Runs of steps, some of them empty, with one δ each. `ends` counts the steps up to the end of each."""
+
+    ends: Int[Any, " periods"]
+    deltas: Float[Array, " periods"]
+
+    @property
+    def firsts(self) -> Int[Array, " periods"]:
+        return jnp.concatenate([jnp.zeros(1, self.ends.dtype), self.ends[:-1]])
+
+
+def periods_of(schedule: Schedule, stops: Int[Any, " stops"]) -> Periods:
+    """For a schedule whose times count steps. A period also ends at each of the `stops`, and the last is the end."""
+    stops = jnp.asarray(stops, int)
+    whole = jnp.clip(jnp.floor(jax.lax.stop_gradient(schedule.times)), -1, real(stops[-1])).astype(int)
+    ends = jnp.sort(jnp.clip(jnp.concatenate([whole, whole + 1, stops]), 0, stops[-1]))
+    # An empty period at the end takes the last step's δ, so that every δ here is one that is played.
+    firsts = jnp.minimum(Periods(ends, schedule.values).firsts, stops[-1] - 1)
+    return Periods(ends, step_means(schedule, firsts))

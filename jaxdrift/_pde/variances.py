@@ -1,0 +1,191 @@
+"""The game whose adversary picks the variance: ∂φ/∂θ = ½ maxₖ tr(Dₖ∇²φ) − δ‖−∇φ‖.
+
+A scheme that is not monotone can converge to a wrong answer here. So each grid takes monotone steps, of first order,
+and several grids are extrapolated.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from jaxdrift._calculus.linear import inverse
+from jaxdrift._games.continuous import Game
+from jaxdrift._games.hamiltonian import Hamiltonian
+from jaxdrift._games.schedule import drift_to_go
+from jaxdrift._native.library import Backend
+from jaxdrift._pde.blend import BlendedField, to_zero
+from jaxdrift._pde.choice_stencil import ChoiceStencil, softening, widened
+from jaxdrift._pde.directions import LONGEST, Directions, find_directions, in_axes_of
+from jaxdrift._pde.euler import Snapshots
+from jaxdrift._pde.field import GridField
+from jaxdrift._pde.grid import Domain, Grid, stacked_grids, with_ghosts, without_ghosts
+from jaxdrift._pde.plan import GridPlan, Stack, always_converged, euler_target
+from jaxdrift._pde.stencil import Padded, stencil_for
+from jaxdrift._pde.timetable import timetable
+from jaxdrift._schemes.interface import Request
+from jaxdrift._schemes.loop import march, rule_at
+from jaxdrift._schemes.reach import Reach, loss_checks
+from jaxdrift._validation.arrays import Matrix, Point, Scalar
+from jaxdrift._validation.checks import Check
+
+# By dimension: the proportions of the grids' cells, and the finest one's cells to a deviation.
+_LEVELS = {1: (1, 2, 4, 8, 16), 2: (2, 3, 4, 6), 3: (2, 3, 4, 6)}
+_PER_DEVIATION = {1: 256, 2: 16, 3: 7}
+_DEVIATIONS = {1: 6.0, 2: 5.0, 3: 4.0}
+# The factors of the error estimate's three terms, fitted on the games of tests/random_games.py with the seeds below 10.
+_LOWER, _HIGHER, _UNRESOLVED = 2.0, 3.0, 1.0
+
+
+def plan_variances(
+    game: Game, request: Request, points: int | None, backend: Backend, memory_limit: float, *, extrapolates: bool
+) -> "VariancePlan":
+    d = game.dimension
+    domain, levels = Domain(request.region, _DEVIATIONS[d], flat=False), _LEVELS[d] if extrapolates else (1,)
+    wanted = points // 2 if points else domain.least_half_width * _PER_DEVIATION[d]
+    cells = levels[-1] * max(math.ceil(wanted / levels[-1]), math.ceil(4 / levels[0]))
+    perturbs = extrapolates and request.estimate and game._loss._may_hide_breaks
+    choices = jax.eval_shape(lambda game: game._diffusions, game).shape[0]
+    return VariancePlan(request, d, cells, domain, euler_target(game, backend), memory_limit, levels, perturbs, choices)
+
+
+class Survey(NamedTuple):
+    directions: Directions
+    reach: Reach
+
+
+@dataclasses.dataclass(frozen=True)
+class VariancePlan(GridPlan):
+    levels: tuple[int, ...]
+    hides_breaks: bool
+    choices: int
+
+    @property
+    def perturbs(self) -> bool:
+        return self.hides_breaks
+
+    @property
+    def _proportions(self) -> np.ndarray:
+        return np.array(self.levels[1:2] * self.perturbs + self.levels)
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return tuple((self._proportions * self.half_cells // self.levels[-1]).tolist())
+
+    @property
+    def time_steps(self) -> int:
+        return self._steps(self.half_cells)
+
+    @property
+    def arrays_per_step(self) -> float:
+        return super().arrays_per_step + 3 * self.choices / math.sqrt(self.time_steps)
+
+    def _steps(self, cells: Any) -> Any:
+        # Monotone needs dt·(Σc/h² + Σδ/h) ≤ 1. Σc is at most d, and δ/h at most the number of cells. The margin damps
+        # the sawtooth, which is neutral at that limit.
+        return math.ceil(1.25 * self.dimension * ((cells / self.domain.least_half_width) ** 2 + cells))
+
+    def survey(self, game: Game) -> Survey:
+        directions = find_directions(game)
+        return Survey(directions, self.domain.measure(game, directions.axes))
+
+    def checks(self, game: Game, survey: Any) -> Iterator[Check]:
+        yield Check(
+            survey.directions.found,
+            lambda: (
+                f"diffusion has singular or nearly singular matrices whose directions fit no common grid, with at most "
+                f"{LONGEST} cells to a difference; round them to simple ratios, or add a multiple of the identity"
+            ),
+        )
+        yield from loss_checks(survey.reach)
+
+    def grids(self, game: Game, survey: Any) -> Grid:
+        # Cells of unequal widths would turn whole directions into irrational ones.
+        widest = self.domain.half_width(game, survey.directions.axes, survey.reach).max()
+        return stacked_grids(game._origin, survey.directions.axes, jnp.full(self.dimension, widest), self.sizes)
+
+    def evolve(
+        self, game: Game, grids: Grid, losses: Stack, *, directions: Any = None
+    ) -> tuple[Snapshots, Bool[Array, ""]]:
+        finest = self.step_counts(self.time_steps / self.levels[-1] ** 2)
+        # The drift's share of the stable rate falls only like h, so the coarsest grid sets the proportion.
+        finest = np.maximum(finest, self.step_counts(self._steps(min(self.sizes)) / self.levels[0] ** 2))
+        counts = np.outer(self._proportions**2, finest)
+        times = timetable(game.delta, self.step_durations(counts), counts)
+        rates, ghosts = directions.rates(game._diffusions), 1 if self.dimension == 1 else LONGEST
+        if soften := self.dimension == 1 and len(self.levels) > 1:
+            losses = jax.vmap(widened, (0, None))(losses, softening(rates))
+
+        def on_level(level: int, unused: int) -> Float[Array, "times *grid"]:
+            grid = grids.level(level)
+
+            def stencil(duration: Scalar, delta: Scalar) -> ChoiceStencil:
+                drift = Hamiltonian(0 * grid.spacing, delta, game._norm, -inverse(grid.axes).T)
+                upwind, scaled = (
+                    stencil_for(drift, duration, upwind=True),
+                    rates * duration / (2 * grid.spacing[0] ** 2),
+                )
+                return ChoiceStencil(scaled, directions.offsets(), upwind, ghosts, soften)
+
+            # The ghost cells keep the loss.
+            def step(padded: Padded, done: Array) -> Padded:
+                return padded + jnp.pad(rule_at(stencils, times.ends[level], done).change(padded), ghosts)
+
+            stencils = jax.vmap(stencil)(times.durations[level], times.deltas[level])
+            padded = march(step, with_ghosts(without_ghosts(losses[level], unused), ghosts), times.keep[level].tolist())
+            return jax.vmap(lambda padded: with_ghosts(without_ghosts(padded, ghosts), unused))(padded)
+
+        return always_converged(
+            jnp.stack([on_level(level, self.half_cells - size) for level, size in enumerate(self.sizes)])
+        )
+
+    def run(self, game: Game, survey: Any) -> GridField:
+        grids = self.grids(game, survey)
+        parts, _ = self.solve_levels(game, grids, functools.partial(self.evolve, directions=survey.directions))
+        if len(self.levels) == 1:
+            return MonotoneField(**parts)
+        answer, gaps, radius = _blend(jax.lax.stop_gradient(game), survey.directions.axes, grids.spacing[:, 0])
+        if self.perturbs:
+            gaps = jnp.concatenate([gaps, 3 * (jnp.eye(len(answer))[:1] - jnp.eye(len(answer))[2:3])])
+        parts["shares"] = tuple(answer[self.perturbs :])
+        floor = survey.reach.truncation(parts["loss_range"])
+        return ExtrapolatedField(**parts, gaps=gaps, radius=radius, floor=floor, time_steps=self.time_steps)
+
+
+def _blend(game: Game, axes: Matrix, spacings: Float[Array, " levels"]) -> tuple[Array, Array, Scalar]:
+    """The levels' shares in the answer, and the `gaps` and `radius` of its error estimate."""
+    least = jnp.maximum(jnp.linalg.eigvalsh(in_axes_of(axes, game._diffusions)).min(), 0)
+    added = drift_to_go(game.delta, jnp.ones(())) * game._norm._either_way(inverse(axes)).max() * spacings
+    # Upwinding adds δh to the least variance, and the value is smooth in the least deviation. So the error goes with
+    # this measure, which is of order h, but of order √h where that variance is 0.
+    measures = jnp.sqrt(least + added) - jnp.sqrt(least) + spacings
+    count = 4 if game.dimension == 1 else 3
+    answer = to_zero(measures, count)
+    rivals = jnp.stack([to_zero(measures, order) for order in (count - 1, count + 1, 1)])
+    # Where most of the least variance is the grid's own, the potential can have jumps that no grid resolves.
+    smear = added[-1] + (4 * spacings[-1]) ** 2
+    factors = jnp.stack([_LOWER, _HIGHER, _UNRESOLVED * smear / (least + smear)])
+    return answer, factors[:, None] * (rivals - answer[None]), jnp.sqrt(smear) / spacings[-1]
+
+
+def _picked(field: GridField, point: Point, time: Scalar) -> Matrix:
+    """The best D on the finest grid. Extrapolation would only add noise to a second derivative."""
+    constant, point, time = jax.lax.stop_gradient((field, point, time))
+    hessian = jax.hessian(lambda point: constant.on_levels(point, 1 - time, slice(-1, None))[0])(point)
+    return field.game._diffusions[constant.game._spreading(hessian).argmax()]
+
+
+class MonotoneField(GridField):
+    def diffusion(self, point: Point, time: Scalar) -> Matrix:
+        return _picked(self, point, time)
+
+
+class ExtrapolatedField(BlendedField):
+    def diffusion(self, point: Point, time: Scalar) -> Matrix:
+        return _picked(self, point, time)

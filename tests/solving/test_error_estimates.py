@@ -1,0 +1,24 @@
+"""The estimates' constants were fitted with the seeds below 10."""
+
+import numpy as np
+import pytest
+
+from jaxdrift import solvers
+from tests import random_games
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "games",
+    [
+        pytest.param(lambda: random_games.variance_games(100, 100), id="variance"),
+        pytest.param(lambda: random_games.plane_variance_games(100, 30, solvers.HighOrder(145)), id="plane variance"),
+        pytest.param(lambda: random_games.scheduled_games(100, 100), id="schedule"),
+        pytest.param(lambda: random_games.radial_games(100, 100), id="radial"),
+    ],
+)
+def test_the_estimate_covers_the_error_99_times_in_100(games):
+    errors, estimates = games()
+    print(f"{(errors <= estimates).sum()} of {len(errors)}, median ratio {np.median(estimates / (errors + 1e-16)):.0f}")
+    assert np.mean(errors <= estimates) >= 0.99
+    assert np.median(estimates) < 200 * np.median(errors)
