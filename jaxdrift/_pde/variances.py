@@ -119,7 +119,8 @@ class VariancePlan(GridPlan):
         counts = np.outer(self._proportions**2, finest)
         times = timetable(game.delta, self.step_durations(counts), counts)
         rates, ghosts = directions.rates(game._diffusions), 1 if self.dimension == 1 else LONGEST
-        if soften := self.dimension == 1 and len(self.levels) > 1:
+        soften = self.dimension == 1 and len(self.levels) > 1
+        if soften and game._loss._is_staircase:
             losses = jax.vmap(widened, (0, None))(losses, softening(rates))
 
         def on_level(level: int, unused: int) -> Float[Array, "times *grid"]:

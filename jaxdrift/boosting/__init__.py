@@ -4,6 +4,9 @@ from jaxdrift._validation.extras import require_extra
 
 require_extra("boosting", "sklearn")
 
+from jaxdrift.boosting._adaptive_classifier import AdaptiveDriftClassifier  # noqa: E402
+from jaxdrift.boosting._adaptive_regressor import AdaptiveDriftRegressor  # noqa: E402
 from jaxdrift.boosting._classifier import DriftingBoostClassifier  # noqa: E402
+from jaxdrift.boosting._objective import objective  # noqa: E402
 
-__all__ = ["DriftingBoostClassifier"]
+__all__ = ["AdaptiveDriftClassifier", "AdaptiveDriftRegressor", "DriftingBoostClassifier", "objective"]

@@ -1,0 +1,95 @@
+"""The adaptive regressor."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Float
+from sklearn.base import RegressorMixin
+
+from jaxdrift._games.continuous import Game
+from jaxdrift.boosting._adaptive import AdaptiveDrift, Trial
+from jaxdrift.boosting._flock import Rules
+from jaxdrift.boosting._table import PerSheep, Table, read, tabulate
+from jaxdrift.boosting._tasks import Residuals, Scores, robust_deviation, weighted_median
+from jaxdrift.losses import ClippedSquare
+
+# These constants were chosen by trials on the data that scripts/benchmarks/real_data.py lists as seen.
+_DELTA, _VARIANCE = 0.5, 0.25
+_SUBSAMPLE = 0.6
+# The scales that are tried: in standard deviations of the target, and in robust ones.
+_WIDE, _NARROW = 5.0, 1.5
+# The narrow scale must gain this share of a typical residual. The wide one is the more efficient on clean data.
+_WORTH_NARROWING = 0.05
+_TREES = {"learning_rate": 0.05}
+
+
+class AdaptiveDriftRegressor(RegressorMixin, AdaptiveDrift):
+    """Boosted trees for real targets, weighted by a continuous game with a bounded loss, so that outliers do no harm.
+
+    It chooses the scale of the loss and its rounds on held-out examples. The arguments are those of
+    `AdaptiveDriftClassifier`. `loss` is of (prediction − target)/`scale_`; the default is `ClippedSquare(1)`, and
+    `Interval(1)` is the paper's other one.
+
+    Attributes:
+        scale_: The residual that is a position of 1 in the game.
+        given_up_: The rows whose residuals are so large that they have lost their weight, with the largest first.
+        noise_: Their share.
+        clock_: For each round, the game's time, from 0 to 1.
+        potential_: For each round, the examples' mean potential. It stays level while the clock runs.
+    """
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "AdaptiveDriftRegressor":
+        """Fit the trees. A row of weight 0 is as if it were not there."""
+        X, y, weights = self._read(X, y, sample_weight, y_numeric=True)
+        data = self._training(X, y.astype(float), weights)
+        centre, deviation = robust_deviation(data.targets, data.shares)
+        targets, table = (
+            (data.targets - centre) / deviation,
+            _default_table() if self.loss is None else _table(self.loss),
+        )
+
+        def tried(scale: float) -> tuple[Rules, Trial]:
+            rules = Rules(table, Residuals(targets, scale), self._trees(**_TREES), _SUBSAMPLE)
+
+            def judge(scores: Scores, shares: PerSheep) -> float:
+                means = table.mean_potentials(*table.locate(rules.task.place(scores)[0]), shares)
+                return float(means[-1] - table.potentials[-1].min())
+
+            return rules, data.trial(rules, judge, int(self.max_rounds))
+
+        spread = np.sqrt(np.average(targets**2, weights=data.shares))
+        wide, narrow = tried(_WIDE * max(spread, 1)), tried(_NARROW)
+        misses = [abs(trial.scores[:, 0] - targets) for _, trial in (wide, narrow)]
+        gain = np.average(misses[0] - misses[1], weights=narrow[1].shares)
+        rules, trial = narrow if gain > _WORTH_NARROWING * weighted_median(misses[1], narrow[1].shares) else wide
+        flock = data.flock(rules).play(min(round(1.1 * trial.rounds), int(self.max_rounds)))
+
+        moves = rules.task.place(flock.scores)[0]
+        is_lost = _has_lost_weight(table, flock.clock[-1], moves)
+        self.scale_, self.noise_ = rules.task.scale * deviation, float(np.average(is_lost, weights=data.shares))
+        order = np.argsort(-abs(moves), kind="stable")
+        self._keep(flock, data.rows[order[is_lost[order]]], "regression", deviation, centre)
+        return self
+
+    def predict(self, X: Any) -> Float[np.ndarray, " examples"]:
+        """The predicted targets."""
+        return self._scores(X)
+
+
+def _table(loss: Any) -> Table:
+    with jax.enable_x64(True):
+        return tabulate(Game(loss=loss, delta=_DELTA, diffusion=_VARIANCE))
+
+
+@functools.cache
+def _default_table() -> Table:
+    return _table(ClippedSquare(1))
+
+
+def _has_lost_weight(table: Table, clock: float, moves: PerSheep) -> np.ndarray:
+    """Whether each sheep has less than a tenth of the weight that it had on its way out from the start."""
+    sizes, middle = abs(table.weights_at(clock)), len(table.positions) // 2
+    peaks = np.concatenate([np.maximum.accumulate(sizes[middle::-1])[:0:-1], np.maximum.accumulate(sizes[middle:])])
+    return read(sizes - peaks / 10, *table.locate(moves)) < 0

@@ -1,0 +1,95 @@
+"""How a model's scores place the examples in a game, and how the game's weights go back to the scores."""
+
+import dataclasses
+from collections.abc import Callable
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from jaxdrift.boosting._table import PerSheep, Table, read
+
+Scores = Float[np.ndarray, "sheep outputs"]
+# From a table, the clock, the sheep's cells and their places in them, and their shares, to gradients and Hessians.
+Pull = Callable[[Table, float, tuple[np.ndarray, np.ndarray], PerSheep], tuple[Scores, Scores]]
+
+# The rivals' scores are merged by a soft maximum of this sharpness.
+_SHARPNESS = 2.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Margins:
+    """A position is the true class's lead over its rivals, over `scale`. Two classes have one score."""
+
+    labels: Int[np.ndarray, " sheep"]
+    outputs: int
+    scale: float
+
+    def place(self, scores: Scores) -> tuple[PerSheep, Pull]:
+        if self.outputs == 1:
+            direction = (2.0 * self.labels - 1)[:, None]
+            lead = (scores * direction)[:, 0]
+        else:
+            own = np.arange(len(scores)), self.labels
+            rivals = _SHARPNESS * scores
+            rivals[own] = -np.inf
+            top = rivals.max(1, keepdims=True)
+            shares = np.exp(rivals - top)
+            whole = shares.sum(1, keepdims=True)
+            lead = (scores[own] - (top + np.log(whole / (self.outputs - 1)))[:, 0] / _SHARPNESS) / 2
+            direction = shares / -whole
+            direction[own] = 1
+
+        def pull(
+            table: Table, clock: float, cells: tuple[np.ndarray, np.ndarray], shares: PerSheep
+        ) -> tuple[Scores, Scores]:
+            gradients = (-read(table.weights_at(clock), *cells) * shares)[:, None] * direction
+            # A leaf then holds the weighted edge of its examples, which is between −1 and 1.
+            return gradients, abs(gradients)
+
+        return lead / self.scale, pull
+
+
+@dataclasses.dataclass(frozen=True)
+class Residuals:
+    """A position is the prediction less the target, over `scale`."""
+
+    targets: PerSheep
+    scale: float
+    outputs = 1
+
+    def place(self, scores: Scores) -> tuple[PerSheep, Pull]:
+        moves = (scores[:, 0] - self.targets) / self.scale
+
+        def pull(
+            table: Table, clock: float, cells: tuple[np.ndarray, np.ndarray], shares: PerSheep
+        ) -> tuple[Scores, Scores]:
+            # Weight over residual, as in reweighted least squares, makes a leaf a weighted mean of residuals. A loss
+            # whose least is off the start has a weight there too.
+            weights, middle = table.weights_at(clock), len(table.positions) // 2
+            here, cell = read(weights, *cells), table.positions[1] - table.positions[0]
+            secants = abs(here - weights[middle]) / np.maximum(abs(moves), 1e-9 * cell) + abs(weights[middle])
+            return (-here * shares * self.scale)[:, None], (secants * shares)[:, None]
+
+        return moves, pull
+
+
+def normalised(gradients: Scores, hessians: Scores, total: float) -> tuple[Scores, Scores] | None:
+    """Both, scaled so that a tree's least Hessian means a number of examples; None if all the weights have vanished."""
+    if not (whole := hessians.sum()) > 1e-200:
+        return None
+    factor = total * min(hessians.shape[1], 2) / whole
+    return gradients * factor, hessians * factor
+
+
+def robust_deviation(values: PerSheep, weights: PerSheep) -> tuple[float, float]:
+    """The median, and a standard deviation from the median distance to it; or from the mean one if most are ties."""
+    centre = weighted_median(values, weights)
+    distances = abs(values - centre)
+    # For a normal distribution the two distances are 0.6745 and 0.7979 deviations.
+    return centre, weighted_median(distances, weights) / 0.6745 or np.average(
+        distances, weights=weights
+    ) / 0.7979 or 1.0
+
+
+def weighted_median(values: PerSheep, weights: PerSheep) -> float:
+    return float(np.quantile(values, 0.5, weights=weights, method="inverted_cdf"))
