@@ -60,22 +60,24 @@ class AdaptiveDriftClassifier(ClassifierMixin, AdaptiveDrift):
         data = self._training(X, np.searchsorted(self.classes_, y), weights)
         task = Margins(data.targets, 1 if classes == 2 else classes, _SCORE_PER_DEVIATION)
         trees, most = self._trees(learning_rate=0.1), int(self.max_rounds)
+        mixes_splits = not {"extra_trees", "extra_tree"} & trees.keys()
 
         def leads(scores: np.ndarray, shares: np.ndarray = data.shares) -> Leads:
             return Leads.of(scores, data.targets, shares)
 
-        scouts = data.flock(Rules(_default_table(0.3, 1), task, trees, 0.5, 1)).play(min(_SCOUTING_ROUNDS, most))
+        scouts = data.flock(Rules(_default_table(0.3, 1), task, trees, 0.5, 1, mixes_splits))
+        scouts.play(min(_SCOUTING_ROUNDS, most))
         self.noise_, error = label_noise(seen := leads(scouts.unseen_scores))[1], seen.error
         caution = float(np.interp(self.noise_, _CAUTIOUS_BETWEEN, (0, 1)))
         # The mean potential cannot fall below the share of mistakes. With caution, that is the share on unseen data.
         allowed = float(np.clip(self.noise_ + caution * (error - self.noise_) + 0.02, 0, 0.4))
         table = _default_table(allowed, 1.5 - caution / 2) if self.loss is None else _table_for(self.loss, allowed)
-        rules = Rules(table, task, trees, 0.5 - 0.15 * caution, caution)
+        rules = Rules(table, task, trees, 0.5 - 0.15 * caution, caution, mixes_splits)
         trial = data.trial(rules, lambda *held_out: temperature(leads(*held_out))[1], most, min(_LEAST_ROUNDS, most))
         flock = data.flock(rules).play(trial.rounds)
 
         unseen = leads(flock.unseen_scores if caution == 1 else scouts.unseen_scores)
-        right, replaced = unseen.explanations(*label_noise(unseen))
+        right, replaced = unseen.explanations(*label_noise(unseen, self.noise_))
         order = np.argsort(right / (right + replaced), kind="stable")
         objective = "binary sigmoid:1" if classes == 2 else f"multiclass num_class:{classes}"
         factor, _ = temperature(leads(trial.scores, trial.shares))

@@ -16,13 +16,12 @@ from jaxdrift.boosting._tasks import Residuals, Scores, robust_deviation, weight
 from jaxdrift.losses import ClippedSquare
 
 # These constants were chosen by trials on the data that scripts/benchmarks/real_data.py lists as seen.
-_DELTA, _VARIANCE = 0.5, 0.25
+_DELTA, _VARIANCE = 0.5, 1.0
 _SUBSAMPLE = 0.6
 # The scales that are tried: in standard deviations of the target, and in robust ones.
-_WIDE, _NARROW = 5.0, 1.5
+_WIDE, _NARROW = 4.0, 1.3
 # The narrow scale must gain this share of a typical residual. The wide one is the more efficient on clean data.
 _WORTH_NARROWING = 0.05
-_TREES = {"learning_rate": 0.05}
 
 
 class AdaptiveDriftRegressor(RegressorMixin, AdaptiveDrift):
@@ -45,13 +44,13 @@ class AdaptiveDriftRegressor(RegressorMixin, AdaptiveDrift):
         X, y, weights = self._read(X, y, sample_weight, y_numeric=True)
         data = self._training(X, y.astype(float), weights)
         centre, deviation = robust_deviation(data.targets, data.shares)
-        targets, table = (
-            (data.targets - centre) / deviation,
-            _default_table() if self.loss is None else _table(self.loss),
-        )
+        targets = (data.targets - centre) / deviation
+        table = _default_table() if self.loss is None else _table(self.loss)
+        # A leaf is a weighted mean of residuals, so one that held only outliers would jump to them.
+        trees = self._trees(learning_rate=0.05, min_sum_hessian_in_leaf=min(2.5, len(targets) / 100))
 
         def tried(scale: float) -> tuple[Rules, Trial]:
-            rules = Rules(table, Residuals(targets, scale), self._trees(**_TREES), _SUBSAMPLE)
+            rules = Rules(table, Residuals(targets, scale), trees, _SUBSAMPLE)
 
             def judge(scores: Scores, shares: PerSheep) -> float:
                 means = table.mean_potentials(*table.locate(rules.task.place(scores)[0]), shares)

@@ -15,7 +15,7 @@ def plain_model(booster: Any, objective: str, factor: float, offset: float = 0.0
 
     def rescaled(line: re.Match[str]) -> str:
         shift = next(offsets, 0.0) if line[1] == "leaf_value" else 0.0
-        return f"{line[1]}={' '.join(repr(factor * float(number) + shift) for number in line[2].split())}"
+        return f"{line[1]}={' '.join(repr(float(factor * float(number) + shift)) for number in line[2].split())}"
 
     text = re.sub(r"(?m)^(leaf_value|internal_value)=(.*)$", rescaled, booster.model_to_string())
     # The sizes count the bytes of each tree's text, and are optional.

@@ -9,17 +9,22 @@ from jaxtyping import Bool
 from jaxdrift.boosting._table import PerSheep, Table, advance
 from jaxdrift.boosting._tasks import Margins, Residuals, Scores, normalised
 
+# Changing one of LightGBM's settings costs about as much as a small tree.
+_SPELL = 5
+
 
 @dataclasses.dataclass(frozen=True)
 class Rules:
     """Each tree sees a fresh `subsample` of the examples. `caution` is the share of an example's position that comes
-    only from the trees that did not see it: at 1, no tree can move an example by learning its wrong label by heart."""
+    only from the trees that did not see it: at 1, no tree can move an example by learning its wrong label by heart.
+    With `mixes_splits`, spells of trees with the best thresholds alternate with spells of trees with random ones."""
 
     table: Table
     task: Margins | Residuals
     trees: dict[str, Any]
     subsample: float
     caution: float = 0.0
+    mixes_splits: bool = False
 
 
 class Flock:
@@ -40,6 +45,9 @@ class Flock:
     def play(self, rounds: int) -> "Flock":
         """Play this many more rounds. `scores` are then those that the last round began with."""
         for _ in range(rounds):
+            spell, into = divmod(len(self.clock), _SPELL)
+            if self.rules.mixes_splits and not into:
+                self.booster.reset_parameter({"extra_trees": spell % 2 == 1})
             self.booster.update(fobj=self._gradients)
         return self
 

@@ -59,13 +59,16 @@ def temperature(leads: Leads) -> tuple[float, float]:
     return float(np.exp(best.x)), float(best.fun)
 
 
-def label_noise(leads: Leads) -> tuple[float, float]:
-    """The likeliest factor and share of replaced labels. Only those explain mistakes where the scores are sure."""
+def label_noise(leads: Leads, known: float | None = None) -> tuple[float, float]:
+    """The likeliest factor, and share of replaced labels if not `known`. Only those explain sure mistakes."""
     leads = leads.sample()
 
     def loss(x: np.ndarray) -> float:
         return -np.average(np.log(sum(leads.explanations(*np.exp(x))) + 1e-300), weights=leads.shares)
 
-    start = np.log([2 * temperature(leads)[0], 0.05])
-    factor, noise = np.exp(minimize(loss, start, bounds=[(-8, 8), np.log([1e-4, 0.45])]).x)
+    # The likelihood is nearly flat in the log of a small share, so a search that begins there can stall.
+    factor, bounds = temperature(leads)[0], [(-8, 8), np.log([known, known] if known else [1e-4, 0.45])]
+    starts = [(2 * factor, known)] if known else [(1.2 * factor, 0.02), (2.5 * factor, 0.2)]
+    fits = [minimize(loss, np.log(start), bounds=bounds) for start in starts]
+    factor, noise = np.exp(min(fits, key=lambda fit: fit.fun).x)
     return float(factor), float(noise)

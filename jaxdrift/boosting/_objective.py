@@ -56,13 +56,16 @@ class _Objective:
         if clock is None:
             clock, _ = advance(0.0, self.table.mean_potentials(*cells, shares), self.table.value)
         gradients, hessians = pull(self.table, clock, cells, shares)
+        pulls = normalised(gradients, hessians, shares.sum())
         is_beyond = abs(moves) >= self.table.positions[-1] - self.table.start
-        if (pulls := normalised(gradients, hessians, shares.sum())) is None or (is_beyond.all() and not columns.std()):
+        if not np.ptp(columns, 0).any() and (pulls is None or is_beyond.all()):
             raise ValueError(
                 "the examples are too far from the game's start to have weights; begin the model at the median target "
                 "(init_score or base_score), or pass a larger scale"
             )
-        return pulls[0].reshape(np.shape(scores)), pulls[1].reshape(np.shape(scores))
+        # Later on, weights that have all vanished mean that every example is won or given up.
+        gradients, hessians = pulls or (np.zeros_like(columns), np.ones_like(columns))
+        return gradients.reshape(np.shape(scores)), hessians.reshape(np.shape(scores))
 
     def _task_for(self, labels: PerSheep, scores: Scores, shares: PerSheep) -> Margins | Residuals:
         outputs = scores.shape[1]

@@ -86,9 +86,8 @@ def robust_deviation(values: PerSheep, weights: PerSheep) -> tuple[float, float]
     centre = weighted_median(values, weights)
     distances = abs(values - centre)
     # For a normal distribution the two distances are 0.6745 and 0.7979 deviations.
-    return centre, weighted_median(distances, weights) / 0.6745 or np.average(
-        distances, weights=weights
-    ) / 0.7979 or 1.0
+    deviation = weighted_median(distances, weights) / 0.6745 or np.average(distances, weights=weights) / 0.7979
+    return centre, deviation or 1.0
 
 
 def weighted_median(values: PerSheep, weights: PerSheep) -> float:
