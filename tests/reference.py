@@ -9,6 +9,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jaxdrift as jd
 from jaxdrift import losses
@@ -102,7 +103,11 @@ def tuned(case):
     return jd.tune(game_of(case), jd.solvers.HighOrder(), atol=tolerance / 2, rtol=tolerance / 2, **request_of(case))
 
 
-def sample(cases, count):
-    """A few cases from all through the list. `scripts/check_reference.py` runs them all."""
+def each_of(cases, quick):
+    """A test's parameters. A few from all through the list are `quick`, and the rest are exhaustive."""
     cases = list(cases)
-    return [cases[index] for index in np.linspace(0, len(cases) - 1, count).round().astype(int)]
+    chosen = np.linspace(0, len(cases) - 1, quick).round()
+    return [
+        pytest.param(case, id=case["id"], marks=() if index in chosen else pytest.mark.exhaustive)
+        for index, case in enumerate(cases)
+    ]

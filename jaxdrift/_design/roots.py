@@ -1,4 +1,8 @@
-"""Finding a root within a bracket."""
+"""Finding a root within a bracket.
+
+Each evaluation is a whole solve. The one bracketing method of optimistix is bisection, which takes 48 of them to
+calibrate an edge of a two-sided loss, where this takes 13: nearly four times the wait. SciPy's cannot be traced.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple

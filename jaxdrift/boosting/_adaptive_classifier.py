@@ -24,7 +24,7 @@ MOST_CLASSES = 100
 # These constants were chosen by trials on the data that scripts/benchmarks/real_data.py lists as seen.
 _SCORE_PER_DEVIATION = 1.5
 _BLUR = 3.0
-_SCOUTING_ROUNDS = 150
+_PILOT_ROUNDS = 150
 _LEAST_ROUNDS = 300
 # Caution costs accuracy on clean data. It rises from 0 to 1 between these shares of wrong labels.
 _CAUTIOUS_BETWEEN = (0.03, 0.06)
@@ -65,9 +65,9 @@ class AdaptiveDriftClassifier(ClassifierMixin, AdaptiveDrift):
         def leads(scores: np.ndarray, shares: np.ndarray = data.shares) -> Leads:
             return Leads.of(scores, data.targets, shares)
 
-        scouts = data.flock(Rules(_default_table(0.3, 1), task, trees, 0.5, 1, mixes_splits))
-        scouts.play(min(_SCOUTING_ROUNDS, most))
-        self.noise_, error = label_noise(seen := leads(scouts.unseen_scores))[1], seen.error
+        pilot = data.flock(Rules(_default_table(0.3, 1), task, trees, 0.5, 1, mixes_splits))
+        pilot.play(min(_PILOT_ROUNDS, most))
+        self.noise_, error = label_noise(seen := leads(pilot.unseen_scores))[1], seen.error
         caution = float(np.interp(self.noise_, _CAUTIOUS_BETWEEN, (0, 1)))
         # The mean potential cannot fall below the share of mistakes. With caution, that is the share on unseen data.
         allowed = float(np.clip(self.noise_ + caution * (error - self.noise_) + 0.02, 0, 0.4))
@@ -76,7 +76,7 @@ class AdaptiveDriftClassifier(ClassifierMixin, AdaptiveDrift):
         trial = data.trial(rules, lambda *held_out: temperature(leads(*held_out))[1], most, min(_LEAST_ROUNDS, most))
         flock = data.flock(rules).play(trial.rounds)
 
-        unseen = leads(flock.unseen_scores if caution == 1 else scouts.unseen_scores)
+        unseen = leads(flock.unseen_scores if caution == 1 else pilot.unseen_scores)
         right, replaced = unseen.explanations(*label_noise(unseen, self.noise_))
         order = np.argsort(right / (right + replaced), kind="stable")
         objective = "binary sigmoid:1" if classes == 2 else f"multiclass num_class:{classes}"

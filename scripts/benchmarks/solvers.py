@@ -1,41 +1,33 @@
-"""Draws docs/images/solvers.png: the error of each solver against its time."""
+"""Draws docs/images/solvers.png: the error of each solver and of its peers against time, on the pde-1d workload."""
 
 from pathlib import Path
 
-import equinox as eqx
+import baselines
 import jax
 import numpy as np
+from cpu import TRUE_VALUES
 from matplotlib.figure import Figure
-from measuring import machine, seconds
+from measuring import machine, seconds, swept, workload_game
 
-import jaxdrift as jd
-from jaxdrift.solvers import ClosedForm, ExplicitUpwind, HighOrder, ImplicitUpwind
+from jaxdrift.solvers import ExplicitUpwind, HighOrder, ImplicitUpwind
 
 jax.config.update("jax_enable_x64", True)
-GAME, DELTAS = jd.Game(loss=jd.losses.Interval(1, tie=0.5), delta=1), np.linspace(0, 2, 8)
+GAME, TRUTH = workload_game(1), np.array(TRUE_VALUES["pde-1d"])
+DELTAS = np.linspace(0, 2, len(TRUTH))
 
-
-def values(solve):
-    return jax.jit(jax.vmap(lambda delta: solve(eqx.tree_at(lambda game: game.delta, GAME, delta))))
-
-
-def on_grids(scheme, sizes):
-    return [values(lambda game, points=points: jd.value(game, scheme(points))) for points in sizes]
-
-
-exact = values(lambda game: jd.value(game, ClosedForm()))
 curves = {
-    "HighOrder": on_grids(HighOrder, (33, 65, 129, 257, 513, 1025)),
-    "ExplicitUpwind": on_grids(ExplicitUpwind, (101, 201, 401, 801, 1601, 3201)),
-    "ImplicitUpwind": on_grids(ImplicitUpwind, (101, 201, 401, 801, 1601, 3201)),
-    "Recursion": [values(lambda game, n=n: jd.value(game.discretize(n * n))) for n in (8, 16, 32, 64, 128, 256)],
+    "HighOrder": [swept(GAME, HighOrder(points)) for points in (65, 97, 161, 257, 513)],
+    "ExplicitUpwind": [swept(GAME, ExplicitUpwind(points)) for points in (101, 401, 1601)],
+    "ImplicitUpwind": [swept(GAME, ImplicitUpwind(points)) for points in (101, 201, 401)],
+    "Recursion": [swept(GAME, rounds=[rounds]) for rounds in (100, 1000, 10_000, 100_000)],
+    "diffrax": [baselines.extrapolated(baselines.by_diffrax, 1, n) for n in (8, 16, 32, 64, 96)],
+    "hj_reachability": [baselines.extrapolated(baselines.by_hj_reachability, 1, n) for n in (8, 16, 32, 64, 96)],
 }
 figure = Figure(figsize=(6.5, 4.2), layout="constrained")
 ax = figure.subplots()
 for name, runs in curves.items():
-    errors = [abs(run(DELTAS) - exact(DELTAS)).max() for run in runs]
-    ax.loglog([seconds(run, DELTAS) / len(DELTAS) for run in runs], errors, "o-", label=name)
-ax.axvline(seconds(exact, DELTAS) / len(DELTAS), color="grey", linestyle="dashed", label="ClosedForm (exact)")
+    errors, style = [abs(run(DELTAS) - TRUTH).max() for run in runs], "o-" if name[0].isupper() else "s--"
+    ax.loglog([seconds(run, DELTAS, repeats=3) / len(DELTAS) for run in runs], errors, style, label=name)
 ax.set(xlabel="seconds per game", ylabel="largest error against the PDE's value")
 ax.set_title(machine(), fontsize="small")
 ax.legend()

@@ -27,6 +27,17 @@ def command(capsys, tmp_path, monkeypatch):
     jax.config.update("jax_enable_x64", True)
 
 
+def test_a_schedule_is_an_ordinary_delta(command):
+    late = "--loss 'Interval(1)' --delta 'Schedule([0.5], [0, 2])'"
+    assert command(f"solve {late} --json")["value"] == pytest.approx(0.049561605, abs=1e-6)
+    command(f"sweep {late} --axis delta.values.0=0,2 -o late.nc")
+    np.testing.assert_allclose(jd.load("late.nc")["value"].squeeze(), [0.049561605, oracles.interval(2, 1)], atol=1e-6)
+
+
+def test_a_long_mistake_is_not_echoed(command):
+    assert len(command(f"solve --loss 'PiecewiseLinear([{'1,' * 25_000}'", fails=True)) < 600
+
+
 def test_solve(command):
     facts = command("solve --loss 'Interval(half_width=1)' --start 0.5 --json")
     assert facts["value"] == pytest.approx(oracles.interval(1, 1, 0.5))

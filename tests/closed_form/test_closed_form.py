@@ -8,9 +8,7 @@ from jaxdrift.solvers import ClosedForm
 from tests import oracles, reference
 
 
-@pytest.mark.parametrize(
-    "case", reference.sample(filter(reference.has_formula, reference.CONTINUOUS), 10), ids=lambda case: case["id"]
-)
+@pytest.mark.parametrize("case", reference.each_of(filter(reference.has_formula, reference.CONTINUOUS), quick=10))
 def test_reference_cases(case):
     assert reference.error_of(case, ClosedForm()) < 1e-9
 

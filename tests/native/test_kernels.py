@@ -18,6 +18,7 @@ from jaxdrift._lattice.window import Layout, Window
 from jaxdrift._native import library
 from jaxdrift._pde.euler import euler_steps, stencils_for
 from jaxdrift._pde.grid import stacked_grids
+from jaxdrift._pde.timetable import timetable
 
 # scripts/sanitize builds its own.
 library.FOLDER = Path(os.environ.get("KERNELS_UNDER_TEST", library.FOLDER))
@@ -58,12 +59,13 @@ def stencil(dimension, norm, soften, deltas):
 
     def period(delta):
         game = jd.Game(loss=jd.losses.Square(), delta=3 * delta, diffusion=SKEW[:dimension, :dimension], norm=norm)
-        grids = stacked_grids(game, jnp.full(dimension, 2.0), sizes)
-        stencils = stencils_for(game, grids, grids.spacing[:, :1] ** 2 / 5, upwind=not soften, soften=soften)
+        grids = stacked_grids(game._origin, game._spread, jnp.full(dimension, 2.0), sizes)
+        times = timetable(game.delta, grids.spacing[:, :1] ** 2 / 5, counts[:, :1])
+        stencils = stencils_for(game, grids, times, upwind=not soften, soften=soften)
         return jax.tree.map(lambda leaf: leaf[:, 0], stencils)
 
     def loop(target, losses, stencils):
-        return euler_steps(stencils, losses, sizes, counts, target=target, reversible=True).ravel()
+        return euler_steps(stencils, losses, sizes, timetable(0.0, 1.0, counts), target=target, reversible=True).ravel()
 
     window = (2,) + (2 * sizes[1] + 1,) * dimension
     return loop, window, jax.jit(jax.vmap(jax.vmap(period, out_axes=1)))(deltas[:, :3])

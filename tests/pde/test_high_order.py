@@ -10,10 +10,21 @@ from tests import oracles, random_games, reference
 
 
 @pytest.mark.parametrize(
-    "case", reference.sample((case for case in reference.CONTINUOUS if len(case["s"]) < 3), 3), ids=lambda c: c["id"]
+    "case", reference.each_of((case for case in reference.CONTINUOUS if not reference.has_formula(case)), quick=1)
 )
 def test_reference_cases_with_a_tuned_solver(case):
     assert reference.error_of(case, reference.tuned(case)) < reference.tolerance_of(case)
+
+
+@pytest.mark.parametrize(
+    ("loss", "least", "most"),
+    [(losses.ZeroOne(0.3), 5.5, 6.5), pytest.param(losses.Interval(1), 2.8, 5, marks=pytest.mark.exhaustive)],
+    ids=["weights of one sign", "weights that change sign"],
+)
+def test_the_order_as_a_fitted_slope(loss, least, most):
+    sizes, game = np.array([65, 97, 129]), jd.Game(loss=loss, delta=1)
+    errors = [abs(jd.value(game, HighOrder(points)) - jd.value(game)) for points in sizes.tolist()]
+    assert least < -np.polyfit(np.log(sizes - 1), np.log(errors), 1)[0] < most
 
 
 def test_three_dimensions():

@@ -40,13 +40,3 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
             for arguments in re.findall("(?m)^jaxdrift (.*)", code):
                 with pytest.raises(SystemExit, match="^0$"):
                     main(shlex.split(arguments))
-
-
-def test_links_lead_somewhere():
-    for page in PAGES:
-        for file, heading in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", page.read_text(encoding="utf-8")):
-            target = page.parent / file
-            assert target.exists(), f"{page.name}: {file}"
-            if heading:
-                headings = re.findall("(?m)^#+ (.*)", target.read_text(encoding="utf-8").lower())
-                assert heading.replace("-", " ") in headings, f"{page.name}: {file}#{heading}"

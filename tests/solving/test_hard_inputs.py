@@ -30,7 +30,7 @@ def test_the_gradient_in_the_position_of_a_jump(solver, half_width, expected):
 def test_extreme_games_are_within_the_estimate(solver, delta, half_width):
     solution = jd.solve(interval(delta, half_width), solver, region=0)
     exact = oracles.interval(delta, half_width)
-    assert solution.value >= 0
+    assert solution.value > 0
     assert abs(solution.value - exact) <= (1e-12 * exact if solver is None else solution.error_estimate)
     assert solver is None or solution.error_estimate < 0.1 * exact + 1e-10
 

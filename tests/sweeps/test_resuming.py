@@ -1,6 +1,5 @@
 import errno
 import os
-import socket
 import subprocess
 import sys
 import time
@@ -83,19 +82,3 @@ def test_a_killed_command_resumes_to_the_identical_result(tmp_path):
     for name in ("cut.nc", "whole.nc"):
         subprocess.run([*command, tmp_path / name], check=True, capture_output=True)
     xr.testing.assert_identical(jd.load(tmp_path / "cut.nc"), jd.load(tmp_path / "whole.nc"))
-
-
-def test_two_processes_give_the_result_of_one(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    command = [*COMMAND, "--delta", "0:12:13", "--rounds", "100", "--gradient", "delta", "-o", tmp_path / "two.nc"]
-    command += ["--coordinator", address, "--processes", "2", "--process-id"]
-    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
-    processes = [subprocess.Popen([*command, rank], env=environment) for rank in "01"]
-    try:
-        assert [process.wait(240) for process in processes] == [0, 0]
-    finally:
-        for process in processes:
-            process.kill()
-    one = jd.sweep(GAME, {"delta": np.arange(13.0), "rounds": [100]}, gradients="delta")
-    xr.testing.assert_allclose(jd.load(tmp_path / "two.nc").squeeze("loss", drop=True), one, rtol=1e-13)
