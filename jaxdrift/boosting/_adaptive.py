@@ -55,7 +55,7 @@ class Training:
         best, played, last_gain, mark = Trial(0, np.inf, flocks[0].scores, shares), 0, 0, np.inf
         while played < most and played < last_gain + 60 + last_gain // 10 + (least if played < least else 0):
             played += (rounds := min(_ROUNDS_BETWEEN_LOOKS if played >= least else least, most - played))
-            scores = sum(
+            scores: Any = sum(
                 flock.play(rounds).scores * out[:, None] for flock, out in zip(flocks, self.held_out, strict=True)
             )
             if (loss := judge(scores, shares)) < best.loss or not best.rounds:

@@ -62,6 +62,7 @@ def test_probabilities_are_near_the_true_ones_on_clean_data():
     assert log_loss(y[2000:], model.predict_proba(X[2000:])) < 1.08 * log_loss(y[2000:], chances[2000:])
 
 
+@pytest.mark.exhaustive
 def test_long_and_servedios_problem_is_solved_under_noise():
     random = np.random.default_rng(0)
     y, kind = random.choice([-1, 1], 6000), np.arange(6000)[:, None] % 4
@@ -71,6 +72,7 @@ def test_long_and_servedios_problem_is_solved_under_noise():
     assert AdaptiveDriftClassifier(random_state=0).fit(X[:2000], noisy[:2000]).score(X[2000:], y[2000:]) > 0.97
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("loss", [None, jd.losses.Interval(1)], ids=["default", "interval"])
 def test_outliers_are_found_and_do_little_harm(loss):
     X, y, hit, test_X, test_y = with_outliers(0.2)
@@ -97,6 +99,7 @@ def test_the_clock_runs_forward_at_a_level_potential():
     assert model.potential_[running] == pytest.approx(model.potential_[0])
 
 
+@pytest.mark.exhaustive
 def test_a_designed_loss_becomes_a_learner():
     X, y, _, test_X, test_y = flipped_blobs(2, 0.1, 300)
     loss = jd.losses.Monotone(np.linspace(-2, 2, 9), 1, 0)
@@ -166,6 +169,7 @@ def test_bad_input_is_named(model, change, message):
         model.fit(**{"X": np.arange(202.0)[:, None], "y": np.arange(202) % 2} | change)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
 @pytest.mark.parametrize("make", [classifier, regressor])
 def test_scikit_learns_checks(make):

@@ -22,6 +22,7 @@ IRIS = datasets.load_iris(return_X_y=True)
 FIXED = {"rounds": 31, "margin": 0, "variance": 0, "subsample": 1}
 
 
+@pytest.mark.exhaustive
 def test_scikit_learns_checks():
     reason = "bins and draws depend on the rows, not only on their weights"
     results = check_estimator(
@@ -32,6 +33,7 @@ def test_scikit_learns_checks():
     assert sum(result["status"] == "passed" for result in results) > 50
 
 
+@pytest.mark.exhaustive
 def test_the_defaults_survive_label_noise():
     (X, y), random = CANCER, np.random.default_rng(0)
     noisy = y[::2] ^ (random.random(len(y[::2])) < 0.2)
@@ -90,6 +92,7 @@ def test_the_bound_is_not_claimed_without_the_constraint_or_the_exact_potential(
     assert continuous.bound_ is None
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("data", [CANCER, IRIS], ids=["two classes", "three classes"])
 def test_any_loss_has_its_bound(data):
     loss = jd.losses.ConvexMajorant(jd.losses.ZeroOne(), np.linspace(-2, 2, 9))
@@ -131,6 +134,7 @@ def test_the_stump_is_the_best_of_all():
     )
 
 
+@pytest.mark.exhaustive
 def test_the_plurality_potential_matches_a_grid_solver():
     directions = np.asarray(jd.steps.regular(2))
     game = jd.Game(

@@ -31,6 +31,7 @@ def test_classes_are_learnt_through_flipped_labels(train, classes, game):
     assert np.mean((scores.argmax(1) if classes > 2 else scores > 0) == y[800:]) > 0.95
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("train", [with_lightgbm, with_xgboost])
 def test_real_targets_are_learnt_through_outliers(train):
     X, y = make_friedman1(1600, 5, random_state=0)

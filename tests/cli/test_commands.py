@@ -140,12 +140,14 @@ def test_help_shows_an_example(command, name):
     assert f"Example:\n    jaxdrift {name} " in command(f"{name} --help")
 
 
+@pytest.mark.exhaustive
 def test_play(command, tmp_path):
     facts = command("play --loss 'Interval(1)' --sheep 2000 --plot sheep.png --json")
     assert 0.06 < facts["loss"] <= facts["bound"] == pytest.approx(0.0683816)
     assert (tmp_path / "sheep.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.exhaustive
 def test_a_designed_loss_serves_other_commands(command):
     designed = command("design --delta 1 -o loss.json --plot loss.svg --json")
     assert designed["objective"] == pytest.approx(0.381086, abs=1e-4)
@@ -157,6 +159,7 @@ def test_calibrate(command):
     np.testing.assert_allclose([facts["result"], facts["d_delta"]], [1.214331, -0.626218], atol=1e-6)
 
 
+@pytest.mark.exhaustive
 def test_figures(command, tmp_path):
     command("figures")
     assert sorted(path.name for path in (tmp_path / "figures").iterdir()) == [f"figure{n}.png" for n in (1, 2, 3)]

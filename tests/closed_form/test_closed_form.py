@@ -24,6 +24,7 @@ def test_a_monotone_loss_has_a_gaussian_mean():
     assert jd.value(game) == pytest.approx(oracles.gaussian_mean(lambda s: max(0.7 - s, 0), 1.2, [0.7]), abs=1e-10)
 
 
+@pytest.mark.exhaustive
 def test_the_hessian_matches_finite_differences():
     def value(cap):
         return jd.value(jd.Game(loss=losses.ClippedSquare(cap), delta=1))

@@ -14,6 +14,7 @@ KNOTS = np.linspace(-4, 4, 81)
 MAJORANT = losses.ConvexMajorant(losses.ZeroOne(), KNOTS)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("delta", "optimizer", "expected"), [(1, None, 0.381086), (1.3, optax.lbfgs(), 0.238092)])
 def test_the_best_convex_majorant(delta, optimizer, expected):
     result = jd.design(lambda loss: jd.value(jd.Game(loss=loss, delta=delta)), MAJORANT, optimizer=optimizer)
@@ -23,6 +24,7 @@ def test_the_best_convex_majorant(delta, optimizer, expected):
     assert result.objective == pytest.approx(float(jd.value(jd.Game(loss=result.params, delta=delta))))
 
 
+@pytest.mark.exhaustive
 def test_the_best_majorant_for_an_unknown_delta_matches_a_linear_program():
     deltas, ups = np.linspace(0.5, 2, 7), np.arange(101)
     hinges = np.maximum(1 - (2 * ups[:, None] - 100) / 10 / KNOTS[41:], 0)
@@ -51,6 +53,7 @@ class AboveZeroOne(eqx.Module):
         return jax.nn.softplus(-s * jax.nn.softplus(self.mlp(s) + 1)) / np.log(2)
 
 
+@pytest.mark.exhaustive
 def test_an_mlps_gain_holds_on_a_finer_grid():
     def value(loss, points):
         return jd.value(jd.Game(loss=loss, delta=1), HighOrder(points))
@@ -64,6 +67,7 @@ def test_an_mlps_gain_holds_on_a_finer_grid():
     assert value(trained, 385) < value(initial, 385) - 0.05
 
 
+@pytest.mark.exhaustive
 def test_a_design_in_the_plane_holds_on_a_finer_grid():
     def value(stretch, points):
         def outside_an_ellipse(s, stretch):

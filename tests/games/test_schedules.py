@@ -27,6 +27,7 @@ def test_every_solver_follows_a_schedule(solver):
     assert jd.value(interval(Schedule([0.5], [2, 0])), solver) == pytest.approx(0.197699653, abs=3e-3)
 
 
+@pytest.mark.exhaustive
 def test_a_monotone_loss_feels_only_the_integral():
     game, total = jd.Game(loss=losses.Hinge(), delta=FADING), np.diff([0, 0.313, 0.7, 1]) @ FADING.values
     constant = jd.value(jd.Game(loss=losses.Hinge(), delta=total))
@@ -49,6 +50,7 @@ def test_each_round_gets_its_integral(backend):
     assert value == pytest.approx(potential[0], abs=1e-14)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("rounds", [None, 16])
 def test_gradients_in_the_values_and_the_times(rounds):
     def value(x):
@@ -72,6 +74,7 @@ def test_sheep_meet_each_rounds_own_constraint():
     assert result.bound - 2e-3 < result.loss <= result.bound
 
 
+@pytest.mark.exhaustive
 def test_a_sweep_takes_schedules_and_their_entries(tmp_path):
     game, late = interval(Schedule([0.5], [2, 0])), Schedule([0.5], [0, 2])
     result = jd.sweep(game, {"delta": {"late": late, "even": 1}, "rounds": [9, 16]}, output=tmp_path / "a.csv")

@@ -27,6 +27,7 @@ def test_abstaining_helps_the_adversary(steps, expected):
     assert jd.value(game) == pytest.approx(expected, abs=1e-10)
 
 
+@pytest.mark.exhaustive
 def test_prediction_with_expert_advice():
     two = jd.DiscreteGame(loss=lambda s: abs(s) / 2, delta=0, rounds=100)
     steps = [[1, 0], [-1, 0], [0, 1], [0, -1], [1, 1], [-1, -1], [0, 0]]
@@ -43,6 +44,7 @@ def test_one_sided_drift(loss, expected):
     assert jd.value(game.discretize(2500)) == pytest.approx(expected, abs=1e-10)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("steps", "norm"),
     [
@@ -90,6 +92,7 @@ def test_steps_that_do_not_sum_to_zero():
     assert jd.value(game) == pytest.approx((chance * np.exp(0.03) + (1 - chance) * np.exp(-0.01)) ** 3000, rel=1e-11)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("steps", "norm"), [(jd.steps.triangle(), 1), (CROSS, np.inf)], ids=["triangle", "cross"])
 def test_gradients_keep_their_mass_where_the_norm_has_ties(steps, norm):
     def shifted(constant):
@@ -99,6 +102,7 @@ def test_gradients_keep_their_mass_where_the_norm_has_ties(steps, norm):
     assert jax.jit(jax.grad(shifted))(0.0) == pytest.approx(1, abs=1e-12)
 
 
+@pytest.mark.exhaustive
 def test_the_gradient_on_a_general_set_matches_finite_differences():
     def value(delta):
         return jd.value(jd.DiscreteGame(loss=losses.Logistic(), delta=delta, rounds=15, steps=[-1, 0, 2]))

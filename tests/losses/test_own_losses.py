@@ -46,12 +46,14 @@ def test_a_subclass_has_the_value_and_the_gradient_of_the_built_in():
     assert gradient.loss.half_width == pytest.approx(-0.24331722, abs=1e-5)
 
 
+@pytest.mark.exhaustive
 def test_a_subclass_plays_and_has_a_density():
     game = jd.Game(loss=Outside(1), delta=1).discretize(100)
     assert jd.density(game).expect(game.loss) == pytest.approx(0.0683816, abs=1e-7)
     assert jd.play(game, sheep=20_000, key=jax.random.key(0)).loss == pytest.approx(0.0683816, abs=2e-3)
 
 
+@pytest.mark.exhaustive
 def test_a_subclass_that_changes_the_function_loses_every_shortcut():
     game = jd.Game(loss=Shifted(), delta=1)
     assert jd.value(game) == pytest.approx(2 * oracles.ndtr(0.01 - 1), abs=1e-6)
@@ -64,6 +66,7 @@ def test_a_subclass_that_changes_the_function_loses_every_shortcut():
         jax.jvp(jd.value, (game,), (game,))
 
 
+@pytest.mark.exhaustive
 def test_a_disc_with_no_level_owns_up():
     game = jd.Game(loss=Disc(1), **PLANE)
     solution = jd.solve(game, region=0)
@@ -73,6 +76,7 @@ def test_a_disc_with_no_level_owns_up():
         jax.grad(jd.value)(game, HighOrder(33))
 
 
+@pytest.mark.exhaustive
 def test_a_region_is_as_accurate_as_a_ball_whatever_its_level():
     def steep(s, radius):
         return (s @ s) ** 5 - radius**10

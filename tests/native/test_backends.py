@@ -26,6 +26,7 @@ def flat(tree):
     return np.hstack([np.ravel(leaf) for leaf in jax.tree.leaves(tree)])
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("game", "solver", "time"),
     [
@@ -51,6 +52,7 @@ def test_queries_and_their_gradients_differ_only_by_rounding(game, solver, time)
     np.testing.assert_allclose(native, plain, rtol=1e-9, atol=1e-10)
 
 
+@pytest.mark.exhaustive
 def test_first_derivatives_are_native_and_the_second_goes_through_jax():
     def value(delta, backend="native"):
         return jd.value(jd.Game(loss=losses.Square(), delta=delta).discretize(50), Recursion(backend=backend))
@@ -132,6 +134,7 @@ def test_the_gradient_counts_against_the_memory_limit(backend):
         jax.grad(value)(1.0)
 
 
+@pytest.mark.exhaustive
 def test_a_failed_allocation_is_an_error(python):
     code = """
 import re, resource, jax, jaxdrift as jd

@@ -35,7 +35,7 @@ def rounds(dimension, norm, deltas):
     steps = [-1, 2] if dimension == 1 else [[1, 0], [0.5, 1.5], [-1.5, -1.4]]
     game = jd.DiscreteGame(loss=jd.losses.Square(), delta=0, rounds=count, steps=steps, norm=norm)
     layout, ends = Layout(game._lattice, count, math.inf, 0.7), np.arange(1, count + 1)
-    velocity = np.asarray(jax.jit(lambda game: game._round.zero_step)(game))
+    velocity = np.asarray(jax.jit(lambda game: game._round(0).zero_step)(game))
     cones = np.stack([velocity, layout.margin, *np.full((2, dimension), np.inf)], 1)
 
     def loop(target, losses, rules):
@@ -48,7 +48,7 @@ def rounds(dimension, norm, deltas):
         return jnp.concatenate([windows.values[slot][cells].ravel() for slot, cells in enumerate(exact)])
 
     def rule(delta):
-        return dataclasses.replace(game._round, delta=delta).simplified()
+        return dataclasses.replace(game._round(0), delta=delta).simplified()
 
     return loop, layout.shape, jax.jit(jax.vmap(jax.vmap(rule)))(deltas[:, :count])
 
@@ -80,6 +80,7 @@ RULES = {
     **{f"plane stencil {p}": (stencil, 2, p, False) for p in (1, 2, math.inf)},
     **{f"softened plane stencil {p}": (stencil, 2, p, True) for p in (1, 2, math.inf)},
 }
+QUICK = ("line round", "plane round 2", "softened line stencil")
 
 
 def outcomes(loop, targets, inputs, changes):
@@ -96,7 +97,9 @@ def outcomes(loop, targets, inputs, changes):
     return jax.jit(lambda *arguments: [everything(target, *arguments) for target in targets])(inputs, changes)
 
 
-@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize(
+    "rule", [rule if rule in QUICK else pytest.param(rule, marks=pytest.mark.exhaustive) for rule in RULES]
+)
 def test_every_build_equals_jax_in_both_precisions(rule):
     assert library.runnable_builds("cpu"), "the kernels were not built; run scripts/test"
     (make, dimension, *settings), random = RULES[rule], np.random.default_rng(0)
@@ -127,7 +130,7 @@ def test_any_cone_stays_in_bounds_and_keeps_the_mass(dimension):
     game = jd.DiscreteGame(loss=jd.losses.Square(), delta=0.1, rounds=150 // dimension**2, steps=steps)
     layout, random = Layout(game._lattice, game.rounds, 2, 0), np.random.default_rng(0)
     cones = random.choice([np.nan, np.inf, -np.inf, -3, 0, 0.02, 0.3, 0.5, 0.99, 1, 2.5, 7, 1e30], (40, dimension, 4))
-    rules = jax.tree.map(lambda leaf: leaf[None], game._round.simplified())
+    rules = jax.tree.map(lambda leaf: leaf[None], game._round(0).simplified())
 
     def total(losses, cones, target):
         final, ends, keep = Window(losses, jnp.full(dimension, 5)), np.array([game.rounds]), np.array([game.rounds - 1])

@@ -38,6 +38,7 @@ def test_a_subclass_of_a_polytope_is_its_own_function():
     assert jd.value(game) == pytest.approx(np.exp(0.5 - 1))
 
 
+@pytest.mark.exhaustive
 def test_the_gradient_is_finite_where_the_weights_vanish():
     def game(norm):
         return jd.Game(loss=losses.Ball(0.9), delta=1, steps=jd.steps.triangle(), norm=norm).discretize(30)
@@ -47,6 +48,7 @@ def test_the_gradient_is_finite_where_the_weights_vanish():
     assert own.norm.params == pytest.approx(float(built_in.delta) / 30, rel=1e-10)
 
 
+@pytest.mark.exhaustive
 def test_a_norm_that_can_be_negative_in_the_plane():
     vertices = np.array([[0.2, 0.1], [1, 0.1], [0.5, 1]])
     own, built_in = (

@@ -27,6 +27,7 @@ def test_the_order_as_a_fitted_slope(loss, least, most):
     assert least < -np.polyfit(np.log(sizes - 1), np.log(errors), 1)[0] < most
 
 
+@pytest.mark.exhaustive
 def test_three_dimensions():
     game = jd.Game(loss=losses.HalfSpace([1, -0.5, 0.3], 0.2), delta=0.5, steps=jd.steps.regular(3), norm=np.inf)
     assert jd.value(game, HighOrder(41)) == pytest.approx(float(jd.value(game)), abs=1e-3)
@@ -41,6 +42,7 @@ def test_the_error_estimate_on_random_games():
     assert errors[deltas <= 3].max() <= 1e-5
 
 
+@pytest.mark.exhaustive
 def test_the_hessian_sees_the_moving_kink():
     def value(edge):
         return jd.value(jd.Game(loss=losses.PiecewiseConstant([-0.5, edge], [1, 0, 3]), delta=1))
@@ -48,6 +50,7 @@ def test_the_hessian_sees_the_moving_kink():
     assert jax.jacfwd(jax.jacfwd(value))(1.0) == pytest.approx(0.523, rel=0.02)
 
 
+@pytest.mark.exhaustive
 def test_gradients_in_every_kind_of_parameter_match_the_closed_form():
     game = jd.Game(loss=losses.ClippedSquare(1.3), delta=0.8, diffusion=1.2, start=0.3)
     on_grid, exact = (jax.tree.leaves(jax.grad(jd.value)(game, solver)) for solver in (HighOrder(), None))
@@ -78,6 +81,7 @@ def test_any_time_can_be_queried():
     np.testing.assert_allclose(solution.weights(s, times), -slopes, atol=1e-3)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("game", "rounds", "order"),
     [

@@ -12,6 +12,7 @@ TWO_SIDED = losses.PiecewiseConstant([-0.5, 1], [1, 0, 3])
 both = pytest.mark.parametrize("scheme", [ExplicitUpwind, ImplicitUpwind])
 
 
+@pytest.mark.exhaustive
 @both
 def test_first_order_in_one_dimension(scheme):
     game = jd.Game(loss=losses.Interval(1), delta=1)
@@ -19,6 +20,7 @@ def test_first_order_in_one_dimension(scheme):
     assert np.log2(coarse / fine) == pytest.approx(1, abs=0.1)
 
 
+@pytest.mark.exhaustive
 @both
 @pytest.mark.parametrize("norm", [1, 2, np.inf])
 def test_first_order_with_a_skew_diffusion(scheme, norm):
@@ -46,6 +48,7 @@ def test_a_failure_to_converge_is_reported():
         jd.value(jd.Game(loss=TWO_SIDED, delta=5), ImplicitUpwind(201, 2, iterations=1))
 
 
+@pytest.mark.exhaustive
 @both
 def test_gradients_match_finite_differences(scheme):
     def value(x):

@@ -42,6 +42,7 @@ def test_the_regret_of_experts_is_the_published_one(experts, limit, tolerance):
     assert jd.value(game) == pytest.approx(limit**0.5, abs=tolerance)
 
 
+@pytest.mark.exhaustive
 def test_weights_and_the_adversarys_choice():
     solution = jd.solve(between(losses.ZeroOne(), 0.25), COARSE, times=[0.5])
     assert solution.weights(0.0) == pytest.approx(4 / 3 * np.exp(-0.5) / np.sqrt(2 * np.pi), abs=1e-3)
@@ -120,6 +121,7 @@ def test_directions_that_fit_no_grid_are_refused():
         jd.value(game, solvers.ExplicitUpwind(17))
 
 
+@pytest.mark.exhaustive
 def test_a_sweep_over_delta_and_the_rounds():
     game = jd.Game(loss=losses.ZeroOne(), delta=1, steps=[-1, 0, 1])
     result = jd.sweep(game, {"delta": [0.5, 1], "rounds": [400, np.inf]}, solver=solvers.HighOrder(897))

@@ -11,6 +11,7 @@ LINE = jd.Game(loss=losses.Interval(1), delta=1).discretize(100)
 PLANE = jd.DiscreteGame(loss=losses.Ball(3), delta=0.1, rounds=30, steps=np.vstack([np.eye(2), -np.eye(2)]), norm=1)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("game", [LINE, PLANE], ids=["line", "plane"])
 def test_many_sheep_come_close_to_the_bound(game):
     result = jd.play(game, sheep=100_000, key=KEY)
@@ -18,6 +19,7 @@ def test_many_sheep_come_close_to_the_bound(game):
     assert result.trajectories is None
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("sheep", [1, 7])
 def test_a_few_sheep_meet_the_constraint_in_every_round(sheep):
     solution = jd.solve(LINE, times="all", region=0)

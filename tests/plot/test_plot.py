@@ -27,6 +27,7 @@ def test_curves_show_the_potential_and_the_weights(ax):
         plot.potential(solution, 0.7, ax=ax)
 
 
+@pytest.mark.exhaustive
 def test_the_plane(ax):
     game = jd.Game(loss=jd.losses.Ball(1), delta=1, steps=jd.steps.triangle()).discretize(20)
     solution = jd.solve(game, region=2)

@@ -27,7 +27,13 @@ def run_python(code, names):
             exec(ast.unparse(statement), names)
 
 
-@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=() if page.stem in ("README", "tutorial") else pytest.mark.exhaustive)
+        for page in filter(examples, PAGES)
+    ],
+)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "example"}

@@ -10,7 +10,7 @@ from jaxdrift._cli.app import app
 
 PINNED = Path(__file__).parents[1] / "data" / "public_interface.txt"
 MODULES = (jd, jd.losses, jd.steps, jd.norms, jd.solvers, plot, boosting)
-NEVER_BUILT = (jd.Density, jd.Design, jd.Play, jd.Solution, jd.Status, jd.losses.Loss, jd.norms.Norm)
+NEVER_BUILT = (jd.Density, jd.Design, jd.Play, jd.Solution, jd.Status)
 
 
 def exported(module):

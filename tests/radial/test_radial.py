@@ -26,6 +26,7 @@ def test_known_values(d, expected, tolerance):
     assert jd.solve(ball(d), region=0).value == pytest.approx(expected, abs=tolerance)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("d", [5, pytest.param(1000, marks=pytest.mark.exhaustive)])
 def test_with_no_drift_the_square_of_the_distance_is_chi_squared(d):
     def exact(distance, theta):
@@ -52,6 +53,7 @@ def test_a_profile_agrees_with_the_full_grid():
     assert game.loss(np.array([0.9, 1.2])) == pytest.approx(2)
 
 
+@pytest.mark.exhaustive
 def test_gradients_match_finite_differences():
     def value(x):
         return jd.value(

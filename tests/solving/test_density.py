@@ -8,6 +8,7 @@ from jaxdrift import losses
 from tests import oracles
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "game",
     [
@@ -65,6 +66,7 @@ def test_sheep_drift_even_where_the_potential_is_flat_to_rounding():
     assert density.expect(lambda s: s) == pytest.approx(1, abs=1e-4)
 
 
+@pytest.mark.exhaustive
 def test_a_continuous_density_in_the_plane():
     game = jd.Game(loss=losses.HalfSpace([1, -1], 0.2), delta=0.5, diffusion=[[1, 0.3], [0.3, 0.5]])
     density = jd.density(game)

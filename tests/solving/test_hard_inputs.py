@@ -50,6 +50,7 @@ def outside(s, half_width):
     return jnp.where(abs(s) > half_width, 1.0, 0.0)
 
 
+@pytest.mark.exhaustive
 def test_an_undeclared_jump_has_an_honest_estimate_and_no_gradient():
     game = jd.Game(loss=losses.Custom(outside, 1.013), delta=1)
     solution = jd.solve(game, region=0)
@@ -72,6 +73,7 @@ def test_a_declared_jump_has_its_gradient():
     assert jax.jacfwd(value)(1.013) == pytest.approx(-0.23569591, abs=1e-5)
 
 
+@pytest.mark.exhaustive
 def test_flat_parts_of_a_potential_in_the_plane_have_finite_gradients():
     gradient = jax.grad(jd.value)
     ball, constant = (gradient(jd.Game(loss=losses.Ball(r), delta=1, diffusion=np.eye(2) / 2)) for r in (1, 1e3))
@@ -128,6 +130,7 @@ def test_new_values_never_compile_again(solver, compilations):
     assert compilations
 
 
+@pytest.mark.exhaustive
 def test_two_devices_equal_one(python):
     code = """
 import jax, numpy as np, jaxdrift as jd
@@ -149,6 +152,7 @@ print(mesh.size, *swept.values.ravel())
     )
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("rounds", [None, 20])
 def test_a_loss_that_returns_nan_is_named(rounds):
     game = jd.Game(loss=jnp.sqrt, delta=1)

@@ -27,6 +27,7 @@ def test_moving_a_game_changes_nothing(loss_at):
     assert here == there
 
 
+@pytest.mark.exhaustive
 @pytest.mark.usefixtures("float32")
 @pytest.mark.parametrize("rounds", [None, 50])
 def test_a_loss_that_cannot_be_moved_is_refused(rounds):
@@ -59,6 +60,7 @@ def test_oversized_input_is_refused_before_anything_compiles(call, compilations)
     assert not compilations
 
 
+@pytest.mark.exhaustive
 def test_jaxs_own_switches():
     def value(delta):
         return jd.value(jd.Game(loss=lambda s: jnp.cos(delta * s), delta=delta).discretize(7))

@@ -111,6 +111,7 @@ def test_a_sweep_that_cannot_be_saved_is_refused_before_it_starts(loss, axes, tm
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.exhaustive
 def test_a_judge_that_fails_is_refined_and_not_the_solver():
     game = jd.Game(loss=jd.losses.Absolute(), delta=25)
     result = jd.sweep(game, {"delta": [25]}, solver=jd.solvers.ExplicitUpwind(), atol=0.5)

@@ -70,6 +70,7 @@ def test_a_different_sweep_neither_resumes_nor_replaces(tmp_path, monkeypatch):
     xr.testing.assert_equal(jd.sweep(GAME, other, output=output, overwrite=True), jd.load(output))
 
 
+@pytest.mark.exhaustive
 def test_a_killed_command_resumes_to_the_identical_result(tmp_path):
     # Each kind of game has to compile, which leaves time to kill the command after its first block.
     command = [*COMMAND, "--delta", "0:2:200", "--rounds", "503,inf", "-o"]

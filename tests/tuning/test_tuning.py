@@ -8,6 +8,7 @@ from tests import oracles
 GAME = jd.Game(loss=jd.losses.Interval(0.9), delta=2)
 
 
+@pytest.mark.exhaustive
 def test_the_tolerance_holds_over_the_region_and_the_times():
     solver = jd.tune(GAME, HighOrder(81), atol=1e-5, times=[0.9], region=2)
     s = np.linspace(-2, 2, 101)
@@ -16,6 +17,7 @@ def test_the_tolerance_holds_over_the_region_and_the_times():
     np.testing.assert_allclose(potential, oracles.interval(2, 0.9, s, 0.1), atol=1e-5, rtol=0)
 
 
+@pytest.mark.exhaustive
 def test_a_first_order_solver_stays_of_its_kind():
     solver = jd.tune(GAME, ExplicitUpwind(), atol=2e-3)
     assert isinstance(solver, ExplicitUpwind)
