@@ -27,6 +27,8 @@ _INPUT: dict[str, Any] = {"accept_sparse": "csr", "dtype": [np.float64, np.float
 _FOLDS = 5
 # Trials run on as many of the folds as it takes to hold out this many examples.
 _ENOUGH_HELD_OUT = 1500
+# From this many examples on, a twentieth is enough to hold out, and too little to be worth a second fit.
+_MANY, _FOLDS_OF_MANY = 50_000, 20
 # With up to this many examples, the least size of a leaf binds, and so a whole weight must count as that many rows.
 _FEW = 200
 # Below this many entries, threads cost more than they save.
@@ -62,17 +64,19 @@ class Training:
                 best = Trial(played, loss, scores, shares)
             if loss < mark - 0.002 * abs(loss):
                 last_gain, mark = played, loss
-        return best
+        return Trial(played, loss, scores, shares, flocks[0]) if len(self.rows) >= _MANY else best
 
 
 @dataclasses.dataclass(frozen=True)
 class Trial:
-    """The best number of rounds, and the held-out examples' loss, scores and shares then."""
+    """The best number of rounds, and the held-out examples' loss, scores and shares then. Its `flock`, if it has one,
+    saw nearly all the examples, and serves as the model."""
 
     rounds: int
     loss: float
     scores: Scores
     shares: PerSheep
+    flock: Flock | None = None
 
 
 class AdaptiveDrift(BaseEstimator):
@@ -155,8 +159,9 @@ class AdaptiveDrift(BaseEstimator):
         ).construct()
         # Dealing the examples out in the order of their targets gives every fold its share of each.
         order = np.lexsort([np.random.default_rng(seed).random(len(rows)), targets[rows]])
-        folds = np.argsort(order) % _FOLDS
-        used = min(_FOLDS, len(rows), math.ceil(_FOLDS * _ENOUGH_HELD_OUT / len(rows)))
+        count = _FOLDS if len(rows) < _MANY else _FOLDS_OF_MANY
+        folds = np.argsort(order) % count
+        used = min(count, len(rows), math.ceil(count * _ENOUGH_HELD_OUT / len(rows)))
         shares = weights[rows] / weights[rows].mean()
         return Training(dataset, rows, targets[rows], shares, [folds == fold for fold in range(used)], seed)
 

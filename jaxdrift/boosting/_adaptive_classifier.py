@@ -74,7 +74,7 @@ class AdaptiveDriftClassifier(ClassifierMixin, AdaptiveDrift):
         table = _default_table(allowed, 1.5 - caution / 2) if self.loss is None else _table_for(self.loss, allowed)
         rules = Rules(table, task, trees, 0.5 - 0.15 * caution, caution, mixes_splits)
         trial = data.trial(rules, lambda *held_out: temperature(leads(*held_out))[1], most, min(_LEAST_ROUNDS, most))
-        flock = data.flock(rules).play(trial.rounds)
+        flock = trial.flock or data.flock(rules).play(trial.rounds)
 
         unseen = leads(flock.unseen_scores if caution == 1 else pilot.unseen_scores)
         right, replaced = unseen.explanations(*label_noise(unseen, self.noise_))

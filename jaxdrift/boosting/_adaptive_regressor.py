@@ -22,6 +22,8 @@ _SUBSAMPLE = 0.6
 _WIDE, _NARROW = 4.0, 1.3
 # The narrow scale must gain this share of a typical residual. The wide one is the more efficient on clean data.
 _WORTH_NARROWING = 0.05
+# It is not tried unless it would give up on this share of the examples.
+_FEW_OUTLIERS = 0.002
 
 
 class AdaptiveDriftRegressor(RegressorMixin, AdaptiveDrift):
@@ -59,11 +61,15 @@ class AdaptiveDriftRegressor(RegressorMixin, AdaptiveDrift):
             return rules, data.trial(rules, judge, int(self.max_rounds))
 
         spread = np.sqrt(np.average(targets**2, weights=data.shares))
-        wide, narrow = tried(_WIDE * max(spread, 1)), tried(_NARROW)
-        misses = [abs(trial.scores[:, 0] - targets) for _, trial in (wide, narrow)]
-        gain = np.average(misses[0] - misses[1], weights=narrow[1].shares)
-        rules, trial = narrow if gain > _WORTH_NARROWING * weighted_median(misses[1], narrow[1].shares) else wide
-        flock = data.flock(rules).play(min(round(1.1 * trial.rounds), int(self.max_rounds)))
+        rules, trial = tried(_WIDE * max(spread, 1))
+        wide_misses = abs(trial.scores[:, 0] - targets)
+        if np.average(wide_misses > 1.5 * _NARROW, weights=trial.shares) > _FEW_OUTLIERS:
+            narrow = tried(_NARROW)
+            misses = abs(narrow[1].scores[:, 0] - targets)
+            gain = np.average(wide_misses - misses, weights=trial.shares)
+            if gain > _WORTH_NARROWING * weighted_median(misses, trial.shares):
+                rules, trial = narrow
+        flock = trial.flock or data.flock(rules).play(min(round(1.1 * trial.rounds), int(self.max_rounds)))
 
         moves = rules.task.place(flock.scores)[0]
         is_lost = _has_lost_weight(table, flock.clock[-1], moves)

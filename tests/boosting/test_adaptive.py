@@ -10,7 +10,7 @@ from sklearn.metrics import log_loss, root_mean_squared_error
 from sklearn.utils.estimator_checks import check_estimator
 
 import jaxdrift as jd
-from jaxdrift.boosting import AdaptiveDriftClassifier, AdaptiveDriftRegressor
+from jaxdrift.boosting import AdaptiveDriftClassifier, AdaptiveDriftRegressor, _adaptive
 
 SMALL_TREES = {"num_leaves": 8, "max_bin": 31}
 
@@ -80,6 +80,15 @@ def test_outliers_are_found_and_do_little_harm(loss):
     told = lightgbm.LGBMRegressor(verbose=-1, n_jobs=1).fit(X[~hit], y[~hit])
     errors = [root_mean_squared_error(test_y, each.predict(test_X)) for each in (model, told)]
     assert errors[0] < 1.15 * errors[1]
+    assert_finds(model, hit)
+
+
+def test_with_many_examples_the_trial_is_the_model(monkeypatch):
+    monkeypatch.setattr(_adaptive, "_MANY", 500)
+    monkeypatch.setattr(_adaptive, "_ENOUGH_HELD_OUT", 40)
+    X, y, hit, test_X, test_y = flipped_blobs(2, 0.2)
+    model = classifier().fit(X, y)
+    assert model.score(test_X, test_y) > 0.98
     assert_finds(model, hit)
 
 
