@@ -31,10 +31,14 @@ for kind, case, solver, tolerance in trials():
 for kind, used in shares.items():
     print(f"{kind}: {len(used)} cases; the worst uses {np.max(used):.2g} of its tolerance")
 
-deltas, errors, estimates = random_games.errors_and_estimates(seed=0)
+deltas, errors, estimates = random_games.errors_and_estimates(seed=100)
 print(
     f"error estimate on {len(errors)} random games: covers {np.mean(errors <= estimates):.1%}, worst error/estimate "
     f"{np.max(errors / estimates):.2g}, median estimate/error {np.median(estimates / errors):.3g}; "
     f"largest error for δ ≤ 3: {errors[deltas <= 3].max():.2g}"
 )
+for games in (random_games.variance_games, random_games.scheduled_games, random_games.radial_games):
+    errors, estimates = games(seed=100, count=100)
+    ratio = np.median(estimates / (errors + 1e-16))
+    print(f"{games.__name__}: covers {np.mean(errors <= estimates):.0%}, median estimate/error {ratio:.0f}")
 sys.exit(not all(np.max(used) <= 1 for used in shares.values()))

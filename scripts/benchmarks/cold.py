@@ -61,8 +61,10 @@ def release_1():
 
 
 def _python(folder, *arguments):
-    settings = {"JAX_ENABLE_X64": "1", "JAX_ENABLE_COMPILATION_CACHE": "0", "PYTHONPATH": str(folder)}
-    done = subprocess.run([sys.executable, "-P", *arguments], env=os.environ | settings, capture_output=True, text=True)
+    # Without -S, an editable install's import hook would win over the folder, and both sides would be this checkout.
+    command, path = [sys.executable, "-P", "-S", *arguments], os.pathsep.join([str(folder), *sys.path])
+    settings = {"JAX_ENABLE_X64": "1", "JAX_ENABLE_COMPILATION_CACHE": "0", "PYTHONPATH": path}
+    done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
 

@@ -143,10 +143,9 @@ def speed():
         ours, between = kind(random_state=0).fit(X[::2], y[::2]), perf_counter()
         theirs, ended = peer(X[::2], y[::2], 0, objective), perf_counter()
         ratio = np.divide(*(error_of(model, X[1::2], y[1::2]) for model in (ours, theirs)))
-        print(
-            f"{kind.__name__}, 100,000 × 20: {between - began:.1f} s, "
-            f"{(between - began) / (ended - between):.1f} times LightGBM's {ended - between:.1f} s, with {ratio:.3f} times its error"
-        )
+        time, peers_time = between - began, ended - between
+        print(f"{kind.__name__}, 100,000 × 20: {time:.1f} s, {time / peers_time:.1f} times LightGBM's", end=" ")
+        print(f"{peers_time:.1f} s, with {ratio:.3f} times its error")
 
 
 if __name__ == "__main__":

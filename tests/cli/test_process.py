@@ -11,7 +11,10 @@ SOLVE = ["-m", "jaxdrift", "solve", "--loss", "ZeroOne", "--delta", "1", "--json
 
 
 def test_ctrl_c_during_the_imports_is_one_line():
+    # A background job ignores SIGINT, and a child would inherit that.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
     with subprocess.Popen([sys.executable, "-X", "importtime", *SOLVE], stderr=subprocess.PIPE, text=True) as process:
+        signal.signal(signal.SIGINT, before)
         next(line for line in process.stderr if "numpy" in line)
         process.send_signal(signal.SIGINT)
         rest = [line for line in process.stderr if not line.startswith("import time:")]

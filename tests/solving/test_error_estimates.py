@@ -11,7 +11,7 @@ from tests import random_games
 @pytest.mark.parametrize(
     "games",
     [
-        pytest.param(lambda: random_games.variance_games(100, 100), id="variance"),
+        pytest.param(lambda: random_games.variance_games(100, 100, solvers.HighOrder(1793)), id="variance"),
         pytest.param(lambda: random_games.plane_variance_games(100, 30, solvers.HighOrder(145)), id="plane variance"),
         pytest.param(lambda: random_games.scheduled_games(100, 100), id="schedule"),
         pytest.param(lambda: random_games.radial_games(100, 100), id="radial"),
