@@ -40,8 +40,9 @@ _MARGIN = 1.08
 class HighOrder(GridSolver):
     """PDE (12) by centred differences on three grids, extrapolated; the default for a `Game` with no closed form.
 
-    The error falls like h⁶ where the weights keep their sign, and like h³ to h⁴ where they do not. The solution has an
-    `error_estimate`, and second derivatives are right. `points` is per axis on the finest grid, and is rounded up to
+    The grid's error falls like h⁶ where the weights keep their sign, and like h³ to h⁴ where they do not; the
+    boundary's falls like h⁴. The solution has an `error_estimate`, and second derivatives are right.
+    `points` is per axis on the finest grid, and is rounded up to
     1 more than a multiple of 8. A drift too strong for the grid fails. `memory_limit` is in GB.
     Where the adversary picks the variance the differences are monotone, and the extrapolation is from first order.
 
@@ -68,7 +69,7 @@ class HighOrder(GridSolver):
             cells = default_half_cells(Domain(request.region, 7 - game.dimension / 1.5, flat), per_deviation)
         else:
             cells = 4 * max(2, math.ceil((self.points - 1) / 8))
-        # The boundary's effect, exp(−deviations²/2), falls like h⁴, and so stays below the error of the grid.
+        # The boundary's effect, exp(−deviations²/2), falls like h⁴, as the error of the grid does at a kink.
         deviations = min(8.0, math.sqrt(max(16.0, 8 * math.log(cells) - 4)))
         domain, target = Domain(request.region, deviations, flat), euler_target(game, self.backend)
         starts_finer = game.dimension == 1 and not game._loss._is_staircase

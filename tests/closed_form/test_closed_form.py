@@ -35,3 +35,9 @@ def test_the_hessian_matches_finite_differences():
 def test_a_game_with_no_formula_is_refused():
     with pytest.raises(ValueError, match="no formula"):
         jd.value(jd.Game(loss=losses.Pinball(0.3), delta=1), ClosedForm())
+
+
+@pytest.mark.parametrize(("rate", "drift"), [(-1, 1), (1, 0)])
+def test_a_one_sided_drift_helps_only_against_a_falling_exponential(rate, drift):
+    game = jd.Game(loss=losses.Exponential(rate), delta=1, norm=jd.norms.Polytope([0, 1]))
+    assert jd.value(game, ClosedForm()) == pytest.approx(np.exp(0.5 - drift))

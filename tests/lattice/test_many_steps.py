@@ -48,3 +48,11 @@ def test_steps_between_the_extremes_are_of_no_use_against_a_convex_loss():
 def test_a_drift_with_too_many_subsets_is_refused():
     with pytest.raises(ValueError, match="169,911 subsets"):
         jd.DiscreteGame(loss=oracles.regret, delta=0.01, rounds=3, steps=oracles.expert_steps(5))
+
+
+def test_the_gradient_in_the_size_of_the_steps():
+    def game(size):
+        return jd.DiscreteGame(loss=jd.losses.Logistic(), delta=0.2, rounds=5, steps=size * np.array([-1, 0, 2]))
+
+    slope = (jax.grad(jd.value)(game(1)).steps * game(1).steps).sum()
+    assert slope == pytest.approx(oracles.central_difference(lambda size: jd.value(game(size)), 1), rel=1e-6)

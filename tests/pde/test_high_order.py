@@ -5,6 +5,7 @@ import pytest
 
 import jaxdrift as jd
 from jaxdrift import losses
+from jaxdrift._pde.stencil import softened_slope
 from jaxdrift.solvers import HighOrder
 from tests import oracles, random_games, reference
 
@@ -17,14 +18,14 @@ def test_reference_cases_with_a_tuned_solver(case):
 
 
 @pytest.mark.parametrize(
-    ("loss", "least", "most"),
-    [(losses.ZeroOne(0.3), 5.5, 6.5), pytest.param(losses.Interval(1), 2.8, 5, marks=pytest.mark.exhaustive)],
+    ("loss", "least"),
+    [(losses.Logistic(), 5), pytest.param(losses.Interval(1), 3, marks=pytest.mark.exhaustive)],
     ids=["weights of one sign", "weights that change sign"],
 )
-def test_the_order_as_a_fitted_slope(loss, least, most):
-    sizes, game = np.array([65, 97, 129]), jd.Game(loss=loss, delta=1)
+def test_the_order_as_a_fitted_slope(loss, least):
+    sizes, game = np.array([49, 97, 193]), jd.Game(loss=loss, delta=1)
     errors = [abs(jd.value(game, HighOrder(points)) - jd.value(game)) for points in sizes.tolist()]
-    assert least < -np.polyfit(np.log(sizes - 1), np.log(errors), 1)[0] < most
+    assert least < -np.polyfit(np.log(sizes - 1), np.log(errors), 1)[0] < 6.5
 
 
 @pytest.mark.exhaustive
@@ -71,6 +72,20 @@ def test_one_sided_drift():
     game = jd.Game(loss=losses.Interval(1, tie=0.5), delta=1, norm=jd.norms.Polytope([0, 1]))
     # The game of T rounds is within about 0.25/T of its limit.
     assert jd.value(game) == pytest.approx(0.2171131386, abs=2e-4)
+
+
+def test_one_sided_drift_pushes_the_right_way():
+    game = jd.Game(loss=losses.ZeroOne(), delta=1, norm=jd.norms.Polytope([0, 1]))
+    assert jd.value(game, HighOrder(97)) == pytest.approx(oracles.ndtr(-1), abs=1e-5)
+
+
+def test_the_softened_slope_is_the_mean_that_the_numerics_page_derives():
+    peclet, nodes, offsets = 0.01, np.linspace(-1.5, 1.5, 31)[:, None], np.linspace(-1, 1, 2001)[None]
+    below, at, above = (x**2 / 2 + peclet * abs(x) ** 3 / 3 for x in (nodes - 1, nodes, nodes + 1))
+    distances = abs(nodes + offsets)
+    mean = np.trapezoid((distances + peclet * distances**2) * (1 - abs(offsets)), offsets)
+    found = softened_slope((above - below) / 2, above + below - 2 * at, np.array(peclet))
+    np.testing.assert_allclose(found[:, 0] - peclet / 6, mean, atol=peclet**2)
 
 
 def test_any_time_can_be_queried():

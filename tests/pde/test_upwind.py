@@ -1,9 +1,11 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxdrift as jd
 from jaxdrift import losses
+from jaxdrift._pde.stencil import stencil_for
 from jaxdrift.solvers import ExplicitUpwind, ImplicitUpwind
 from tests import oracles
 
@@ -29,6 +31,14 @@ def test_first_order_with_a_skew_diffusion(scheme, norm):
     exact = np.exp(rate @ SKEW @ rate / 2 - 0.5 * np.linalg.norm(rate, norm))
     coarse, fine = (jd.value(game, scheme(points)) - exact for points in (41, 81))
     assert np.log2(coarse / fine) == pytest.approx(1, abs=0.2)
+
+
+def test_a_step_is_monotone_however_strong_the_drift():
+    game = jd.Game(loss=TWO_SIDED, delta=50)
+    stencil = stencil_for(game._hamiltonian(jnp.ones(1), game.delta), 0.01, upwind=True)
+    slopes = jax.jacfwd(lambda potential: potential[1:-1] + stencil.change(potential))(np.cos(np.arange(12.0)))
+    assert slopes.min() == 0
+    np.testing.assert_allclose(slopes.sum(1), 1)
 
 
 def test_a_skew_diffusion_stays_monotone():
