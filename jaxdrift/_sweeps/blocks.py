@@ -103,24 +103,36 @@ def _jitted(job: Job, width: int, devices: tuple[Any, ...]) -> Any:
 
 
 @functools.lru_cache(maxsize=64)
-def _fitted(job: Job, structure: Any, types: tuple[Any, ...], blocking: Blocking, _key: Any) -> tuple[Any, Blocking]:
-    """The compiled job, and a blocking in which it fits: a plan knows nothing of what the user's loss takes.
+def _compiling(job: Job, structure: Any, types: tuple[Any, ...], blocking: Blocking, _key: Any) -> Future[Any]:
+    """The job is traced here, under this thread's settings, and compiled on another core.
 
     `structure` and `types` are those of the job's arguments for a single game. `_key` is all else that it depends on:
     the precision, and what the user's functions compute, which changes if they read a global.
     """
     template, *row = structure.unflatten(types)
+    rows = jax.tree.map(lambda one: jax.ShapeDtypeStruct((blocking.games, *one.shape[1:]), one.dtype), row)
+    lowered, pool = _jitted(job, blocking.width, blocking.devices).lower(template, *rows), ThreadPoolExecutor(1)
+    compiled = pool.submit(jax.enable_x64(float_type() == np.float64)(lowered.compile))
+    pool.shutdown(wait=False)
+    return compiled
+
+
+def _fitted(compiling: Callable[[Blocking], Future[Any]], blocking: Blocking) -> tuple[Any, Blocking]:
+    """The compiled job, and a blocking in which it fits: a plan knows nothing of what the user's loss takes."""
     while True:
-        rows = jax.tree.map(lambda one: jax.ShapeDtypeStruct((blocking.games, *one.shape[1:]), one.dtype), row)  # noqa: B023
-        compiled = _jitted(job, blocking.width, blocking.devices).lower(template, *rows).compile()
-        needed = getattr(compiled.memory_analysis(), "temp_size_in_bytes", 0) / 1e9
+        if (future := compiling(blocking)).exception():
+            _compiling.cache_clear()
+        needed = getattr(future.result().memory_analysis(), "temp_size_in_bytes", 0) / 1e9
         if needed <= blocking.gigabytes or blocking.width == 1:
-            return compiled, blocking
+            return future.result(), blocking
         blocking = dataclasses.replace(blocking, width=max(1, int(0.9 * blocking.width * blocking.gigabytes / needed)))
 
 
 def run_blocks(job: Job, group: Group, places: Places, blocking: Blocking) -> Iterator[tuple[Places, Any]]:
-    """The job's results for the games at these places, a block at a time and in order, as NumPy arrays."""
+    """The job's results for the games at these places, a block at a time and in order, as NumPy arrays.
+
+    The job begins to compile at once, and runs when the first block is asked for.
+    """
     template, wide = jax.tree.map(np.asarray, group.template), float_type() == np.float64
 
     def arguments(block: Places, count: int) -> tuple[Any, ...]:
@@ -130,22 +142,27 @@ def run_blocks(job: Job, group: Group, places: Places, blocking: Blocking) -> It
 
     leaves, structure = jax.tree.flatten(arguments(places, 1))
     types = tuple(jax.ShapeDtypeStruct(leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype)) for leaf in leaves)
-    compiled, blocking = _fitted(job, structure, types, blocking, (wide, group.code))
+    compiling = functools.partial(_compiling, job, structure, types, _key=(wide, group.code))
+    compiling(blocking)
 
-    def run(block: Places) -> tuple[Places, Any]:
+    def run(compiled: Any, blocking: Blocking, block: Places) -> tuple[Places, Any]:
         # JAX's settings belong to a thread. A failed game is NaN by design, and has its status.
         with jax.enable_x64(wide), jax.default_device(blocking.devices[0]), jax.debug_nans(False):
             results = compiled(*arguments(block, blocking.games))
             return block, jax.tree.map(lambda array: np.asarray(array)[: len(block)], results)
 
-    if len(places) <= blocking.games:
-        yield run(places)
-        return
-    with ThreadPoolExecutor(blocking.threads) as pool:
-        running: collections.deque[Future[tuple[Places, Any]]] = collections.deque()
-        for first in range(0, len(places), blocking.games):
-            running.append(pool.submit(run, places[first : first + blocking.games]))
-            if len(running) > 2 * blocking.threads:
+    def blocks() -> Iterator[tuple[Places, Any]]:
+        compiled, fitted = _fitted(compiling, blocking)
+        if len(places) <= fitted.games:
+            yield run(compiled, fitted, places)
+            return
+        with ThreadPoolExecutor(fitted.threads) as pool:
+            running: collections.deque[Future[tuple[Places, Any]]] = collections.deque()
+            for first in range(0, len(places), fitted.games):
+                running.append(pool.submit(run, compiled, fitted, places[first : first + fitted.games]))
+                if len(running) > 2 * fitted.threads:
+                    yield running.popleft().result()
+            while running:
                 yield running.popleft().result()
-        while running:
-            yield running.popleft().result()
+
+    return blocks()

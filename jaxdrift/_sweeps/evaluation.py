@@ -81,6 +81,7 @@ def solve_group(
 ) -> Iterator[tuple[Places, Results]]:
     """The results for the games at these places. With `atol`, games that miss it go on to finer and finer grids.
 
+    The first block is empty, and comes as soon as the program has begun to compile.
     Raises `GameError` once the games that are left cannot be solved.
     """
     game, solver, request = group.stand_in, group.solver, Request()
@@ -93,7 +94,9 @@ def solve_group(
     while len(places):
         blocking = choose_blocking(plan, count, gradients=bool(gradients))
         unmet, judge_misses = [], False
-        for block, results in run_blocks(_Solve(group.recipe, plan, gradients, reference), group, places, blocking):
+        blocks = run_blocks(_Solve(group.recipe, plan, gradients, reference), group, places, blocking)
+        yield places[:0], {}
+        for block, results in blocks:
             again = np.zeros(len(block), bool)
             if atol is not None:
                 solved, size = results["status"] == Status.OK, abs(results["value"])

@@ -1,6 +1,7 @@
 """The `sweep` function."""
 
 import dataclasses
+import itertools
 import math
 import os
 import uuid
@@ -52,8 +53,8 @@ def sweep(
         game: The game that the axes change.
         axes: Values for dotted paths, such as `"delta"` or `"loss.half_width"`. `"loss"`, `"norm"`, `"steps"` and
             `"diffusion"` also take a mapping from labels to values of any types, and `"delta"` takes `Schedule`s.
-            On a `Game`, `"rounds"` discretizes
-            last, so δ and gradients stay unscaled, and `inf` is the continuous game.
+            On a `Game`, `"rounds"` discretizes last, so δ and gradients stay unscaled, and `inf` is the continuous
+            game.
         solver: A solver, or several. Each game takes the first that applies, or its default if none is for its kind.
         atol: The error to meet. Each game that misses it is solved again on finer grids.
         gradients: Paths to differentiate the value in.
@@ -179,9 +180,13 @@ def _solve_all(
             ledger.enter(rest, {"status": np.full(len(rest), status)})
             advance(len(rest))
 
+    def begun(group: Group) -> Iterator[tuple[Places, Results]]:
+        return itertools.chain(list(itertools.islice(rest := blocks(group), 1)), rest)
+
     try:
-        for group in groups:
-            for places, results in blocks(group):
+        # One group compiles while the next is traced.
+        for current, _ in itertools.pairwise(itertools.chain(map(begun, groups), [iter(())])):
+            for places, results in filter(lambda block: len(block[0]), current):
                 ledger.enter(places, results)
                 advance(len(places))
                 if journal is not None:

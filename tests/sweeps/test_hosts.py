@@ -29,7 +29,7 @@ solve_group, solved, ledger._SECONDS_BETWEEN_SAVES = sweeping.solve_group, [], -
 def stalling(*arguments):
     for places, results in solve_group(*arguments):
         yield places, results
-        time.sleep(stall * (rank == 0 and not solved))
+        time.sleep(stall * (rank == 0 and len(places) and not solved))
         solved.extend(places)
 
 sweeping.solve_group = stalling

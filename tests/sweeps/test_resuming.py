@@ -23,7 +23,7 @@ def solved(monkeypatch):
 
     def counting(*arguments):
         for places, results in solve_group(*arguments):
-            counts.append(len(places))
+            counts.extend([len(places)] * bool(len(places)))
             yield places, results
 
     monkeypatch.setattr(sweeping, "solve_group", counting)
@@ -73,7 +73,7 @@ def test_a_different_sweep_neither_resumes_nor_replaces(tmp_path, monkeypatch):
 @pytest.mark.exhaustive
 def test_a_killed_command_resumes_to_the_identical_result(tmp_path):
     # Each kind of game has to compile, which leaves time to kill the command after its first block.
-    command = [*COMMAND, "--delta", "0:2:200", "--rounds", "503,inf", "-o"]
+    command = [*COMMAND, "--loss", "Hinge", "--delta", "0:2:200", "--rounds", "503,inf", "-o"]
     with subprocess.Popen([*command, tmp_path / "cut.nc"], stderr=subprocess.DEVNULL) as process:
         while process.poll() is None and not list(tmp_path.glob("cut.nc.partial/*.npz")):
             time.sleep(0.01)
