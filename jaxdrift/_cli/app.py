@@ -1,5 +1,7 @@
 """The `jaxdrift` command."""
 
+import atexit
+import gc
 import sys
 from typing import Annotated
 
@@ -49,6 +51,11 @@ def _about(
 def main(arguments: list[str] | None = None) -> None:
     """Bad input gets one short message. Any other error is in our code or the user's, and keeps its traceback."""
     _interrupts.imports_are_done()
+    if arguments is None:
+        # Searching JAX's modules and traces for cycles, as it runs and as it exits, took a tenth of a short sweep.
+        gc.freeze()
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
     try:
         app(arguments, prog_name="jaxdrift")
     except (ValueError, OSError, ImportError) as error:
