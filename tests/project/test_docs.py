@@ -30,7 +30,7 @@ def run_python(code, names):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.name, marks=() if page.stem in ("README", "tutorial") else pytest.mark.exhaustive)
+        pytest.param(page, id=page.name, marks=() if page.stem == "README" else pytest.mark.exhaustive)
         for page in filter(examples, PAGES)
     ],
 )

@@ -91,6 +91,7 @@ def test_a_nan_in_a_batch_spoils_only_its_own_game(solver):
 
 
 @pytest.mark.usefixtures("float32")
+@pytest.mark.filterwarnings("ignore:10,000 rounds in float32")
 @pytest.mark.parametrize("rounds", [None, 10_000])
 def test_a_large_constant_in_float32(rounds):
     games = [jd.Game(loss=losses.PiecewiseConstant([-1, 1], np.array([1, 0, 1]) + c), delta=1) for c in (0, 1000)]
