@@ -23,6 +23,16 @@ def pytest_configure(config):
         shapes.check_package(jaxdrift)
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _release_programs(pytestconfig):
+    """Each compiled program holds memory maps, and the exhaustive tests compile thousands."""
+    import jax
+
+    yield
+    if pytestconfig.getoption("markexpr") != "not exhaustive":
+        jax.clear_caches()
+
+
 @pytest.fixture
 def float32():
     import jax
