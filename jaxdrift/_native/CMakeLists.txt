@@ -58,7 +58,9 @@ if(JAXDRIFT_CUDA)
       set(CMAKE_CUDA_ARCHITECTURES 80)
     endif()
     enable_language(CUDA)
-    add_kernels(cuda cuda.cu 0 --expt-relaxed-constexpr $<$<BOOL:${JAXDRIFT_TESTING}>:-Werror=all-warnings>)
+    # 1675 objects to GCC's pragmas, which tune the loops for a CPU.
+    add_kernels(cuda cuda.cu 0 --expt-relaxed-constexpr -diag-suppress=1675
+      $<$<BOOL:${JAXDRIFT_TESTING}>:-Werror=all-warnings>)
   else()
     message(WARNING "With no nvcc, jaxdrift has no CUDA kernels")
   endif()

@@ -1,9 +1,10 @@
 """What jaxdrift is measured against. Each baseline is a function from an array of δ to the values at the start."""
 
 import ctypes
+import itertools
 import subprocess
 import tempfile
-from functools import cache
+from functools import cache, reduce
 from pathlib import Path
 
 import jax
@@ -117,3 +118,21 @@ def extrapolated(peer, dimension, n):
     """Richardson extrapolation of a peer from n/2 and n cells to the unit."""
     fine, coarse = (jax.jit(jax.vmap(lambda delta, n=cells: peer(dimension, n, delta))) for cells in (n, n // 2))
     return lambda deltas: (4 * fine(deltas) - coarse(deltas)) / 3
+
+
+def numpy_experts(steps, rounds):
+    """The regret in NumPy: each round takes the best vertex of the distributions on the steps that have mean 0."""
+    d, vertices = steps.shape[1], set()
+    for subset in map(list, itertools.combinations(range(len(steps)), d + 1)):
+        matrix = np.vstack([np.ones(d + 1), steps[subset].T])
+        if abs(np.linalg.det(matrix)) > 0.5 and (chances := np.linalg.inv(matrix)[:, 0]).min() > -1e-12:
+            vertices.add(tuple((i, round(p, 14)) for i, p in zip(subset, chances, strict=True) if p > 1e-12))
+
+    def value():
+        phi = np.maximum(np.indices((2 * rounds + 1,) * d).max(0) - rounds, 0.0)
+        for _ in range(rounds):
+            moved = [phi[tuple(slice(1 + z, len(phi) - 1 + z) for z in step)] for step in steps]
+            phi = reduce(np.maximum, (sum(p * moved[i] for i, p in vertex) for vertex in vertices))
+        return phi.item()
+
+    return value

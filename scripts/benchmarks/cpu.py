@@ -100,11 +100,21 @@ def million_games():
         yield f"{games:,} games: {seconds(ours, deltas, repeats=2):.2f} s, {peak_gigabytes():.2f} GB"
 
 
+def four_experts():
+    gains = np.indices((2,) * 4).reshape(4, -1).T
+    steps = np.unique(gains[:, :-1] - gains[:, -1:], axis=0)
+    game = jd.DiscreteGame(loss=lambda s: s.max(initial=0), delta=0, rounds=20, steps=steps)
+    np.testing.assert_allclose(jd.value(game), (peer := baselines.numpy_experts(steps, 20))(), rtol=1e-11)
+    time, theirs = seconds(jd.value, game, repeats=20), seconds(peer, repeats=20)
+    yield f"{time:.3f} s; NumPy: {theirs:.3f} s; we are {theirs / time:.1f} times as fast"
+
+
 WORKLOADS = {
     "lattice-1d": lambda: lattice(1, games=1024, rounds=2001),
     "lattice-2d": lambda: lattice(2, games=16, rounds=600),
     "pde-1d": lambda: pde(1, tolerance=1e-6),
     "pde-2d": lambda: pde(2, tolerance=1e-5),
+    "four-experts": four_experts,
     "gradient": gradient,
     "first-calls": first_calls,
     "many-lengths": many_lengths,
