@@ -112,9 +112,15 @@ def _compiling(job: Job, structure: Any, types: tuple[Any, ...], blocking: Block
     template, *row = structure.unflatten(types)
     rows = jax.tree.map(lambda one: jax.ShapeDtypeStruct((blocking.games, *one.shape[1:]), one.dtype), row)
     lowered, pool = _jitted(job, blocking.width, blocking.devices).lower(template, *rows), ThreadPoolExecutor(1)
-    compiled = pool.submit(jax.enable_x64(float_type() == np.float64)(lowered.compile))
+    compiled = pool.submit(jax.enable_x64(float_type() == np.float64)(_compiled), lowered)
     pool.shutdown(wait=False)
     return compiled
+
+
+def _compiled(lowered: Any) -> tuple[Any, float]:
+    """The program, and the gigabytes that it takes."""
+    compiled = lowered.compile()
+    return compiled, getattr(compiled.memory_analysis(), "temp_size_in_bytes", 0) / 1e9
 
 
 def _fitted(compiling: Callable[[Blocking], Future[Any]], blocking: Blocking) -> tuple[Any, Blocking]:
@@ -122,9 +128,9 @@ def _fitted(compiling: Callable[[Blocking], Future[Any]], blocking: Blocking) ->
     while True:
         if (future := compiling(blocking)).exception():
             _compiling.cache_clear()
-        needed = getattr(future.result().memory_analysis(), "temp_size_in_bytes", 0) / 1e9
+        compiled, needed = future.result()
         if needed <= blocking.gigabytes or blocking.width == 1:
-            return future.result(), blocking
+            return compiled, blocking
         blocking = dataclasses.replace(blocking, width=max(1, int(0.9 * blocking.width * blocking.gigabytes / needed)))
 
 
