@@ -1,8 +1,8 @@
 """BFGS with a weak Wolfe line search, as an optax optimiser that asks for one evaluation at a time.
 
 Worst cases and constraints give an objective kinks. This pair copes with them, where a strong Wolfe search or a
-limited memory stalls. So does the BFGS of optimistix: on the worst case over δ in tests/design/test_design.py it stops
-at 2.08, where this reaches the linear program's 1.0712.
+limited memory stalls. The BFGS of optimistix stalls too: on the worst case over δ in tests/design/test_design.py it
+stops at 2.08, where this reaches the linear program's 1.0712.
 """
 
 from typing import Any, NamedTuple

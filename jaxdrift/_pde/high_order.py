@@ -41,10 +41,11 @@ class HighOrder(GridSolver):
     """PDE (12) by centred differences on three grids, extrapolated; the default for a `Game` with no closed form.
 
     The grid's error falls like h⁶ where the weights keep their sign, and like h³ to h⁴ where they do not; the
-    boundary's falls like h⁴. The solution has an `error_estimate`, and second derivatives are right.
-    `points` is per axis on the finest grid, and is rounded up to
-    1 more than a multiple of 8. A drift too strong for the grid fails. `memory_limit` is in GB.
-    Where the adversary picks the variance the differences are monotone, and the extrapolation is from first order.
+    boundary's falls like h⁴. The solution has an `error_estimate`, and second derivatives are right. Where the
+    adversary picks the variance the differences are monotone, and the extrapolation is from first order.
+
+    `points` is per axis on the finest grid, and is rounded up to 1 more than a multiple of 8. A drift too strong for
+    the grid fails. `memory_limit` is in GB.
 
     `backend` is "auto", "native" or "jax". There are kernels for d = 1, and for d = 2 with the norms 1, 2 and ∞.
     """
