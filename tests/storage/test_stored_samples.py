@@ -12,9 +12,11 @@ import xarray as xr
 import jaxdrift as jd
 from jaxdrift._cli.app import main
 from jaxdrift._sweeps import sweeping
+from jaxdrift.solvers import ClosedForm, ExplicitUpwind, HighOrder, ImplicitUpwind, Radial, Recursion
 from tests import oracles
 
 STORED = Path(__file__).parents[1] / "data" / "version_1"
+RELEASE_2 = STORED.with_name("release_2")
 
 
 def test_losses():
@@ -65,3 +67,52 @@ assert (recursion, high_order, status) == (jd.solvers.Recursion(9), jd.solvers.H
 print(jd.value(discrete, recursion), jd.value(game, high_order))
 """
     np.testing.assert_allclose(np.array(python(code).split(), float), [0.5894917655740639, 0.5413338825889139])
+
+
+def test_what_release_2_pickled():
+    stored = pickle.loads((RELEASE_2 / "objects.pickle").read_bytes())
+    (line, choice, ball, cross, discrete, _), solvers = stored["games"], stored["solvers"]
+    assert solvers[:3] == [HighOrder(81, backend="jax"), Radial(97, memory_limit=2), Recursion(9, fused=True)]
+    assert solvers[3:] == [ExplicitUpwind(41), ImplicitUpwind(41, 7), ClosedForm()]
+    assert eqx.tree_equal(stored["games"], release_2_games())
+    found = [jd.value(line, solvers[0]), jd.value(ball, solvers[1]), jd.value(discrete, solvers[2])]
+    np.testing.assert_allclose(found, stored["values"], rtol=1e-12)
+    assert (choice.hamiltonian(0, 0, -8), cross.dimension) == (-1, 2)
+    assert [loss(-3.0) for loss in stored["own"]] == [-1.5, 3]
+    assert (len(stored["design"].history), stored["play"].positions.shape) == (5, (3,))
+
+
+def release_2_games(scale=1):
+    loss = 2 * scale * jd.losses.Interval(1) + jd.losses.Hinge(0.5) - 1
+    line = jd.Game(loss=loss, delta=jd.Schedule([0.5], [2, 0.5]), norm=jd.norms.Polytope([-1, 0.5]), start=0.1)
+    choice = jd.Game(loss=jd.losses.ZeroOne(), delta=scale, diffusion=[[[0.25]], [[1]]])
+    ball = jd.Game(loss=jd.losses.Radial(jd.losses.ClippedSquare(scale)), delta=0.5, steps=jd.steps.regular(4))
+    cross = jd.Game(loss=jd.losses.Box(scale), delta=0.3, steps=[[1, 0], [-1, 0], [0, 1], [0, -1]], norm=1)
+    return [line, choice, ball, cross, line.discretize(30), cross.discretize(9)]
+
+
+def test_games_that_release_2_saved_by_equinox():
+    assert eqx.tree_equal(eqx.tree_deserialise_leaves(RELEASE_2 / "games.eqx", release_2_games(2)), release_2_games())
+
+
+def test_boosters_that_release_2_pickled():
+    stored = pickle.loads((RELEASE_2 / "boosters.pickle").read_bytes())
+    (classifier, regressor, majority), X = stored["boosters"], stored["X"]
+    found = classifier.predict_proba(X), regressor.predict(X), majority.decision_function(X)
+    for ours, theirs in zip(found, stored["predictions"], strict=True):
+        np.testing.assert_array_equal(ours, theirs)
+    np.testing.assert_allclose(stored["objective"](X.sum(1) + (X[:, 0] > 1) * 99 > 0, X[:, 0]), stored["gradients"])
+
+
+@pytest.mark.parametrize("name", ["sweep.nc", "sweep.csv", "journal"])
+def test_what_release_2_swept_is_not_solved_again(name, tmp_path, monkeypatch):
+    output, solvers = tmp_path / name, [Recursion(fused=True), HighOrder(81)]
+    if name == "journal":
+        output, solvers = tmp_path / "cut.nc", solvers[:1]
+        shutil.copytree(RELEASE_2 / name, tmp_path / "cut.nc.partial")
+    else:
+        shutil.copy(RELEASE_2 / name, output)
+    monkeypatch.setattr(sweeping, "solve_group", None)
+    game = jd.Game(loss=jd.losses.Interval(1), delta=1)
+    result = jd.sweep(game, {"delta": [0.5, 1], "rounds": [9, np.inf]}, solver=solvers, output=output)
+    np.testing.assert_allclose(result["value"][:, 1], oracles.interval(np.array([0.5, 1]), 1), atol=1e-4)
