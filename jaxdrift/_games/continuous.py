@@ -110,8 +110,9 @@ class Game(AbstractGame):
                 f"{bends.shape}; use jax.vmap for many"
             )
         enforce([require("t", time, lambda t: (t >= 0) & (t <= 1), "in [0, 1]")])
-        spreading = self._spreading(bends.reshape(d, d)).max()
-        result = spreading - at_time(self.delta, time) * self._norm(-slopes.reshape(d))
+        # The one bend is the whole trace, so that D need not be diagonal.
+        trace = self._spreading(bends.reshape(d, d)).max()
+        result = Hamiltonian(jnp.ones(1), at_time(self.delta, time), self._norm)(list(slopes.reshape(d)), [trace])
         return jnp.where((time >= 0) & (time <= 1), result, jnp.nan)
 
     def _spreading(self, hessian: Matrix) -> Float[Array, " choices"]:

@@ -1,6 +1,6 @@
-"""The local rule of the continuous game: H in ∂φ/∂τ + H = 0, which for PDE (12) is ½ tr(D∇²φ) − δ‖−∇φ‖."""
+"""The right side of the equation ∂φ/∂θ = H. It is written here and in hamiltonian.h, and every scheme calls it."""
 
-from collections.abc import Sequence
+import dataclasses
 
 import equinox as eqx
 from jaxtyping import Array, Float
@@ -8,40 +8,65 @@ from jaxtyping import Array, Float
 from jaxdrift._calculus.linear import combine
 from jaxdrift._validation.arrays import Matrix, Point, Scalar
 from jaxdrift.norms._base import Components, VouchedNorm
+from jaxdrift.norms._gauges import PNorm
 
 Values = Float[Array, "*points"]
 
 
 class Hamiltonian(eqx.Module):
-    """H along axes in which D is diagonal. `to_weights` takes the slopes along them to w = −∇φ."""
+    """H = ½ maxₖ tr(Dₖ∇²φ) − δ‖−∇φ‖ + drift·∇φ, in a scheme's own coordinates.
 
-    diffusivity: Point
-    delta: Scalar
+    Attributes:
+        diffusivity: The factor of each of the scheme's second differences, whichever D the adversary picks.
+        to_weights: Takes the scheme's slopes to w = −∇φ. None if they are ∇φ itself.
+        drift: A velocity that every sheep has.
+    """
+
+    diffusivity: Float[Array, "bends *#points"]
+    delta: Float[Array, "*#points"]
     norm: VouchedNorm
-    to_weights: Matrix
+    to_weights: Matrix | None = None
+    drift: Point | None = None
 
-    def __call__(self, slopes: Components, hessian: Sequence[Components]) -> Values:
-        weights = [combine(row, slopes) for row in self.to_weights]
-        return self._spreading(hessian) - self.delta * self.norm._of(weights)
+    def __call__(
+        self, slopes: Components, bends: Components, *, widest: Values | None = None, mean_norm: Values | None = None
+    ) -> Values:
+        """H from a scheme's first and second differences.
 
-    def cell_mean(self, slopes: Components, hessian: Sequence[Components]) -> Values:
-        """H with its kinks averaged over a cell of unit size."""
-        return self._spreading(hessian) - self.delta * self.norm._cell_mean(self.to_weights, slopes, hessian)
+        Where the adversary picks the variance, `widest` is the most that a choice adds to the spreading. A scheme that
+        averages the kinks of ‖w‖ over a cell gives that as `mean_norm`.
+        """
+        norm = self.norm._of(self._weights(slopes)) if mean_norm is None else mean_norm
+        rate = combine(self.diffusivity, bends) - self.delta * norm
+        if widest is not None:
+            rate += widest
+        if self.drift is not None:
+            rate += combine(self.drift, slopes)
+        return rate
 
-    def _spreading(self, hessian: Sequence[Components]) -> Values:
-        return combine(self.diffusivity, [row[axis] for axis, row in enumerate(hessian)])
+    def _weights(self, slopes: Components) -> Components:
+        if self.to_weights is None:
+            return [-slope for slope in slopes]
+        return [combine(row, slopes) for row in self.to_weights]
 
     def top_speed(self) -> Point:
         """The fastest that sheep can drift along each axis, which bounds H's derivative in the slope."""
+        assert self.to_weights is not None
         return self.delta * self.norm._either_way(self.to_weights.T)
 
-    def line_speeds(self) -> tuple[Scalar, Scalar]:
-        """In one dimension H is diffusivity·φ″ − downhill·|φ′| − steady·φ′, for this (downhill, steady)."""
+    def on_line(self) -> "Hamiltonian":
+        """The same H in one dimension, where any norm comes down to a multiple of |φ′| and a drift."""
+        assert self.to_weights is not None
         odd, even = self.norm._on_line(self.to_weights[0, 0])
-        return self.delta * even, self.delta * odd
+        return Hamiltonian(self.diffusivity, self.delta * even, PNorm(1.0), drift=-(self.delta * odd)[None])
 
     def times(self, duration: Scalar) -> "Hamiltonian":
-        return Hamiltonian(duration * self.diffusivity, duration * self.delta, self.norm, self.to_weights)
+        drift = None if self.drift is None else duration * self.drift
+        return dataclasses.replace(
+            self, diffusivity=duration * self.diffusivity, delta=duration * self.delta, drift=drift
+        )
 
-    def with_viscosity(self, viscosity: Point) -> "Hamiltonian":
-        return Hamiltonian(self.diffusivity + viscosity, self.delta, self.norm, self.to_weights)
+    def upwind(self) -> "Hamiltonian":
+        """With a Lax–Friedrichs viscosity, which makes centred differences monotone on any grid, at first order. In one
+        dimension that is the upwind difference."""
+        return dataclasses.replace(self, diffusivity=self.diffusivity + self.top_speed() / 2)

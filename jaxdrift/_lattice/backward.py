@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 
 from jaxdrift._lattice.window import Layout, Window, moved
 from jaxdrift._native.library import Target
-from jaxdrift._native.primitive import Course
+from jaxdrift._native.primitive import LoopBounds
 from jaxdrift._schemes.loop import march, march_natively, rule_at
 from jaxdrift._validation.arrays import Point
 
@@ -43,14 +43,14 @@ def play_back_natively(
     played = layout.rounds - keep
     corners = jax.vmap(layout.corner, (None, 0))(cones[:, 0], played)
 
-    def definition(course: Course, values: Array, rules: Any) -> Array:
+    def definition(bounds: LoopBounds, values: Array, rules: Any) -> Array:
         windows = play_back(
-            layout, Window(values, course.corners[0].astype(int)), rules, course.ends, course.cones[:, 0], keep
+            layout, Window(values, bounds.corners[0].astype(int)), rules, bounds.ends, bounds.cones[:, 0], keep
         )
         return jax.vmap(lambda window, corner: moved(window, corner.astype(int), layout.shape).values)(
-            windows, course.corners[1:]
+            windows, bounds.corners[1:]
         )
 
-    course = Course(ends, ends[-1] - played, jnp.concatenate([final.corner[None], corners]), cones)
+    bounds = LoopBounds(ends, ends[-1] - played, jnp.concatenate([final.corner[None], corners]), cones)
     options: dict[str, Any] = {"target": target, "steps": layout.rounds, "reversible": reversible}
-    return Window(march_natively(definition, course, final.values, rules, **options), corners)
+    return Window(march_natively(definition, bounds, final.values, rules, **options), corners)

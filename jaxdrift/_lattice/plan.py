@@ -159,7 +159,7 @@ class RecursionPlan(Plan):
         return matters, matters & central
 
     def _cones(self, game: DiscreteGame, survey: Survey) -> Float[Array, "d 4"]:
-        """The cells that a kernel works on, as `Course` describes them."""
+        """The cells that a kernel works on, as `LoopBounds` describes them."""
         layout, reach = self.layout, survey.reach
         half_width = layout.half_width(layout.band, layout.unit)
         spread: Any = np.full(len(layout.unit), np.inf)

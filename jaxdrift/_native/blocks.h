@@ -2,32 +2,38 @@
 #pragma once
 
 #include "march.h"
+#include "step.h"
 #include "team.h"
+#include "tile.h"
 
 namespace jaxdrift {
 
-// Sizes are in numbers. A game that fits stays in its block's shared memory from the first step to the last.
+// Sizes are in numbers. A loop that fits stays in its block's shared memory from the first step to the last.
 struct Launch {
   int blocks;
-  size_t working, tape;
+  ScratchSize scratch;
   bool on_chip;
 
-  PORTABLE size_t shared_size() const { return on_chip ? working : 0; }
-  PORTABLE size_t global_size_per_block() const { return tape + (on_chip ? 0 : working); }
+  PORTABLE size_t shared_size() const { return on_chip ? scratch.working : 0; }
+  PORTABLE size_t global_size_per_block() const { return scratch.tape + (on_chip ? 0 : scratch.working); }
 };
 
-template <class Loop, class T>
-Launch plan_launch(const Batch<T>& batch, int64_t most_blocks, size_t shared_bytes) {
-  const size_t working = Loop::working_size(batch);
-  return {int(smaller(batch.games, most_blocks)), working, Loop::tape_size(batch), working * sizeof(T) <= shared_bytes};
+template <class T>
+Launch plan_launch(const Batch<T>& batch, Footprint footprint, Mode mode, int64_t most_blocks, size_t shared_bytes) {
+  const ScratchSize scratch(batch, batch.shape, footprint, mode);
+  return {int(smaller(batch.loops, most_blocks)), scratch, scratch.working * sizeof(T) <= shared_bytes};
 }
 
-template <class Loop, class T, class Team>
+// `kOnChip` is fixed when compiling, so that the compiler knows which memory each load reads.
+template <class Rule, Mode kMode, bool kOnChip, class T, class Team>
 PORTABLE void run_block(const Team& team, int block, const Launch& launch, const Batch<T>& batch, T* shared,
                         T* global) {
   T* tape = global + block * launch.global_size_per_block();
-  for (int64_t game = block; game < batch.games; game += launch.blocks) {
-    Loop(batch, game, launch.on_chip ? shared : tape + launch.tape, tape).run(team);
+  T* working = kOnChip ? shared : tape + launch.scratch.tape;
+  for (int64_t number = block; number < batch.loops; number += launch.blocks) {
+    const Loop<T> loop(batch, number, Step<Rule, T>::footprint());
+    Tile<Step<Rule, T>, T, kMode, Team> tile(team, {}, loop, batch.shape, working, tape);
+    march<kMode>(team, loop, tile);
   }
 }
 

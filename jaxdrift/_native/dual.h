@@ -31,6 +31,16 @@ struct Dual {
   static constexpr int kPlace = count_bits(kInputs & ((1u << k) - 1));
 };
 
+// The derivative in input k.
+template <int k, class T, unsigned kInputs>
+PORTABLE Lanes<T> partial([[maybe_unused]] const Dual<T, kInputs>& number) {
+  if constexpr (kInputs >> k & 1) {
+    return number.partials[Dual<T, kInputs>::template kPlace<k>];
+  } else {
+    return Lanes<T>{};
+  }
+}
+
 constexpr int width_of(unsigned bits) { return bits ? 1 + width_of(bits >> 1) : 0; }
 
 // The chain rule: a function of a and b that has this value and these two derivatives.

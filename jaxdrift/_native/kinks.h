@@ -1,6 +1,8 @@
 // The functions of _calculus/kinks.py and the p-norms, with the same derivatives at their kinks.
 #pragma once
 
+#include <string>
+
 #include "dual.h"
 
 namespace jaxdrift {
@@ -42,8 +44,8 @@ PORTABLE auto largest(const Dual<T, kInputs>&... terms) {
   Lanes<T> most = Lanes<T>{};
   ((most = greater(absolute(terms.value), most)), ...);
   auto tied = [&](Lanes<T> term) { return absolute(term) >= most - kTie<T> * most ? in_every_lane(T(1)) : Lanes<T>{}; };
-  const Lanes<T> share = T(1) / greater((tied(terms.value) + ...), in_every_lane(T(1)));
-  return chain(most, (chain(most, terms, tied(terms.value) * sign<T>(terms.value)) + ...), share);
+  const Lanes<T> weight = T(1) / greater((tied(terms.value) + ...), in_every_lane(T(1)));
+  return chain(most, (chain(most, terms, tied(terms.value) * sign<T>(terms.value)) + ...), weight);
 }
 
 template <class T, unsigned kX, unsigned kWidth>
@@ -55,12 +57,15 @@ PORTABLE auto overlap(const Dual<T, kX>& x, const Dual<T, kWidth>& width) {
 template <class X, class Width>
 PORTABLE auto softened(const X& x, const Width& width) {
   return plus_rarely(absolute(x.value) - width.value, magnitude(x), [&] {
-    const auto share = overlap(x, width);
-    return width * (share * share) * (1.0 / 3 * share);
+    const auto u = overlap(x, width);
+    return width * (u * u) * (1.0 / 3 * u);
   });
 }
 
 enum class Norm { kOne, kTwo, kInfinity };
+
+// As `PNorm._kernel` spells it.
+inline std::string name_of(Norm norm) { return norm == Norm::kOne ? "1" : norm == Norm::kTwo ? "2" : "inf"; }
 
 template <Norm kNorm, class T, unsigned kA, unsigned kB>
 PORTABLE auto norm(const Dual<T, kA>& a, const Dual<T, kB>& b) {

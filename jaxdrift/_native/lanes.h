@@ -1,6 +1,7 @@
 // The numbers that one thread works on at once: a vector of neighbouring cells on a CPU, and one cell on a GPU.
 #pragma once
 
+#include <cfloat>
 #include <cmath>
 #include <cstring>
 #include <utility>
@@ -24,11 +25,12 @@
 #endif
 
 #ifdef __CUDACC__
-#define PORTABLE __host__ __device__ inline
-#define OUT_OF_LINE __host__ __device__ __noinline__
+#define PORTABLE __host__ __device__ __forceinline__
+// nvcc unrolls every loop that it can, which costs registers and minutes of compiling.
+#define ROLLED _Pragma("unroll 1")
 #else
 #define PORTABLE inline
-#define OUT_OF_LINE __attribute__((noinline))
+#define ROLLED
 #endif
 
 namespace jaxdrift {
@@ -109,11 +111,11 @@ PORTABLE bool any_negative(T x) {
 #endif
 
 template <class V>
-PORTABLE V smaller(V a, V b) {
+PORTABLE constexpr V smaller(V a, V b) {
   return a < b ? a : b;
 }
 template <class V>
-PORTABLE V greater(V a, V b) {
+PORTABLE constexpr V greater(V a, V b) {
   return a > b ? a : b;
 }
 
@@ -123,6 +125,18 @@ inline Lanes<double> smaller(Lanes<double> a, Lanes<double> b) { return X86(min_
 inline Lanes<float> smaller(Lanes<float> a, Lanes<float> b) { return X86(min_ps)(a, b); }
 inline Lanes<double> greater(Lanes<double> a, Lanes<double> b) { return X86(max_pd)(a, b); }
 inline Lanes<float> greater(Lanes<float> a, Lanes<float> b) { return X86(max_ps)(a, b); }
+#endif
+
+// The divider takes about 30 cycles for the roots of a vector. Two Newton steps from an estimate of 14 bits take 6, and
+// are good to the last place.
+#if defined(X86) && VECTOR_BYTES == 64
+inline Lanes<double> square_root(Lanes<double> x) {
+  const Lanes<double> estimate = _mm512_rsqrt14_pd(greater(x, Lanes<double>{} + DBL_MIN));
+  Lanes<double> root = x * estimate, half_reciprocal = 0.5 * estimate;
+  const Lanes<double> residual = 0.5 - root * half_reciprocal;
+  root += root * residual, half_reciprocal += half_reciprocal * residual;
+  return root + Lanes<double>(_mm512_fnmadd_pd(root, root, x)) * half_reciprocal;
+}
 #endif
 
 // The vector that begins `kLag` lanes before `now`, where `before` comes just before it.
@@ -150,6 +164,12 @@ PORTABLE Lanes<T> load(const T* cells) {
     std::memcpy(&x, cells, sizeof x);
     return x;
   }
+}
+
+// The least multiple of the lanes that is at least `count`.
+template <class T>
+PORTABLE constexpr int in_whole_vectors(int count) {
+  return (count + kLanes<T> - 1) / kLanes<T> * kLanes<T>;
 }
 
 // `cells` is aligned to a whole vector.

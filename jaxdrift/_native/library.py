@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+from collections.abc import Set
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -22,6 +23,16 @@ class Target(NamedTuple):
 
     name: str
     platform: str
+    file: Path
+
+    def fields_of(self, rule: str, given: Set[str]) -> list[str]:
+        """The names of a rule's fields, in the order in which its kernel reads them."""
+        listing = ctypes.CDLL(str(self.file)).jaxdrift_fields
+        listing.restype = ctypes.c_char_p
+        names = (listing(rule.encode()) or b"").decode().split()
+        if set(names) != given:
+            raise RuntimeError("jaxdrift's kernels were built from other sources; install it again")
+        return names
 
 
 def as_backend(backend: Any) -> Backend:
@@ -38,8 +49,8 @@ def _file(build: str) -> Path:
 def runnable_builds(platform: str) -> tuple[str, ...]:
     """The installed builds that this machine can run on the platform, with the fastest last."""
     builds = [platform]
-    if platform == "cpu" and _file("baseline").exists():
-        widest = ctypes.CDLL(str(_file("baseline"))).jaxdrift_vector_bytes()
+    if platform == "cpu" and _file("processor").exists():
+        widest = ctypes.CDLL(str(_file("processor"))).jaxdrift_vector_bytes()
         builds = [build for size, build in _BY_VECTOR_BYTES.items() if size <= widest]
     return tuple(build for build in builds if _file(build).exists())
 
@@ -48,7 +59,7 @@ def runnable_builds(platform: str) -> tuple[str, ...]:
 def register(build: str, platform: str) -> Target:
     handler = jax.ffi.pycapsule(ctypes.CDLL(str(_file(build))).jaxdrift_march)
     jax.ffi.register_ffi_target(f"jaxdrift_{build}", handler, platform={"cpu": "cpu", "cuda": "CUDA"}[platform])
-    return Target(f"jaxdrift_{build}", platform)
+    return Target(f"jaxdrift_{build}", platform, _file(build))
 
 
 def kernel_summary() -> str:

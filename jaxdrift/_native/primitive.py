@@ -12,12 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxdrift._native.library import Target
 
 
-class Course(NamedTuple):
+class LoopBounds(NamedTuple):
     """When and where a loop works. Leading axes are independent loops, and all of it may be traced.
 
     Attributes:
@@ -28,18 +28,18 @@ class Course(NamedTuple):
             cells within margin + spread·√t, and within the half-width, of velocity·t. Their edge reflects.
     """
 
-    ends: Int[Array, "*loops periods"]
-    keep: Int[Array, "*loops slots"]
-    corners: Int[Array, "*loops 1+slots d"]
-    cones: Float[Array, "*loops d 4"]
+    ends: Int[ArrayLike, "*loops periods"]
+    keep: Int[ArrayLike, "*loops slots"]
+    corners: Int[ArrayLike, "*loops 1+slots d"]
+    cones: Float[ArrayLike, "*loops d 4"]
 
 
-Definition = Callable[[Course, Array, Array], Array]
+Definition = Callable[[LoopBounds, Array, Array], Array]
 
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
-    """`definition(course, initial, coefficients)` is the same loop in JAX, and `steps` bounds the number of steps.
+    """`definition(bounds, initial, coefficients)` is the same loop in JAX, and `steps` bounds the number of steps.
 
     Without `reversible`, no checkpoints are kept for the adjoint, and the caller must refuse reverse mode.
     """
@@ -57,7 +57,7 @@ class Kernel:
 
 
 class _Mode(enum.IntEnum):
-    """After the course, each takes `initial` and `coefficients`, and then what its comment says."""
+    """After the bounds, each takes `initial` and `coefficients`, and then what its comment says."""
 
     VALUE = 0  # → snapshots, checkpoints
     TANGENT = 1  # their two tangents, checkpoints → the snapshots' tangent
@@ -66,18 +66,18 @@ class _Mode(enum.IntEnum):
 
 _march = Primitive("jaxdrift_march")
 _march.multiple_results = True
-_FIRST = len(Course._fields)
+_FIRST = len(LoopBounds._fields)
 
 
 def native_march(
     kernel: Kernel,
-    course: Course,
+    bounds: LoopBounds,
     initial: Float[Array, "*windows"],
     coefficients: Float[Array, "*loops periods count"],
 ) -> Float[Array, "*snapshots"]:
     """The snapshots of the loop, along a new axis between those of the loops and those of the window."""
-    whole = (jnp.asarray(part, jnp.int32) for part in course[:3])
-    cones = jax.lax.stop_gradient(jnp.asarray(course.cones, initial.dtype))
+    whole = (jnp.asarray(part, jnp.int32) for part in bounds[:3])
+    cones = jax.lax.stop_gradient(jnp.asarray(bounds.cones, initial.dtype))
     return _march.bind(*whole, cones, initial, coefficients, kernel=kernel, mode=_Mode.VALUE, stages=0, vmaps=0)[0]
 
 
@@ -101,16 +101,16 @@ def _eagerly(*operands: Any, **settings: Any) -> Any:
 def _by_kernel(*operands: Any, kernel: Kernel, mode: _Mode, stages: int, vmaps: int) -> Sequence[Array]:
     types = _result_types(*map(jax.typeof, operands), mode=mode, stages=stages)
     call = jax.ffi.ffi_call(kernel.target.name, types)
-    settings = {"mode": mode, "stage_length": kernel.stage_length, "loops": math.prod(operands[0].shape[vmaps:-1])}
+    settings = {"mode": mode, "stage_length": kernel.stage_length, "levels": math.prod(operands[0].shape[vmaps:-1])}
     return call(*operands, rule=kernel.rule, **{name: np.int32(number) for name, number in settings.items()})
 
 
 def _by_jax(*operands: Any, kernel: Kernel, mode: _Mode, stages: int, vmaps: int) -> Sequence[Array]:
-    course, primals, rest = Course(*operands[:_FIRST]), operands[_FIRST : _FIRST + 2], operands[_FIRST + 2 :]
+    bounds, primals, rest = LoopBounds(*operands[:_FIRST]), operands[_FIRST : _FIRST + 2], operands[_FIRST + 2 :]
     definition = kernel.definition
     for _ in range(vmaps):
         definition = jax.vmap(definition)
-    loop = functools.partial(definition, course)
+    loop = functools.partial(definition, bounds)
     if mode is _Mode.VALUE:
         checkpoints = _result_types(*map(jax.typeof, operands), mode=mode, stages=stages)[1]
         return [loop(*primals), jnp.zeros_like(primals[0], shape=checkpoints.shape)]

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 from jaxdrift._calculus.kinks import largest, magnitude, softened
 from jaxdrift._calculus.linear import combine
 from jaxdrift._pde.grid import with_ghosts, without_ghosts
-from jaxdrift._pde.stencil import Inner, LineStencil, Padded, Stencil
+from jaxdrift._pde.stencil import Inner, Padded, Stencil
 from jaxdrift._validation.arrays import Scalar
 
 # Up to this many matrices are terms of one formula. More are a loop.
@@ -38,7 +38,7 @@ class ChoiceStencil(eqx.Module):
 
     rates: Float[Array, "choices pairs"]
     offsets: Int[Array, "choices pairs d"]
-    drift: Stencil | LineStencil
+    drift: Stencil
     ghosts: int = eqx.field(static=True)
     soften: bool = eqx.field(static=True)
 

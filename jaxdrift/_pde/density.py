@@ -22,7 +22,7 @@ from jaxdrift._pde.euler import Snapshots, stencils_for
 from jaxdrift._pde.field import GridField
 from jaxdrift._pde.grid import Domain, Grid
 from jaxdrift._pde.plan import GridPlan, Stack, always_converged, default_half_cells, euler_target
-from jaxdrift._pde.stencil import Inner
+from jaxdrift._pde.stencil import Inner, centred_stencil, softened_stencil
 from jaxdrift._pde.timetable import Timetable, timetable
 from jaxdrift._schemes.interface import DensityPlan, Flow, Request, check_size
 from jaxdrift._schemes.reach import Reach
@@ -111,7 +111,8 @@ class MonotonePlan(GridPlan):
 
     def steps(self, game: Game, grids: Grid, potentials: Stack, times: Timetable) -> Snapshots:
         # A softened kink takes in the diagonal neighbours when d ≥ 2, and is then not monotone.
-        return self.euler(stencils_for(game, grids, times, soften=self.dimension == 1), potentials, times)
+        make = softened_stencil if self.dimension == 1 else centred_stencil
+        return self.euler(stencils_for(game, grids, times, make), potentials, times)
 
     def evolve(self, game: Game, grids: Grid, losses: Stack) -> tuple[Snapshots, Bool[Array, ""]]:
         counts = self.steps_per_segment * (np.array(self.thetas) > 0)

@@ -10,6 +10,7 @@ from jaxdrift._native.library import Backend, as_backend
 from jaxdrift._pde.euler import Snapshots, stencils_for
 from jaxdrift._pde.grid import Grid
 from jaxdrift._pde.plan import GridPlan, Stack, always_converged, default_half_cells, euler_target
+from jaxdrift._pde.stencil import upwind_stencil
 from jaxdrift._pde.timetable import timetable
 from jaxdrift._pde.upwind import UpwindSolver, monotone_domain
 from jaxdrift._pde.variances import plan_variances
@@ -51,4 +52,4 @@ class ExplicitPlan(GridPlan):
     def evolve(self, game: Game, grids: Grid, losses: Stack) -> tuple[Snapshots, Bool[Array, ""]]:
         counts = self.step_counts(self.time_steps)[None]
         times = timetable(game.delta, self.step_durations(counts), counts)
-        return always_converged(self.euler(stencils_for(game, grids, times, upwind=True), losses, times))
+        return always_converged(self.euler(stencils_for(game, grids, times, upwind_stencil), losses, times))

@@ -22,6 +22,7 @@ from jaxdrift._pde.field import GridField
 from jaxdrift._pde.grid import Domain, Grid
 from jaxdrift._pde.plan import GridPlan, Stack, always_converged, default_half_cells, euler_target
 from jaxdrift._pde.solver import GridSolver
+from jaxdrift._pde.stencil import softened_stencil
 from jaxdrift._pde.timetable import Timetable, timetable
 from jaxdrift._pde.variances import plan_variances
 from jaxdrift._schemes.interface import DEFAULT_MEMORY_LIMIT, DensityPlan, Request
@@ -134,7 +135,7 @@ class HighOrderPlan(GridPlan):
 
     def evolve(self, game: Game, grids: Grid, losses: Stack) -> tuple[Snapshots, Bool[Array, ""]]:
         def steps(grids: Grid, potentials: Stack, times: Timetable, refinement: int = 1) -> Snapshots:
-            inputs = stencils_for(game, grids, times, soften=True), potentials
+            inputs = stencils_for(game, grids, times, softened_stencil), potentials
             if len(self.levels) > len(self.shares):
                 # The coarsest grid may overflow, which must not reach the derivatives of the answer.
                 in_answer = np.arange(len(self.levels))[::-1] < len(self.shares)

@@ -18,7 +18,7 @@ from jaxdrift._pde.grid import Grid, with_ghosts
 from jaxdrift._pde.krylov import solve_scaled
 from jaxdrift._pde.plan import GridPlan, Stack, default_half_cells
 from jaxdrift._pde.solver import GridSolver
-from jaxdrift._pde.stencil import Inner, stencil_for
+from jaxdrift._pde.stencil import Inner, upwind_stencil
 from jaxdrift._pde.timetable import timetable
 from jaxdrift._pde.upwind import UpwindSolver, monotone_domain
 from jaxdrift._schemes.interface import DEFAULT_MEMORY_LIMIT, Request
@@ -106,7 +106,7 @@ class ImplicitPlan(GridPlan):
 
 def _backward_euler(hamiltonian: Hamiltonian, later: Inner, duration: Scalar, iterations: int) -> tuple[Inner, Scalar]:
     """Solve φ − duration·H(φ) = later. Also returns 1 if that failed, and 0 if not."""
-    stencil = stencil_for(hamiltonian, duration, upwind=True)
+    stencil = upwind_stencil(hamiltonian, duration)
     stiffness = jax.lax.stop_gradient(1 + duration * (4 * hamiltonian.diffusivity + 2 * hamiltonian.top_speed()).sum())
     # A loss can span many orders of magnitude, so errors are judged against the local size of the potential.
     size = abs(jax.lax.stop_gradient(later))

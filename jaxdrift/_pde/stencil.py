@@ -1,12 +1,8 @@
-"""An Euler step back in time, by centred differences of the game's Hamiltonian.
-
-They are of second order, and monotone while the cell Péclet number is at most 1. With `upwind`, a Lax–Friedrichs
-viscosity makes them monotone on any grid, at first order; in one dimension that is the upwind difference. With
-`soften`, each kink of H is averaged over a cell, which makes the error regular in the spacing wherever the kink falls,
-and gives second derivatives the kink's share.
-"""
+"""An Euler step back in time, by centred differences. They are of second order, and monotone while the cell Péclet
+number is at most 1. A stencil's leaves are the fields of its kernel in stencil.h, by name."""
 
 import itertools
+from typing import ClassVar
 
 import equinox as eqx
 import numpy as np
@@ -22,51 +18,62 @@ Inner = Float[Array, "*inner"]
 
 
 class Stencil(eqx.Module):
-    """`hamiltonian` is in cells, and has the step's duration multiplied in."""
+    """`hamiltonian` is in cells, and has the step's duration multiplied in. The step reads `ghosts` cells each way."""
 
     hamiltonian: Hamiltonian
-    soften: bool = eqx.field(static=True)
+    ghosts: ClassVar[int] = 1
 
     @property
     def kernel(self) -> str:
-        return f"{'softened ' * self.soften}plane stencil {self.hamiltonian.norm._kernel}"
+        is_line = self.hamiltonian.to_weights is None
+        return "line stencil" if is_line else f"plane stencil {self.hamiltonian.norm._kernel}"
 
     def change(self, padded: Padded) -> Inner:
-        """What the step adds, at all but the outer layer of cells."""
-        return (self.hamiltonian.cell_mean if self.soften else self.hamiltonian)(*_differences(padded))
+        """What the step adds, at all but the ghost cells."""
+        slopes, hessian = differences(padded)
+        return self.hamiltonian(slopes, diagonal(hessian))
 
 
-class LineStencil(eqx.Module):
-    """The same in one dimension, where any norm comes down to two speeds. It is softened if it has a `peclet`."""
+class SoftenedStencil(Stencil):
+    """Each kink of the norm is averaged over a cell. That makes the error regular in the spacing wherever the kink
+    falls, and gives second derivatives the kink's share. On a line it needs the cell's `peclet` number."""
 
-    diffusivity: Scalar
-    downhill: Scalar
-    steady: Scalar
     peclet: Scalar | None
 
     @property
     def kernel(self) -> str:
-        return "line stencil" if self.peclet is None else "softened line stencil"
+        return f"softened {super().kernel}"
 
     def change(self, padded: Padded) -> Inner:
-        (slope,), ((bend,),) = _differences(padded)
-        size = magnitude(slope) if self.peclet is None else softened_slope(slope, bend, self.peclet)
-        return self.diffusivity * bend - self.downhill * size - self.steady * slope
+        (slopes, hessian), to_weights = differences(padded), self.hamiltonian.to_weights
+        if self.peclet is not None:
+            mean_norm = softened_slope(slopes[0], hessian[0][0], self.peclet)
+        else:
+            assert to_weights is not None
+            mean_norm = self.hamiltonian.norm._cell_mean(to_weights, slopes, hessian)
+        return self.hamiltonian(slopes, diagonal(hessian), mean_norm=mean_norm)
 
 
-def stencil_for(
-    hamiltonian: Hamiltonian, duration: Scalar, *, upwind: bool = False, soften: bool = False
-) -> Stencil | LineStencil:
-    if upwind:
-        hamiltonian = hamiltonian.with_viscosity(hamiltonian.top_speed() / 2)
-    if len(hamiltonian.diffusivity) > 1:
-        return Stencil(hamiltonian.times(duration), soften)
-    diffusivity, (downhill, steady) = hamiltonian.diffusivity[0], hamiltonian.line_speeds()
-    peclet = downhill / (2 * diffusivity) if soften else None
-    return LineStencil(duration * diffusivity, duration * downhill, duration * steady, peclet)
+def for_step(hamiltonian: Hamiltonian, duration: Scalar) -> Hamiltonian:
+    """H as a stencil holds it."""
+    return (hamiltonian.on_line() if len(hamiltonian.diffusivity) == 1 else hamiltonian).times(duration)
 
 
-def _differences(padded: Padded) -> tuple[list[Inner], list[list[Inner]]]:
+def centred_stencil(hamiltonian: Hamiltonian, duration: Scalar) -> Stencil:
+    return Stencil(for_step(hamiltonian, duration))
+
+
+def upwind_stencil(hamiltonian: Hamiltonian, duration: Scalar) -> Stencil:
+    return centred_stencil(hamiltonian.upwind(), duration)
+
+
+def softened_stencil(hamiltonian: Hamiltonian, duration: Scalar) -> Stencil:
+    is_line = len(hamiltonian.diffusivity) == 1
+    peclet = hamiltonian.on_line().delta / (2 * hamiltonian.diffusivity[0]) if is_line else None
+    return SoftenedStencil(for_step(hamiltonian, duration), peclet)
+
+
+def differences(padded: Padded) -> tuple[list[Inner], list[list[Inner]]]:
     """The centred first and second differences."""
 
     def at(offset: int | np.ndarray) -> Inner:
@@ -78,6 +85,10 @@ def _differences(padded: Padded) -> tuple[list[Inner], list[list[Inner]]]:
         along, across = (at(diagonal) + at(-diagonal) for diagonal in (units[i] + units[j], units[i] - units[j]))
         hessian[i][j] = hessian[j][i] = (along - across) / 4
     return [(at(unit) - at(-unit)) / 2 for unit in units], hessian
+
+
+def diagonal(hessian: list[list[Inner]]) -> list[Inner]:
+    return [row[axis] for axis, row in enumerate(hessian)]
 
 
 def softened_slope(slope: Inner, bend: Inner, peclet: Float[Array, "..."]) -> Inner:

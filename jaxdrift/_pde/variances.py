@@ -27,7 +27,7 @@ from jaxdrift._pde.euler import Snapshots
 from jaxdrift._pde.field import GridField
 from jaxdrift._pde.grid import Domain, Grid, stacked_grids, with_ghosts, without_ghosts
 from jaxdrift._pde.plan import GridPlan, Stack, always_converged, euler_target
-from jaxdrift._pde.stencil import Padded, stencil_for
+from jaxdrift._pde.stencil import Padded, upwind_stencil
 from jaxdrift._pde.timetable import timetable
 from jaxdrift._schemes.interface import Request
 from jaxdrift._schemes.loop import march, rule_at
@@ -129,7 +129,7 @@ class VariancePlan(GridPlan):
             def stencil(duration: Scalar, delta: Scalar) -> ChoiceStencil:
                 drift = Hamiltonian(0 * grid.spacing, delta, game._norm, -inverse(grid.axes).T)
                 upwind, scaled = (
-                    stencil_for(drift, duration, upwind=True),
+                    upwind_stencil(drift, duration),
                     rates * duration / (2 * grid.spacing[0] ** 2),
                 )
                 return ChoiceStencil(scaled, directions.offsets(), upwind, ghosts, soften)

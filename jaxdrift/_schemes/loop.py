@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxdrift._native.library import Target
-from jaxdrift._native.primitive import Course, Kernel, native_march
+from jaxdrift._native.primitive import Kernel, LoopBounds, native_march
 
 State = TypeVar("State")
 Rule = TypeVar("Rule")
@@ -77,8 +77,8 @@ def march(
 
 
 def march_natively(
-    definition: Callable[[Course, Array, Any], Array],
-    course: Course,
+    definition: Callable[[LoopBounds, Array, Any], Array],
+    bounds: LoopBounds,
     initial: Float[Array, "*windows"],
     rules: Any,
     *,
@@ -86,17 +86,18 @@ def march_natively(
     steps: int,
     reversible: bool,
 ) -> Float[Array, "*snapshots"]:
-    """`definition(course, initial, rules)`, by the kernel that the rules name. `rules` is stacked like `course.ends`,
-    and its leaves are the kernel's coefficients. The definition must close over no traced value."""
-    leaves, structure = jax.tree.flatten(rules)
-    stack, shapes = np.shape(course.ends), [leaf.shape for leaf in leaves]
-    columns = [leaf.reshape(*stack, -1) for leaf in leaves]
+    """`definition(bounds, initial, rules)`, by the kernel that the rules name. `rules` is stacked like `bounds.ends`,
+    and its leaves have the names of the kernel's fields. The definition must close over no traced value."""
+    leaves, structure = jax.tree.flatten_with_path(rules)
+    fields = {path[-1].name: leaf for path, leaf in leaves}
+    shapes = {name: leaf.shape for name, leaf in fields.items()}
+    names = target.fields_of(rules.kernel, fields.keys())
+    columns = [fields[name].reshape(*np.shape(bounds.ends), -1) for name in names]
     cuts = np.cumsum([column.shape[-1] for column in columns[:-1]])
 
-    def from_coefficients(course: Course, initial: Array, coefficients: Array) -> Array:
-        return definition(
-            course, initial, jax.tree.unflatten(structure, map(jnp.reshape, jnp.split(coefficients, cuts, -1), shapes))
-        )
+    def from_coefficients(bounds: LoopBounds, initial: Array, coefficients: Array) -> Array:
+        parts = dict(zip(names, jnp.split(coefficients, cuts, -1), strict=True))
+        return definition(bounds, initial, structure.unflatten(parts[name].reshape(shapes[name]) for name in shapes))
 
     kernel = Kernel(target, rules.kernel, steps, reversible, from_coefficients)
-    return native_march(kernel, course, initial, jnp.concatenate(columns, -1))
+    return native_march(kernel, bounds, initial, jnp.concatenate(columns, -1))

@@ -18,6 +18,7 @@ from jaxdrift._lattice.window import Layout, Window
 from jaxdrift._native import library
 from jaxdrift._pde.euler import euler_steps, stencils_for
 from jaxdrift._pde.grid import stacked_grids
+from jaxdrift._pde.stencil import softened_stencil, upwind_stencil
 from jaxdrift._pde.timetable import timetable
 
 # scripts/sanitize builds its own.
@@ -61,7 +62,7 @@ def stencil(dimension, norm, soften, deltas):
         game = jd.Game(loss=jd.losses.Square(), delta=3 * delta, diffusion=SKEW[:dimension, :dimension], norm=norm)
         grids = stacked_grids(game._origin, game._spread, jnp.full(dimension, 2.0), sizes)
         times = timetable(game.delta, grids.spacing[:, :1] ** 2 / 5, counts[:, :1])
-        stencils = stencils_for(game, grids, times, upwind=not soften, soften=soften)
+        stencils = stencils_for(game, grids, times, softened_stencil if soften else upwind_stencil)
         return jax.tree.map(lambda leaf: leaf[:, 0], stencils)
 
     def loop(target, losses, stencils):

@@ -1,10 +1,10 @@
 // The CUDA kernels' indexing and barriers, run on CPU threads. Fresh memory holds NaN, as a GPU's may.
 #include <atomic>
+#include <functional>
 #include <thread>
 #include <vector>
 
-#include "blocks.h"
-#include "call.h"
+#include "../../jaxdrift/_kernels/on_blocks.h"
 
 namespace jaxdrift {
 namespace {
@@ -21,26 +21,39 @@ struct Barrier {
   }
 };
 
-ffi::Error on_threads(ffi::RemainingArgs arguments, ffi::RemainingRets results, Settings settings) {
-  return Call{arguments, results, settings}.dispatch([](auto tag, auto batch) {
-    using Loop = typename decltype(tag)::type;
-    using T = std::remove_pointer_t<decltype(batch.snapshots)>;
-    const Launch launch = plan_launch<Loop>(batch, kBlocks, kSharedBytes);
-    std::vector<T> global(launch.blocks * launch.global_size_per_block(), NAN);
-    for (int block = 0; block < launch.blocks; ++block) {
-      std::vector<T> shared(launch.shared_size(), NAN);
-      std::atomic<int64_t> arrivals{0};
-      double board[kThreads];
-      std::vector<std::thread> threads;
-      for (int index = 0; index < kThreads; ++index) {
-        threads.emplace_back([&, index] {
-          run_block<Loop>(Block<Barrier>{index, kThreads, board, {&arrivals}}, block, launch, batch, shared.data(),
-                          global.data());
-        });
-      }
-      for (std::thread& thread : threads) thread.join();
+using Team = ThreadBlock<Barrier>;
+
+template <class T>
+using Kernel = void (*)(const Team&, int, const Launch&, const Batch<T>&, T*, T*);
+
+template <class T>
+ffi::Error launch_on_threads(Kernel<T> kernel, const Batch<T>& batch, Footprint footprint, Mode mode) {
+  const Launch launch = plan_launch(batch, footprint, mode, kBlocks, kSharedBytes);
+  std::vector<T> global(launch.blocks * launch.global_size_per_block(), NAN);
+  for (int block = 0; block < launch.blocks; ++block) {
+    std::vector<T> shared(launch.shared_size(), NAN);
+    std::atomic<int64_t> arrivals{0};
+    double partial_sums[kThreads];
+    std::vector<std::thread> threads;
+    for (int index = 0; index < kThreads; ++index) {
+      threads.emplace_back([&, index] {
+        kernel({index, kThreads, partial_sums, {&arrivals}}, block, launch, batch, shared.data(), global.data());
+      });
     }
-    return ffi::Error::Success();
+    for (std::thread& thread : threads) thread.join();
+  }
+  return ffi::Error::Success();
+}
+
+ffi::Error on_threads(ffi::RemainingArgs arguments, ffi::RemainingRets results, Settings settings) {
+  return dispatch({arguments, results, settings}, [](auto rule, auto mode, const auto& batch) {
+    using Rule = decltype(rule);
+    using T = std::remove_pointer_t<decltype(batch.snapshots)>;
+    constexpr Mode kMode = decltype(mode)::value;
+    constexpr Footprint kFootprint = Step<Rule, T>::footprint();
+    const bool on_chip = plan_launch(batch, kFootprint, kMode, kBlocks, kSharedBytes).on_chip;
+    const Kernel<T> kernel = on_chip ? run_block<Rule, kMode, true, T, Team> : run_block<Rule, kMode, false, T, Team>;
+    return launch_on_threads(kernel, batch, kFootprint, kMode);
   });
 }
 

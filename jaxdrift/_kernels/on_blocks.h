@@ -1,0 +1,39 @@
+// Choosing the kernel that a call names, for CUDA and for the CPU threads that stand in for it.
+#pragma once
+
+#include <map>
+
+#include "../_native/blocks.h"
+#include "../_native/call.h"
+#include "rules.h"
+
+namespace jaxdrift {
+
+// Calls launch(rule, mode, batch), whose first two arguments are compile-time constants.
+template <class Launcher>
+ffi::Error dispatch(const Call& call, Launcher launch) {
+  ffi::Error outcome = out_of_date();
+  each_rule([&](auto rule) {
+    using Rule = decltype(rule);
+    auto in_precision = [&](auto zero) {
+      const auto batch = call.batch<decltype(zero)>(Rule::kDimension);
+      if (batch.fields != Rule::kFields) return out_of_date();
+      if (batch.loops == 0) return ffi::Error::Success();
+      return with_mode(call.mode(), [&](auto mode) { return launch(rule, mode, batch); });
+    };
+    if (Rule::name() == call.rule()) outcome = call.is_double() ? in_precision(0.0) : in_precision(0.0f);
+  });
+  return outcome;
+}
+
+}  // namespace jaxdrift
+
+// The names of a rule's fields in order, or null if this library lacks the rule.
+JAXDRIFT_PUBLIC const char* jaxdrift_fields(const char* name) {
+  static const auto fields = [] {
+    std::map<std::string, std::string> all;
+    jaxdrift::each_rule([&](auto rule) { all[rule.name()] = rule.fields(); });
+    return all;
+  }();
+  return fields.count(name) ? fields.at(name).c_str() : nullptr;
+}
