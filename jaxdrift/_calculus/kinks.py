@@ -22,7 +22,7 @@ def _magnitude_tangent(primals: tuple[Values], tangents: tuple[Values]) -> tuple
     return magnitude(primals[0]), jnp.sign(primals[0]) * tangents[0]
 
 
-def _slack(terms: list[Values]) -> Values:
+def tie(terms: list[Values]) -> Values:
     """Terms this close are tied. XLA repeats a term's arithmetic wherever it is used, and may round each copy its own
     way. If the copies disagreed about which side of a kink they are on, a gradient would lose mass."""
     return float(jnp.finfo(terms[0].dtype).eps) ** 0.75 * functools.reduce(jnp.maximum, map(jnp.abs, terms))
@@ -37,7 +37,7 @@ def largest(terms: list[Values]) -> Values:
 @largest.defjvp
 def _largest_tangent(primals: tuple[list[Values]], tangents: tuple[list[Values]]) -> tuple[Values, Values]:
     result = largest(*primals)
-    tied = [(term >= result - _slack(*primals)).astype(result.dtype) for term in primals[0]]
+    tied = [(term >= result - tie(*primals)).astype(result.dtype) for term in primals[0]]
     return result, combine(tied, tangents[0]) / jnp.maximum(total(tied), 1)
 
 
@@ -49,7 +49,7 @@ def total_magnitude(terms: list[Values]) -> Values:
 
 @total_magnitude.defjvp
 def _total_magnitude_tangent(primals: tuple[list[Values]], tangents: tuple[list[Values]]) -> tuple[Values, Values]:
-    signs = [jnp.where(abs(term) <= _slack(*primals), 0, jnp.sign(term)) for term in primals[0]]
+    signs = [jnp.where(abs(term) <= tie(*primals), 0, jnp.sign(term)) for term in primals[0]]
     return total_magnitude(*primals), combine(signs, tangents[0])
 
 

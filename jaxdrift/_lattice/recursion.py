@@ -12,9 +12,10 @@ import numpy as np
 from jaxdrift._games.discrete import DiscreteGame
 from jaxdrift._lattice.density import lattice_flow
 from jaxdrift._lattice.plan import RecursionPlan, rounded_up
-from jaxdrift._lattice.window import DEVIATIONS, Layout, measure_lattice_reach
+from jaxdrift._lattice.window import Layout, measure_lattice_reach
 from jaxdrift._native.library import Backend, Target, as_backend, choose_target
 from jaxdrift._schemes.interface import DEFAULT_MEMORY_LIMIT, DensityPlan, Flock, Request, Solver, check_size
+from jaxdrift._schemes.reach import ROUNDING_DEVIATIONS
 from jaxdrift._schemes.rounding import warn_of_rounds
 from jaxdrift._validation.arrays import Scalar, all_known, as_size, eagerly, known, real
 from jaxdrift._validation.checks import first_failure
@@ -85,7 +86,7 @@ class Recursion(Solver):
             return [math.inf]
         if games is None:
             return [traced.layout.band]
-        check_size(self._with_band(game, request, narrowest := region + DEVIATIONS / 2), _REMEDY)
+        check_size(self._with_band(game, request, narrowest := region + ROUNDING_DEVIATIONS / 2), _REMEDY)
         needed = np.unique(np.ceil(8 * games.measure(_NeededBand(region, later))) / 8)
         if needed[-1] <= traced.layout.band and is_cheap(traced):
             return [traced.layout.band]
@@ -122,7 +123,7 @@ def _traced_band(game: DiscreteGame) -> float:
     A drift of unit 2-norm moves a lattice coordinate by up to 2d/(d + 1) of its deviations.
     """
     d = game.dimension
-    return DEVIATIONS + 8 * game._norm._longest_drift(d) * 2 * d / (d + 1) + 4.5
+    return ROUNDING_DEVIATIONS + 8 * game._norm._longest_drift(d) * 2 * d / (d + 1) + 4.5
 
 
 def _region_on_lattice(game: DiscreteGame, region: float) -> float:
@@ -147,7 +148,7 @@ class _NeededBand:
 
     def __call__(self, game: DiscreteGame) -> Scalar:
         reach = measure_lattice_reach(game)
-        band = reach.half_width(self.region + (reach.drift + DEVIATIONS if self.later else 0)).max()
+        band = reach.half_width(self.region + (reach.drift + ROUNDING_DEVIATIONS if self.later else 0)).max()
         band *= (real(game._horizon) / game.rounds) ** 0.5
         return jnp.where((first_failure(game._checks()) == Status.OK) & ~jnp.isnan(band), band, 0)
 

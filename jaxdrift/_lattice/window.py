@@ -11,14 +11,11 @@ from jaxtyping import Array, Float, Int
 from jaxdrift._calculus.blocks import beside, mesh
 from jaxdrift._calculus.linear import dot
 from jaxdrift._games.discrete import DiscreteGame
-from jaxdrift._schemes.reach import Reach, measure_reach
+from jaxdrift._schemes.reach import ROUNDING_DEVIATIONS, Reach, measure_reach
 from jaxdrift._validation.arrays import Point, real
 from jaxdrift.steps._lattice import Lattice
 
 Cell = Int[Array, " d"]
-
-# A Gaussian tail beyond this is 6e-16.
-DEVIATIONS = 8.0
 
 
 class Window(NamedTuple):
@@ -42,7 +39,7 @@ def measure_lattice_reach(game: DiscreteGame) -> Reach:
         to_axes=frame.inverse_basis / unit[:, None],
         rays=dot(likeliest, frame.basis.T),
         total_drift=game._delta_range[1] * real(game._horizon),
-        deviations=DEVIATIONS,
+        deviations=ROUNDING_DEVIATIONS,
     )
 
 

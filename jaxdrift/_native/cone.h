@@ -49,7 +49,14 @@ class Cone {
         grows_(grows) {}
 
   PORTABLE Range after(int64_t rounds) const {
-    const int64_t reachable = rounds * grows_ + 2 * int64_t(margin_) + 1;
+    if (!grows_) {
+      // Nothing else bounds how fast it widens, so it is as wide as it would be this many rounds later.
+      const int64_t lead = spread_ * spread_ / (kSpreadUnit * kSpreadUnit);
+      const int half =
+          int(smaller<int64_t>(smaller(half_width_, (capacity_ - 1) / 2), margin_ + spread_after(rounds + lead)));
+      return {-half, 2 * half + 1};
+    }
+    const int64_t reachable = rounds + 2 * int64_t(margin_) + 1;
     const int64_t half = smaller<int64_t>(half_width_, margin_ + 2 + spread_after(rounds));
     const int64_t size = smaller<int64_t>(smaller(reachable, 2 * half + 1), capacity_);
     const int64_t centre = (rounds * velocity_ + kUnit / 2) >> 30;

@@ -76,7 +76,9 @@ def default_devices() -> tuple[Any, ...]:
     return tuple(jax.local_devices(backend=chosen)) if chosen is None or isinstance(chosen, str) else (chosen,)
 
 
-def choose_target(backend: Backend, obstacle: str | None, *, unchecked: bool = False) -> Target | None:
+def choose_target(
+    backend: Backend, obstacle: str | None, *, unchecked: bool = False, on_gpu: bool = True
+) -> Target | None:
     """The kernels to run, or None for JAX. `obstacle` says why the game has no kernel, if it has none.
 
     `unchecked` lets "auto" take kernels that have not been checked on this kind of device.
@@ -85,6 +87,8 @@ def choose_target(backend: Backend, obstacle: str | None, *, unchecked: bool = F
         return None
     device = default_devices()[0]
     platform = "cuda" if device.platform == "gpu" and "NVIDIA" in device.device_kind else device.platform
+    if obstacle is None and platform != "cpu" and not on_gpu:
+        obstacle = "its kernel runs on a CPU only"
     kind = ValueError if obstacle is None else GameError
     if obstacle is None and not runnable_builds(platform):
         remedy = {"cpu": "; install it again with a C++ compiler", "cuda": "; install it again with nvcc on the PATH"}

@@ -1,23 +1,27 @@
 """An Euler step back in time, where the adversary picks the best of several diffusions."""
 
-from typing import Any
+from typing import ClassVar
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
-from jaxdrift._calculus.kinks import largest, magnitude, softened
+from jaxdrift._calculus.kinks import largest, magnitude, softened, tie
 from jaxdrift._calculus.linear import combine
+from jaxdrift._games.hamiltonian import Hamiltonian
+from jaxdrift._pde.directions import LONGEST
 from jaxdrift._pde.grid import with_ghosts, without_ghosts
-from jaxdrift._pde.stencil import Inner, Padded, Stencil
+from jaxdrift._pde.stencil import Inner, Padded, Stencil, diagonal, differences, for_step
 from jaxdrift._validation.arrays import Scalar
+
+Rates = Float[Array, "choices pairs"]
+Offsets = Float[Array, "choices pairs d"]
 
 # Up to this many matrices are terms of one formula. More are a loop.
 _UNROLLED = 4
 
 
-def softening(rates: Float[Array, "choices pairs"]) -> Scalar:
+def softening(rates: Rates) -> Scalar:
     """On a line the choice switches between nodes, which leaves an error that does not extrapolate unless the switch is
     averaged over a cell. That is not monotone, so its share fades out before the least variance stops smoothing."""
     least, most = jax.lax.stop_gradient((rates.min(), rates.max()))
@@ -33,38 +37,94 @@ def widened(losses: Inner, share: Scalar) -> Inner:
     return jax.lax.fori_loop(0, 10, blur, losses)
 
 
-class ChoiceStencil(eqx.Module):
-    """`rates` multiply the second differences at the `offsets`, for each D. `drift` is the upwind step of the rest."""
+class LineChoiceStencil(Stencil):
+    """The Hamiltonian holds the rate midway between the least and the greatest, which lie `half_range` from it. The
+    switch between them is averaged over this share of a cell: its `softening`."""
 
-    rates: Float[Array, "choices pairs"]
-    offsets: Int[Array, "choices pairs d"]
-    drift: Stencil
-    ghosts: int = eqx.field(static=True)
-    soften: bool = eqx.field(static=True)
+    half_range: Scalar
+    softening: Scalar
+    ghosts: ClassVar[int] = 2
+
+    @property
+    def kernel(self) -> str:
+        return "line choice"
 
     def change(self, padded: Padded) -> Inner:
-        """What the step adds, at all but the outer layers of `ghosts`."""
-        spreading = self._on_line(padded) if padded.ndim == 1 else self._in_space(padded)
-        return spreading + self.drift.change(without_ghosts(padded, self.ghosts - 1))
+        (slope,), ((bend,),) = differences(without_ghosts(padded))
+        change_in_bend = (padded[4:] - padded[:-4]) - 4 * slope
+        size = softened(bend, self.softening / 2 * magnitude(change_in_bend))
+        return self.hamiltonian([slope], [bend], widest=self.half_range * size)
 
-    def _on_line(self, padded: Padded) -> Inner:
-        bend, least, most = (padded[2:] + padded[:-2]) - 2 * padded[1:-1], self.rates.min(), self.rates.max()
-        size = magnitude(bend)
-        if self.soften:
-            beside = with_ghosts(bend)
-            size = softened(bend, softening(self.rates) * magnitude(beside[2:] - beside[:-2]) / 2)
-        return (least + most) / 2 * bend + (most - least) / 2 * size
 
-    def _in_space(self, padded: Padded) -> Inner:
-        middle = without_ghosts(padded, self.ghosts)
+class ChoiceStencil(Stencil):
+    """For each D, `rates` multiply the second differences at the `offsets`, which are whole numbers of cells."""
 
-        def at(offset: Int[Array, " d"]) -> Inner:
-            return jax.lax.dynamic_slice(padded, list(self.ghosts + offset), middle.shape, allow_negative_indices=False)
+    rates: Rates
+    offsets: Offsets
+    ghosts: ClassVar[int] = LONGEST
 
-        def spreading(rates: Any, offsets: Any) -> Inner:
-            return combine(rates, [(at(offset) + at(-offset)) - 2 * middle for offset in offsets])
+    @property
+    def kernel(self) -> str:
+        return f"plane choice {self.hamiltonian.norm._kernel}"
 
+    def change(self, padded: Padded) -> Inner:
+        slopes, hessian = differences(without_ghosts(padded, LONGEST - 1))
         if len(self.rates) <= _UNROLLED:
-            return largest([spreading(*choice) for choice in zip(self.rates, self.offsets, strict=True)])
-        first, rest = spreading(self.rates[0], self.offsets[0]), (self.rates[1:], self.offsets[1:])
-        return jax.lax.scan(lambda best, choice: (jnp.maximum(best, spreading(*choice)), None), first, rest)[0]
+            widest = largest([_spreading(padded, *choice) for choice in zip(self.rates, self.offsets, strict=True)])
+        else:
+            widest = _widest_of_many(padded, self.rates, self.offsets)
+        return self.hamiltonian(slopes, diagonal(hessian), widest=widest)
+
+
+def choice_stencil(drift: Hamiltonian, rates: Rates, offsets: Offsets, duration: Scalar, *, soften: bool) -> Stencil:
+    """`drift` is H with no diffusion, and `rates` are for a unit of time."""
+    if offsets.shape[-1] > 1:
+        return ChoiceStencil(for_step(drift.upwind(), duration), duration * rates, offsets)
+    least, most = rates.min(), rates.max()
+    midway = Hamiltonian(((least + most) / 2)[None], drift.delta, drift.norm, drift.to_weights)
+    share = softening(rates) if soften else jnp.zeros_like(duration)
+    return LineChoiceStencil(for_step(midway.upwind(), duration), duration * (most - least) / 2, share)
+
+
+def _spreading(padded: Padded, rates: Float[Array, " pairs"], offsets: Float[Array, "pairs d"]) -> Inner:
+    middle = without_ghosts(padded, LONGEST)
+
+    def at(offset: Float[Array, " d"]) -> Inner:
+        corner = LONGEST + offset.astype(int)
+        return jax.lax.dynamic_slice(padded, list(corner), middle.shape, allow_negative_indices=False)
+
+    return combine(rates, [(at(offset) + at(-offset)) - 2 * middle for offset in offsets])
+
+
+def _extremes(padded: Padded, rates: Rates, offsets: Offsets) -> tuple[Inner, Inner]:
+    """The least and the greatest spreading of any choice."""
+
+    def include(extremes: tuple[Inner, Inner], choice: tuple[Array, Array]) -> tuple[tuple[Inner, Inner], None]:
+        spreading = _spreading(padded, *choice)
+        return (jnp.minimum(extremes[0], spreading), jnp.maximum(extremes[1], spreading)), None
+
+    first = _spreading(padded, rates[0], offsets[0])
+    return jax.lax.scan(include, (first, first), (rates[1:], offsets[1:]))[0]
+
+
+@jax.custom_jvp
+def _widest_of_many(padded: Padded, rates: Rates, offsets: Offsets) -> Inner:
+    """As with `largest`, tied choices share the derivative equally."""
+    return _extremes(padded, rates, offsets)[1]
+
+
+@_widest_of_many.defjvp
+def _widest_tangent(primals: tuple[Padded, Rates, Offsets], tangents: tuple[Array, ...]) -> tuple[Inner, Inner]:
+    (padded, rates, offsets), (least, most) = primals, _extremes(*jax.lax.stop_gradient(primals))
+    threshold = most - tie([least, most])
+
+    def total_of_best(padded: Padded, rates: Rates) -> tuple[Inner, Inner]:
+        def include(sums: tuple[Inner, Inner], choice: tuple[Array, Array]) -> tuple[tuple[Inner, Inner], None]:
+            spreading = _spreading(padded, *choice)
+            is_best = (spreading >= threshold).astype(most.dtype)
+            return (sums[0] + is_best * spreading, sums[1] + is_best), None
+
+        return jax.lax.scan(include, (jnp.zeros_like(most), jnp.zeros_like(most)), (rates, offsets))[0]
+
+    (_, count), (change, _) = jax.jvp(total_of_best, (padded, rates), tangents[:2])
+    return _widest_of_many(*primals), change / jnp.maximum(count, 1)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float
 
 from jaxdrift._calculus.linear import cholesky, dot, inverse
 from jaxdrift._games.continuous import Game
@@ -30,8 +30,8 @@ class Directions(NamedTuple):
     superbases: Float[Array, "choices corners d"]
     found: Bool[Array, ""]
 
-    def offsets(self) -> Int[Array, "choices pairs d"]:
-        return jax.vmap(_offsets)(self.superbases).astype(int)
+    def offsets(self) -> Float[Array, "choices pairs d"]:
+        return jax.vmap(_offsets)(self.superbases)
 
     def rates(self, diffusions: Diffusions) -> Float[Array, "choices pairs"]:
         """The c of each offset. They are linear in D, so a gradient is right in directions that D lacks, too."""

@@ -97,9 +97,12 @@ class Domain:
         return reach if self.flat else dataclasses.replace(reach, features=None)
 
     def half_width(self, game: Game, spread: Matrix, reach: Reach) -> Point:
+        return in_steps(reach.half_width(self.region_along(game, spread)), self.least_half_width)
+
+    def region_along(self, game: Game, spread: Matrix) -> Point:
+        """The half-width of the region, in columns of `spread`."""
         spread, deviations = jax.lax.stop_gradient((spread, game._deviations))
-        region = self.region * dot(abs(inverse(spread)), deviations)
-        return in_steps(reach.half_width(region), self.least_half_width)
+        return self.region * dot(abs(inverse(spread)), deviations)
 
 
 def in_steps(width: Float[Array, "*axes"], least: float) -> Float[Array, "*axes"]:

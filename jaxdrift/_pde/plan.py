@@ -40,13 +40,11 @@ def snapshot_thetas(request: Request, dimension: int) -> tuple[float, ...]:
 
 def euler_target(game: Game, backend: Backend) -> Target | None:
     obstacle = None
-    if game._picks_variance:
-        obstacle = "its adversary picks the variance"
-    elif game.dimension > 2:
+    if game.dimension > 2:
         obstacle = f"it has d={game.dimension}, and not d = 1 or 2"
     elif game.dimension == 2 and game._norm._kernel is None:
         obstacle = f"its norm is {game.norm!r}, and not 1, 2 or inf"
-    return choose_target(backend, obstacle)
+    return choose_target(backend, obstacle, on_gpu=not game._picks_variance)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,9 +109,18 @@ class GridPlan(Plan):
         begins = np.array([(0.0, *self.thetas[:-1])])
         return (jnp.maximum(ends, elapsed) - jnp.maximum(begins, elapsed)) / np.maximum(counts, 1.0)
 
-    def euler(self, stencils: Any, potentials: Stack, times: Timetable, sizes: tuple[int, ...] = ()) -> Snapshots:
+    def euler(
+        self,
+        stencils: Any,
+        potentials: Stack,
+        times: Timetable,
+        sizes: tuple[int, ...] = (),
+        cones: Array | None = None,
+    ) -> Snapshots:
         reversible = self.gradient_gigabytes <= self.memory_limit
-        return euler_steps(stencils, potentials, sizes or self.sizes, times, target=self.target, reversible=reversible)
+        return euler_steps(
+            stencils, potentials, sizes or self.sizes, times, target=self.target, reversible=reversible, cones=cones
+        )
 
     def first_grids(self, grids: Grid) -> Grid:
         """The grids on which the loss is averaged, for levels that end on these."""

@@ -21,17 +21,16 @@ from jaxdrift._games.hamiltonian import Hamiltonian
 from jaxdrift._games.schedule import drift_to_go
 from jaxdrift._native.library import Backend
 from jaxdrift._pde.blend import BlendedField, to_zero
-from jaxdrift._pde.choice_stencil import ChoiceStencil, softening, widened
+from jaxdrift._pde.choice_stencil import choice_stencil, softening, widened
 from jaxdrift._pde.directions import LONGEST, Directions, find_directions, in_axes_of
 from jaxdrift._pde.euler import Snapshots
 from jaxdrift._pde.field import GridField
-from jaxdrift._pde.grid import Domain, Grid, stacked_grids, with_ghosts, without_ghosts
+from jaxdrift._pde.grid import Domain, Grid, stacked_grids
 from jaxdrift._pde.plan import GridPlan, Stack, always_converged, euler_target
-from jaxdrift._pde.stencil import Padded, upwind_stencil
+from jaxdrift._pde.stencil import Stencil
 from jaxdrift._pde.timetable import timetable
 from jaxdrift._schemes.interface import Request
-from jaxdrift._schemes.loop import march, rule_at
-from jaxdrift._schemes.reach import Reach, loss_checks
+from jaxdrift._schemes.reach import ROUNDING_DEVIATIONS, Reach, loss_checks
 from jaxdrift._validation.arrays import Matrix, Point, Scalar
 from jaxdrift._validation.checks import Check
 
@@ -39,6 +38,8 @@ from jaxdrift._validation.checks import Check
 _LEVELS = {1: (1, 2, 4, 8, 16), 2: (2, 3, 4, 6), 3: (2, 3, 4, 6)}
 _PER_DEVIATION = {1: 256, 2: 16, 3: 7}
 _DEVIATIONS = {1: 6.0, 2: 5.0, 3: 4.0}
+# The margin on the stable time step damps the sawtooth, which is neutral at that limit.
+_MARGIN = 1.08
 # The factors of the error estimate's three terms, fitted on the games of tests/random_games.py with the seeds below 10.
 _LOWER, _HIGHER, _UNRESOLVED = 2.0, 3.0, 1.0
 
@@ -87,13 +88,14 @@ class VariancePlan(GridPlan):
         return super().arrays_per_step + 3 * self.choices / math.sqrt(self.time_steps)
 
     def _steps(self, cells: Any) -> Any:
-        # Monotone needs dt·(Σc/h² + Σδ/h) ≤ 1. Σc is at most d, and δ/h at most the number of cells. The margin damps
-        # the sawtooth, which is neutral at that limit.
-        return math.ceil(1.25 * self.dimension * ((cells / self.domain.least_half_width) ** 2 + cells))
+        # Monotone needs dt·(Σc/h² + Σδ/h) ≤ 1, and Σc is at most d. The half-width exceeds the drift by the deviations,
+        # so the sum is greatest on the narrowest grid, or else as δ/h tends to the number of cells.
+        per_deviation = cells / self.domain.least_half_width
+        return math.ceil(_MARGIN * self.dimension * max(per_deviation**2 + per_deviation, cells))
 
     def survey(self, game: Game) -> Survey:
         directions = find_directions(game)
-        return Survey(directions, self.domain.measure(game, directions.axes))
+        return Survey(directions, dataclasses.replace(self.domain, flat=True).measure(game, directions.axes))
 
     def checks(self, game: Game, survey: Any) -> Iterator[Check]:
         yield Check(
@@ -107,48 +109,45 @@ class VariancePlan(GridPlan):
 
     def grids(self, game: Game, survey: Any) -> Grid:
         # Cells of unequal widths would turn whole directions into irrational ones.
-        widest = self.domain.half_width(game, survey.directions.axes, survey.reach).max()
+        reach = dataclasses.replace(survey.reach, features=None)
+        widest = self.domain.half_width(game, survey.directions.axes, reach).max()
         return stacked_grids(game._origin, survey.directions.axes, jnp.full(self.dimension, widest), self.sizes)
 
     def evolve(
-        self, game: Game, grids: Grid, losses: Stack, *, directions: Any = None
+        self, game: Game, grids: Grid, losses: Stack, *, survey: Any = None
     ) -> tuple[Snapshots, Bool[Array, ""]]:
         finest = self.step_counts(self.time_steps / self.levels[-1] ** 2)
         # The drift's share of the stable rate falls only like h, so the coarsest grid sets the proportion.
         finest = np.maximum(finest, self.step_counts(self._steps(min(self.sizes)) / self.levels[0] ** 2))
         counts = np.outer(self._proportions**2, finest)
         times = timetable(game.delta, self.step_durations(counts), counts)
-        rates, ghosts = directions.rates(game._diffusions), 1 if self.dimension == 1 else LONGEST
-        soften = self.dimension == 1 and len(self.levels) > 1
+        rates, soften = survey.directions.rates(game._diffusions), self.dimension == 1 and len(self.levels) > 1
         if soften and game._loss._is_staircase:
             losses = jax.vmap(widened, (0, None))(losses, softening(rates))
 
-        def on_level(level: int, unused: int) -> Float[Array, "times *grid"]:
-            grid = grids.level(level)
+        def stencil(grid: Grid, duration: Scalar, delta: Scalar) -> Stencil:
+            drift = Hamiltonian(0 * grid.spacing, delta, game._norm, -inverse(grid.axes).T)
+            scaled = rates / (2 * grid.spacing[0] ** 2)
+            return choice_stencil(drift, scaled, survey.directions.offsets(), duration, soften=soften)
 
-            def stencil(duration: Scalar, delta: Scalar) -> ChoiceStencil:
-                drift = Hamiltonian(0 * grid.spacing, delta, game._norm, -inverse(grid.axes).T)
-                upwind, scaled = (
-                    upwind_stencil(drift, duration),
-                    rates * duration / (2 * grid.spacing[0] ** 2),
-                )
-                return ChoiceStencil(scaled, directions.offsets(), upwind, ghosts, soften)
+        stencils = jax.vmap(jax.vmap(stencil, (None, 0, 0)))(grids, times.durations, times.deltas)
+        cones = jax.vmap(functools.partial(self._cones, game, survey))(grids, jnp.asarray(times.keep[:, -1], float))
+        return always_converged(self.euler(stencils, losses, times, cones=cones))
 
-            # The ghost cells keep the loss.
-            def step(padded: Padded, done: Array) -> Padded:
-                return padded + jnp.pad(rule_at(stencils, times.ends[level], done).change(padded), ghosts)
-
-            stencils = jax.vmap(stencil)(times.durations[level], times.deltas[level])
-            padded = march(step, with_ghosts(without_ghosts(losses[level], unused), ghosts), times.keep[level].tolist())
-            return jax.vmap(lambda padded: with_ghosts(without_ghosts(padded, ghosts), unused))(padded)
-
-        return always_converged(
-            jnp.stack([on_level(level, self.half_cells - size) for level, size in enumerate(self.sizes)])
-        )
+    def _cones(self, game: Game, survey: Survey, grid: Grid, steps: Scalar) -> Float[Array, "d 4"]:
+        """The cells that the answers depend on by more than rounding, as `LoopBounds` describes them."""
+        reach = dataclasses.replace(survey.reach, deviations=ROUNDING_DEVIATIONS)
+        # The error estimate and the interpolation read a little way beyond the region.
+        margin = self.domain.region_along(game, survey.directions.axes) + 0.25 + 4 * grid.spacing
+        half_width = jnp.minimum(reach.half_width(margin) / grid.spacing + 1, grid.used)
+        # A step spreads a sheep by less than a cell. Later times are asked about all over the region, as the first is.
+        spread = reach.deviations + reach.growth + reach.drift / grid.spacing / jnp.sqrt(steps)
+        spread = spread if self.thetas == (1,) else jnp.full_like(spread, jnp.inf)
+        return jnp.stack([jnp.zeros_like(spread), margin / grid.spacing, half_width, spread], 1)
 
     def run(self, game: Game, survey: Any) -> GridField:
         grids = self.grids(game, survey)
-        parts, _ = self.solve_levels(game, grids, functools.partial(self.evolve, directions=survey.directions))
+        parts, _ = self.solve_levels(game, grids, functools.partial(self.evolve, survey=survey))
         if len(self.levels) == 1:
             return MonotoneField(**parts)
         answer, gaps, radius = _blend(jax.lax.stop_gradient(game), survey.directions.axes, grids.spacing[:, 0])

@@ -17,6 +17,8 @@ from jaxdrift._validation.status import Status
 
 # The boundary stays this far from any query, and from any feature of a loss that is flat beyond it.
 CLEARANCE = 1.5
+# A Gaussian tail beyond this is 6e-16.
+ROUNDING_DEVIATIONS = 8.0
 
 
 class Reach(eqx.Module):
