@@ -38,7 +38,7 @@ struct PlaneRound {
   enum { kDelta, kToWeights, kZeroStep = kToWeights + 4, kFields = kZeroStep + 2 };
 
   static constexpr int kDimension = 2, kTaps = 3;
-  static constexpr bool kGrows = true;
+  static constexpr bool kGrows = true, kTakesRoot = kNorm == Norm::kTwo;
   PORTABLE static constexpr Cell tap(int k) { return {k == 1, k == 2}; }
 
   template <class X>

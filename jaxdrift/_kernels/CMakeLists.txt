@@ -61,6 +61,8 @@ function(add_cpu_kernels name vector_bytes)
     add_library(${name}-${real} OBJECT steps.cpp)
     set_target_properties(${name}-${real} PROPERTIES POSITION_INDEPENDENT_CODE ON)
     target_compile_options(${name}-${real} PRIVATE -DREAL=${real} -DVECTOR_BYTES=${vector_bytes} ${ARGN})
+    # GCC mixes independent chains of operations only if it is asked to.
+    target_compile_options(${name}-${real} PRIVATE "$<$<CXX_COMPILER_ID:GNU>:-fschedule-insns;-fsched-pressure>")
     target_sources(${name} PRIVATE $<TARGET_OBJECTS:${name}-${real}>)
   endforeach()
 endfunction()

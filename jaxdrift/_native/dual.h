@@ -110,10 +110,10 @@ PORTABLE auto where(Mask condition, const Dual<T, kA>& a, const Dual<T, kB>& b) 
   return chain(condition ? a.value : b.value, a, condition ? one : zero, b, condition ? zero : one);
 }
 
-// base + term(), for a costly term that is zero unless `slack` is negative.
+// base + term(), for a costly term that is zero unless `size` is less than `width`.
 template <class V, class Base, class Term>
-PORTABLE auto plus_rarely(V slack, const Base& base, Term term) {
-  if (__builtin_expect(any_negative(slack), 0)) return base + term();
+PORTABLE auto plus_rarely(V size, V width, const Base& base, Term term) {
+  if (__builtin_expect(any_less(size, width), 0)) return base + term();
   using T = std::decay_t<decltype(lane_sum(base.value))>;
   return chain(base.value, base, T(1), decltype(term()){}, T(1));
 }

@@ -56,7 +56,7 @@ PORTABLE auto overlap(const Dual<T, kX>& x, const Dual<T, kWidth>& width) {
 
 template <class X, class Width>
 PORTABLE auto softened(const X& x, const Width& width) {
-  return plus_rarely(absolute(x.value) - width.value, magnitude(x), [&] {
+  return plus_rarely(absolute(x.value), width.value, magnitude(x), [&] {
     const auto u = overlap(x, width);
     return width * (u * u) * (1.0 / 3 * u);
   });

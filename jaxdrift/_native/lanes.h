@@ -73,13 +73,17 @@ auto lane_sum(V x) {
 }
 
 template <class V>
-bool any_negative(V x) {
+bool any_less(V a, V b) {
 #if defined(X86) && VECTOR_BYTES == 64
-  return sizeof x[0] == 8 ? _mm512_movepi64_mask(__m512i(x)) : _mm512_movepi32_mask(__m512i(x));
+  if constexpr (sizeof a[0] == 8) {
+    return _mm512_cmp_pd_mask(a, b, _CMP_LT_OQ);
+  } else {
+    return _mm512_cmp_ps_mask(a, b, _CMP_LT_OQ);
+  }
 #elif defined(X86)
-  return sizeof x[0] == 8 ? X86(movemask_pd)(Lanes<double>(x)) : X86(movemask_ps)(Lanes<float>(x));
+  return sizeof a[0] == 8 ? X86(movemask_pd)(Lanes<double>(a < b)) : X86(movemask_ps)(Lanes<float>(a < b));
 #else
-  return lane_sum(x < 0);
+  return lane_sum(a < b);
 #endif
 }
 #else
@@ -105,8 +109,8 @@ PORTABLE T lane_sum(T x) {
   return x;
 }
 template <class T>
-PORTABLE bool any_negative(T x) {
-  return x < 0;
+PORTABLE bool any_less(T a, T b) {
+  return a < b;
 }
 #endif
 
@@ -127,15 +131,13 @@ inline Lanes<double> greater(Lanes<double> a, Lanes<double> b) { return X86(max_
 inline Lanes<float> greater(Lanes<float> a, Lanes<float> b) { return X86(max_ps)(a, b); }
 #endif
 
-// The divider takes about 30 cycles for the roots of a vector. Two Newton steps from an estimate of 14 bits take 6, and
-// are good to the last place.
+// The divider takes 40 cycles for the roots of a vector. An estimate of 14 bits, corrected by the series of
+// (1 − error)^(−1/2), takes 5, and is good to the last place.
 #if defined(X86) && VECTOR_BYTES == 64
 inline Lanes<double> square_root(Lanes<double> x) {
-  const Lanes<double> estimate = _mm512_rsqrt14_pd(greater(x, Lanes<double>{} + DBL_MIN));
-  Lanes<double> root = x * estimate, half_reciprocal = 0.5 * estimate;
-  const Lanes<double> residual = 0.5 - root * half_reciprocal;
-  root += root * residual, half_reciprocal += half_reciprocal * residual;
-  return root + Lanes<double>(_mm512_fnmadd_pd(root, root, x)) * half_reciprocal;
+  const Lanes<double> reciprocal = _mm512_rsqrt14_pd(greater(x, Lanes<double>{} + DBL_MIN));
+  const Lanes<double> root = x * reciprocal, error = 1 - root * reciprocal;
+  return root + root * error * (0.5 + error * (0.375 + error * 0.3125));
 }
 #endif
 

@@ -72,8 +72,15 @@ class Step {
   template <class Team>
   PORTABLE static void value(const Team& team, const T* coefficients, const Window<T>& from, Window<T> to) {
     const Arguments x(from.on(to.box), coefficients);
-    each_vector(team, to.box, [&](int row, int column) {
-      store(&to(row, column), evaluate<Rule>([&](auto k) { return Dual<T>{x.at(k, row, column), {}}; }).value);
+    // A root is a long chain of operations, which a CPU overlaps with another row's only if they come mixed.
+    constexpr int kRows = rows_at_once();
+    const Box groups{{0, (to.box.rows.size + kRows - 1) / kRows}, to.box.columns};
+    each_vector(team, groups, [&](int group, int column) {
+      Lanes<T> values[kRows];
+      unrolled<kRows>([&](auto row) {
+        values[row] = evaluate<Rule>([&](auto k) { return Dual<T>{x.at(k, group * kRows + row, column), {}}; }).value;
+      });
+      unrolled<kRows>([&](auto row) { store(&to(group * kRows + row, column), values[row]); });
     });
   }
 
@@ -138,6 +145,11 @@ class Step {
   }
 
  private:
+  PORTABLE static constexpr int rows_at_once() {
+    if constexpr (kDimension == 2) return Rule::kTakesRoot ? kMostRowsAtOnce<T> : 1;
+    return 1;
+  }
+
   // The inputs of the formula on one window.
   struct Arguments {
     Window<T> window;
@@ -170,7 +182,8 @@ class Step {
     }
   };
 
-  // Whole vectors run past the end of a row. What they leave there stays finite, and no cell of the box reads it.
+  // Whole vectors run past the end of a row, and groups of rows past the last. What they leave there stays finite, and
+  // no cell of the box reads it.
   template <class Team, class F>
   PORTABLE static void each_vector(const Team& team, Box box, F f) {
     if constexpr (kDimension == 1) {

@@ -31,6 +31,9 @@ struct Window {
   }
 };
 
+template <class T>
+constexpr int kMostRowsAtOnce = kLanes<T> > 1 ? 4 : 1;
+
 // The memory of a window. Its padding holds the ghost cells, and all that whole vectors reach past them.
 template <class T>
 struct Padding {
@@ -39,7 +42,7 @@ struct Padding {
 
   PORTABLE Padding(Cell shape, Footprint footprint) {
     const bool is_line = footprint.dimension == 1;
-    const int rows = is_line ? 0 : footprint.ghosts() + 2;
+    const int rows = is_line ? 0 : footprint.ghosts() + 1 + kMostRowsAtOnce<T>;
     const int columns = in_whole_vectors<T>(is_line ? 2 * kLanes<T> + 6 : kLanes<T> + footprint.ghosts() + 2);
     pitch = in_whole_vectors<T>(shape.column) + 2 * columns;
     origin = rows * pitch + columns;

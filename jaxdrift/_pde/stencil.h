@@ -54,7 +54,7 @@ struct SoftenedLine : Line {
   PORTABLE static auto norm_of_weights(const X& x) {
     const auto bend = bend_along<0, 1>(x);
     const auto size = magnitude(rise(x));
-    return plus_rarely((size - 2 * magnitude(bend)).value, size, [&] {
+    return plus_rarely(size.value, (2 * magnitude(bend)).value, size, [&] {
       const auto u = overlap(0.5 * rise(x), magnitude(bend));
       const auto missed = -2.0 / 3 + u * (5.0 / 3 + u * (-1.0 / 3 + u * (-1 + 4.0 / 9 * u)));
       return 2 * u * u * (magnitude(bend) * (1.0 / 3 * u) + field<kPeclet>(x) * bend * missed);
@@ -66,6 +66,7 @@ template <Norm kNorm>
 struct Plane : Terms<2> {
   static std::string name() { return "plane stencil " + name_of(kNorm); }
   static constexpr int kDimension = 2, kTaps = 5, kFields = kTerms;
+  static constexpr bool kTakesRoot = kNorm == Norm::kTwo;
 
   // The centre, the pair of neighbours along each axis, and the pair along each diagonal.
   PORTABLE static constexpr Cell tap(int k) {
