@@ -19,7 +19,7 @@ from jaxdrift._calculus.tables import add_rows
 from jaxdrift._games.continuous import Game
 from jaxdrift._pde.breaks import Breaks, find_breaks, roughness
 from jaxdrift._pde.grid import Grid
-from jaxdrift.losses._base import VouchedLoss
+from jaxdrift.losses._base import Drifts, VouchedLoss
 
 OnGrid = Float[Array, "*grid"]
 Samples = Float[Array, "panels order"]
@@ -33,29 +33,30 @@ _CELL_SAMPLES = ((np.arange(16)[:, None] + 0.5) * [1, 7, 5] / 16) % 1 - 0.5
 
 
 def averages(
-    game: Game, loss: VouchedLoss, grids: Grid, *, perturb: bool = False
+    game: Game, loss: VouchedLoss, grids: Grid, *, perturb: bool = False, drifts: Float[Array, "levels 2"] | None = None
 ) -> tuple[Float[Array, "levels *grid"], Bool[Array, ""]]:
     """The loss's local average at each node of a stack of grids, differentiable in the loss and in the grids; and
     whether it has a jump that it does not declare.
 
     With `perturb`, those on the first grid are raised by a bound on the error from breaks that were not located.
+    `drifts` are as for `_blurred_sample`.
     """
     loss, origin = game._near_start(loss)
     grids = grids if origin is None else dataclasses.replace(grids, centre=grids.centre - origin[None])
     stacks, has_jump = [], jnp.zeros((), bool)
     for part in loss._parts():
         breaks = find_breaks(part, grids.level(-1)) if part._may_hide_breaks else None
-        stacks.append(_of_part(part, grids, breaks, perturb and breaks is not None))
+        stacks.append(_of_part(part, grids, breaks, perturb and breaks is not None, drifts))
         has_jump = has_jump if breaks is None else has_jump | breaks.has_jump
     return total(stacks), has_jump
 
 
-def _of_part(loss: VouchedLoss, grids: Grid, breaks: Breaks | None, perturb: bool) -> Array:
+def _of_part(loss: VouchedLoss, grids: Grid, breaks: Breaks | None, perturb: bool, drifts: Array | None) -> Array:
     dimension = grids.centre.shape[1]
     if dimension == 1 and not loss._is_staircase:
         return _by_quadrature(loss, grids, breaks, perturb)
     if breaks is None:
-        return jax.vmap(_blurred, (None, 0))(loss, grids)
+        return jax.vmap(_blurred, (None, 0, 0))(loss, grids, drifts)
     means = jax.vmap(_cell_means, (None, 0, None))(loss, grids, breaks)
     # A jump of 1 has fourth differences that add up to 6 or more, and a sample stands for 1/16 of a cell.
     return _raise_first(means, roughness(means[0]).sum(0) / 96) if perturb else means
@@ -67,9 +68,9 @@ def _raise_first(stack: Array, amount: Array) -> Array:
     return stack + jnp.where(is_first, amount[None], 0)
 
 
-def _blurred(loss: VouchedLoss, grid: Grid) -> OnGrid:
+def _blurred(loss: VouchedLoss, grid: Grid, drifts: Drifts) -> OnGrid:
     nodes, blur = grid.nodes(), LINE_BLUR if len(grid.centre) == 1 else _BLUR
-    blurred = loss._blurred_sample(nodes.reshape(-1, nodes.shape[-1]), blur * grid.axes)
+    blurred = loss._blurred_sample(nodes.reshape(-1, nodes.shape[-1]), blur * grid.axes, drifts)
     return blurred.reshape(nodes.shape[:-1])
 
 

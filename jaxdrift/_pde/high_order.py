@@ -13,8 +13,9 @@ from jaxtyping import Array, Bool, Float
 
 from jaxdrift._calculus.tables import reduce_together
 from jaxdrift._games.continuous import Game
+from jaxdrift._games.schedule import drift_to_go
 from jaxdrift._native.library import Backend, as_backend
-from jaxdrift._pde.averaging import LINE_BLUR
+from jaxdrift._pde.averaging import LINE_BLUR, averages
 from jaxdrift._pde.density import plan_density
 from jaxdrift._pde.error_estimate import LEVELS, HighOrderField, extrapolation
 from jaxdrift._pde.euler import Snapshots, stencils_for
@@ -86,8 +87,10 @@ class HighOrder(GridSolver):
 
 @dataclasses.dataclass(frozen=True)
 class HighOrderPlan(GridPlan):
-    """Averaging a loss is diffusing it with no drift. Where a kink of the loss is a minimum, that leaves an error of
-    order h³ which does not extrapolate. So with `starts_finer`, the first instants are solved on a finer grid.
+    """Averaging a loss is diffusing it with no drift, and on a line that counts as the first instants of the game.
+
+    A staircase's jumps move by the drift of those instants, which is exact while they lie apart. For any other loss
+    the lack of drift leaves an error of order h³ at a kink, so it `starts_finer`: on a grid with smaller cells.
     """
 
     starts_finer: bool
@@ -130,8 +133,12 @@ class HighOrderPlan(GridPlan):
             Status.GRID_TOO_COARSE,
         )
 
-    def first_grids(self, grids: Grid) -> Grid:
-        return grids.finer(_REFINEMENT) if self.starts_finer else grids
+    def first_losses(self, game: Game, grids: Grid) -> tuple[Stack, Bool[Array, ""]]:
+        if self.dimension > 1 or self.starts_finer:
+            return super().first_losses(game, grids.finer(_REFINEMENT) if self.starts_finer else grids)
+        drift = jax.vmap(drift_to_go, (None, 0))(game.delta, (LINE_BLUR * grids.spacing[:, 0]) ** 2)
+        odd, even = game._norm._on_line(jnp.ones(()))
+        return averages(game, game._loss, grids, drifts=drift[:, None] * jnp.stack([odd + even, odd - even])[None])
 
     def evolve(self, game: Game, grids: Grid, losses: Stack) -> tuple[Snapshots, Bool[Array, ""]]:
         def steps(grids: Grid, potentials: Stack, times: Timetable, refinement: int = 1) -> Snapshots:
@@ -142,13 +149,12 @@ class HighOrderPlan(GridPlan):
                 inputs = jax.vmap(stop_gradient_unless)(jnp.asarray(in_answer), inputs)
             return self.euler(*inputs, times, tuple(refinement * size for size in self.sizes))
 
-        elapsed: Any = 0.0
+        elapsed = (LINE_BLUR * grids.spacing) ** 2 if self.dimension == 1 else 0.0
         if self.starts_finer:
             # Short steps wipe out the sawtooth, which taking every fourth node would turn into a bias.
             counts = np.full((len(self.levels), 1), math.ceil(1.5 * (LINE_BLUR * _REFINEMENT) ** 2))
-            elapsed = (LINE_BLUR * grids.spacing) ** 2
             times = timetable(game.delta, elapsed / counts[0, 0].item(), counts)
-            losses = steps(self.first_grids(grids), losses, times, _REFINEMENT)[:, 0, ::_REFINEMENT]
+            losses = steps(grids.finer(_REFINEMENT), losses, times, _REFINEMENT)[:, 0, ::_REFINEMENT]
         # With dt in proportion to h² on every level, one extrapolation removes the errors of both.
         counts = np.outer(self.levels**2, self.step_counts(staged(math.ceil(self.time_steps / LEVELS[-1] ** 2))))
         times = timetable(game.delta, self.step_durations(counts, elapsed), counts, elapsed)

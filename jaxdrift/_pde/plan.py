@@ -122,9 +122,9 @@ class GridPlan(Plan):
             stencils, potentials, sizes or self.sizes, times, target=self.target, reversible=reversible, cones=cones
         )
 
-    def first_grids(self, grids: Grid) -> Grid:
-        """The grids on which the loss is averaged, for levels that end on these."""
-        return grids
+    def first_losses(self, game: Game, grids: Grid) -> tuple[Stack, Bool[Array, ""]]:
+        """What the levels that end on these grids begin from, and whether the loss has an undeclared jump."""
+        return averages(game, game._loss, grids, perturb=self.perturbs)
 
     @abc.abstractmethod
     def evolve(self, game: Game, grids: Grid, losses: Stack) -> tuple[Snapshots, Bool[Array, ""]]:
@@ -144,9 +144,9 @@ class GridPlan(Plan):
 
     def solve_levels(self, game: Game, grids: Grid, evolve: Callable[..., Any]) -> tuple[dict[str, Any], Stack]:
         """The parts of a `GridField`, and the loss on each of the first grids."""
-        first = self.first_grids(grids)
-        losses, has_jump = averages(game, game._loss, first, perturb=self.perturbs)
-        middle = abs(np.arange(losses.shape[1]) - first.cells) <= first.cells / 2
+        losses, has_jump = self.first_losses(game, grids)
+        centre = losses.shape[1] // 2
+        middle = abs(np.arange(losses.shape[1]) - centre) <= centre / 2
         central = functools.reduce(np.logical_and.outer, [middle] * self.dimension)
         baseline, loss_range, central_range = measure_baseline(losses[-1], central)
         snapshots, converged = evolve(game, grids, baseline.remove(losses))

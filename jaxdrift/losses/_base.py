@@ -20,6 +20,8 @@ from jaxdrift._validation.failures import straight_through
 from jaxdrift._validation.fields import convert_fields, field_checks, unchecked
 from jaxdrift._validation.functions import evaluate
 
+Drifts = Float[Array, " 2"] | None
+
 
 class Loss(Printable):
     """The base class of losses. Declare array fields, and write `__call__(s)` with `jax.numpy` for one point: a scalar
@@ -161,7 +163,11 @@ class VouchedLoss(Loss):
         """
         return self._at(point, 0.0)
 
-    def _blurred_sample(self, points: Float[Array, "count d"], spread: Matrix) -> Float[Array, " count"]:
+    def _blurred_sample(
+        self, points: Float[Array, "count d"], spread: Matrix, drifts: Drifts = None
+    ) -> Float[Array, " count"]:
+        """`drifts` are how far a sheep on a line moves meanwhile, to the right and to the left, whichever is downhill.
+        A loss that knows its jumps moves them by that. Leaving it out is an error of second order too."""
         return jax.vmap(self._blurred, (0, None))(points, spread)
 
     def _sample(self, points: Float[Array, "*batch d"], slack: Float[Array, "*batch"] | float = 0.0) -> Array:

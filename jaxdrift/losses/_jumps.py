@@ -11,7 +11,7 @@ from jaxdrift._calculus.gaussian import normal_cdf
 from jaxdrift._calculus.tables import count_below, short_sum, take
 from jaxdrift._validation.arrays import Matrix, Point, Scalar, as_float, peek, show
 from jaxdrift._validation.checks import Check, require
-from jaxdrift.losses._base import Shape, VouchedLoss, indicator
+from jaxdrift.losses._base import Drifts, Shape, VouchedLoss, indicator
 
 
 class Staircase(VouchedLoss):
@@ -25,16 +25,17 @@ class Staircase(VouchedLoss):
     def _flat_radius(self, dimension: int) -> Scalar:
         return abs(self._breakpoints()).max(initial=0)
 
-    def _blurred_sample(self, points: Float[Array, "count 1"], spread: Matrix) -> Float[Array, " count"]:
+    def _blurred_sample(
+        self, points: Float[Array, "count 1"], spread: Matrix, drifts: Drifts = None
+    ) -> Float[Array, " count"]:
         # With the points along the last axis, the compiler vectorises the costly tails.
-        distances = (self._breakpoints()[:, None] - points.T) / abs(spread[0, 0])
-        levels = self._levels()
+        distances, levels = self._breakpoints()[:, None] - points.T, self._levels()
+        jumps, passed = (levels[1:] - levels[:-1])[:, None], distances < 0
+        if drifts is not None:
+            distances -= jnp.where(jumps < 0, drifts[0], drifts[1])
         # Adding the tails of the jumps to the level underfoot keeps the relative accuracy of small values.
-        passed = distances < 0
-        tails = jnp.where(passed, -1, 1) * normal_cdf(jnp.where(passed, distances, -distances))
-        return take(levels, short_sum(passed.astype(int), 0)) + short_sum(
-            (levels[1:] - levels[:-1])[:, None] * tails, 0
-        )
+        tails = jnp.where(passed, -1, 1) * normal_cdf(jnp.where(passed, distances, -distances) / abs(spread[0, 0]))
+        return take(levels, short_sum(passed.astype(int), 0)) + short_sum(jumps * tails, 0)
 
 
 class ZeroOne(Staircase):

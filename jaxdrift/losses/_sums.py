@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike, Float
 from jaxdrift._calculus.linear import combine
 from jaxdrift._validation.arrays import Matrix, Point, Scalar, as_float
 from jaxdrift._validation.fields import unchecked
-from jaxdrift.losses._base import Loss, Shape, VouchedLoss, vouched
+from jaxdrift.losses._base import Drifts, Loss, Shape, VouchedLoss, vouched
 from jaxdrift.losses._custom import as_loss
 
 
@@ -90,8 +90,16 @@ class Sum(VouchedLoss):
     def _at(self, point: Point, slack: Scalar | float) -> Scalar:
         return self.constant + combine(self.weights, [term._at(point, slack) for term in self._vouched_terms])
 
-    def _blurred_sample(self, points: Float[Array, "count d"], spread: Matrix) -> Float[Array, " count"]:
-        return self.constant + combine(self.weights, [t._blurred_sample(points, spread) for t in self._vouched_terms])
+    def _blurred_sample(
+        self, points: Float[Array, "count d"], spread: Matrix, drifts: Drifts = None
+    ) -> Float[Array, " count"]:
+        def blurred(term: VouchedLoss, weight: Scalar) -> Array:
+            # A negative weight turns the term's downhill round.
+            return term._blurred_sample(
+                points, spread, None if drifts is None else jnp.where(weight < 0, drifts[::-1], drifts)
+            )
+
+        return self.constant + combine(self.weights, list(map(blurred, self._vouched_terms, self.weights)))
 
     def _without_closure(self, dimension: int) -> Loss:
         terms = tuple(term._without_closure(dimension) for term in self.terms)
