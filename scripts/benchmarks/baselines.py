@@ -4,7 +4,7 @@ import ctypes
 import itertools
 import subprocess
 import tempfile
-from functools import cache, reduce
+from functools import cache, partial, reduce
 from pathlib import Path
 
 import jax
@@ -70,14 +70,14 @@ def compiled_c(final_loss):
     return values
 
 
-def _smoothed_loss(dimension, n):
+def _smoothed_loss(dimension, n, edges):
     s, width = jnp.arange(-_HALF_WIDTH * n, _HALF_WIDTH * n + 1) / n, _SMOOTHING_CELLS / n
     if dimension == 1:
-        return LOW_COST * ndtr((LOW - s) / width) + HIGH_COST * ndtr((s - HIGH) / width)
+        return LOW_COST * ndtr((edges[0] - s) / width) + HIGH_COST * ndtr((s - edges[1]) / width)
     return ndtr((jnp.hypot(s[:, None], s) - RADIUS) / width)
 
 
-def by_diffrax(dimension, n, delta):
+def by_diffrax(dimension, n, delta, edges):
     """PDE (12) as an expert would tune it: centred differences, Euler steps at the stability limit, a tight domain."""
     import diffrax
 
@@ -91,12 +91,12 @@ def by_diffrax(dimension, n, delta):
     steps = 21 * n * n // 20
     term = diffrax.ODETerm(lambda t, phi, _: rate(jnp.pad(phi, 1, mode="edge")))
     solution = diffrax.diffeqsolve(
-        term, diffrax.Euler(), 0, 1, 1 / steps, _smoothed_loss(dimension, n), max_steps=steps + 1
+        term, diffrax.Euler(), 0, 1, 1 / steps, _smoothed_loss(dimension, n, edges), max_steps=steps + 1
     )
     return solution.ys[0][(_HALF_WIDTH * n,) * dimension]
 
 
-def by_hj_reachability(dimension, n, delta):
+def by_hj_reachability(dimension, n, delta, edges):
     """The same scheme in a library with no diffusion term: its Lax–Friedrichs viscosity is set to stand in for one."""
     import hj_reachability as hj
 
@@ -107,17 +107,22 @@ def by_hj_reachability(dimension, n, delta):
         def partial_max_magnitudes(self, state, time, value, slope_box):
             return jnp.full(dimension, n / dimension)
 
-    loss, corner = _smoothed_loss(dimension, n), np.full(dimension, float(_HALF_WIDTH))
+    loss, corner = _smoothed_loss(dimension, n, edges), np.full(dimension, float(_HALF_WIDTH))
     walls = (lambda values, width: jnp.pad(values, width, mode="edge"),) * dimension
     grid = hj.Grid.from_lattice_parameters_and_boundary_conditions(hj.sets.Box(-corner, corner), loss.shape, walls)
     settings = hj.SolverSettings.with_accuracy("low", CFL_number=20 / 21)
     return hj.step(settings, Drift(), grid, 0.0, loss, -1.0, progress_bar=False)[(_HALF_WIDTH * n,) * dimension]
 
 
-def extrapolated(peer, dimension, n):
+@cache
+def _batched(peer, dimension, n):
+    return jax.jit(jax.vmap(partial(peer, dimension, n), (0, None)))
+
+
+def extrapolated(peer, dimension, n, edges=(LOW, HIGH)):
     """Richardson extrapolation of a peer from n/2 and n cells to the unit."""
-    fine, coarse = (jax.jit(jax.vmap(lambda delta, n=cells: peer(dimension, n, delta))) for cells in (n, n // 2))
-    return lambda deltas: (4 * fine(deltas) - coarse(deltas)) / 3
+    fine, coarse = (_batched(peer, dimension, cells) for cells in (n, n // 2))
+    return lambda deltas: (4 * fine(deltas, edges) - coarse(deltas, edges)) / 3
 
 
 def numpy_experts(steps, rounds):

@@ -1,4 +1,4 @@
-"""Measurements in a new process with no compilation cache, of this checkout or of release 1."""
+"""Measurements in a new process with no compilation cache, of this checkout or of a release."""
 
 import functools
 import os
@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-RELEASE_1 = "75f072a"
+RELEASE_1, RELEASE_2 = "75f072a", "f38ffa5"
 
 _TIMED = """
 import time, jax, jax.numpy as jnp, jaxdrift as jd
@@ -34,6 +34,28 @@ MILLION_SHEEP = (
     "jd.play(jd.Game(loss=jd.losses.Interval(1), delta=1).discretize(100), sheep=10**6, key=jax.random.key(0))"
 )
 
+_WARM = """
+import os
+if {cores}:
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:{cores}])
+import time, jax, jaxdrift as jd
+plane = jd.Game(loss=jd.losses.Ball(0.93), delta=1.0, steps=jd.steps.triangle())
+line = jd.Game(loss=jd.losses.Interval(1.0), delta=1.0)
+choice = jd.Game(loss=jd.losses.Interval(1.0), delta=1.0, diffusion=[[[0.25]], [[1.0]]])
+times = []
+while len(times) < 2 or sum(times[1:]) < 2:
+    began = time.perf_counter()
+    jax.block_until_ready({call})
+    times.append(time.perf_counter() - began)
+print(min(times))
+"""
+LARGE_GAMES = {
+    "a plane of 5,000 rounds": "jd.value(plane.discretize(5000))",
+    "the gradient for 2,000": "jax.grad(jd.value)(plane.discretize(2000))",
+    "a line of 300,000 rounds": "jd.value(line.discretize(300_000))",
+}
+CHOICES_OF_VARIANCE = {"value": "jd.value(choice)", "gradient": "jax.grad(jd.value)(choice)"}
+
 _GRADIENT = """
 import timeit, jax, numpy as np, jaxdrift as jd
 knots = np.linspace(-4, 4, 64)
@@ -54,10 +76,12 @@ def _scratch():
 
 
 @functools.cache
-def release_1():
-    archive = subprocess.check_output(["git", "-C", ROOT, "archive", RELEASE_1, "jaxdrift"])
-    subprocess.run(["tar", "-x", "-C", _scratch().name], input=archive, check=True)
-    return Path(_scratch().name)
+def release(commit):
+    """Its Python, with no kernels. Neither release has any for the workloads that it is timed on."""
+    (folder := Path(_scratch().name, commit)).mkdir()
+    archive = subprocess.check_output(["git", "-C", ROOT, "archive", commit, "jaxdrift"])
+    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    return folder
 
 
 def _python(folder, *arguments):
@@ -74,6 +98,10 @@ def first_call(folder, call):
     return float(_python(folder, "-c", _TIMED.format(call)))
 
 
+def warm_call(folder, call, cores=None):
+    return float(_python(folder, "-c", _WARM.format(call=call, cores=cores)))
+
+
 def gradient_seconds(folder):
     """The warm value and gradient at 20,001 rounds."""
     return tuple(map(float, _python(folder, "-c", _GRADIENT).split()))
@@ -87,5 +115,5 @@ def main_job(folder):
 
 def beside_release_1(measure, *arguments, repeats=3):
     """The best time of each. They take turns, so that a slow spell of the machine falls on both."""
-    runs = [[measure(folder, *arguments) for folder in (ROOT, release_1())] for _ in range(repeats)]
+    runs = [[measure(folder, *arguments) for folder in (ROOT, release(RELEASE_1))] for _ in range(repeats)]
     return tuple(map(min, zip(*runs, strict=True)))

@@ -1,7 +1,7 @@
 """Times jaxdrift beside its baselines, in float64 on every core. Name workloads as arguments to run only those.
 
 Each workload has a process to itself, so that its memory and its first call are its own. Those that are compared with
-release 1 need a git clone, from which that commit is taken.
+a release need a git clone, from which that commit is taken.
 """
 
 import functools
@@ -14,51 +14,75 @@ from pathlib import Path
 import baselines
 import cold
 import numpy as np
-from measuring import machine, peak_gigabytes, seconds, swept, workload_game
+from measuring import in_turns, machine, peak_gigabytes, seconds, swept, workload_game
 
 import jaxdrift as jd
 
 TRUE_VALUES = json.loads(Path(__file__).with_name("true_values.json").read_text())
+PEERS = {"diffrax": baselines.by_diffrax, "hj_reachability": baselines.by_hj_reachability}
 
 
 def lattice(dimension, games, rounds):
     deltas, ours = np.linspace(0, 2, games), swept(workload_game(dimension), rounds=[rounds])
     answers = ours(deltas)
     memory, loss = peak_gigabytes(), baselines.lattice_loss(dimension, rounds)
-    peers = {"C": (baselines.compiled_c(loss), 30), "plain vmap": (baselines.plain_vmap(loss), 1)}
-    for peer, _ in peers.values():
+    yield f"{seconds(ours, deltas, repeats=30):.3f} s, {memory:.2f} GB"
+    for name, peer in {"C": baselines.compiled_c(loss), "plain vmap": baselines.plain_vmap(loss)}.items():
         np.testing.assert_allclose(answers, peer(deltas), rtol=0, atol=1e-11)
-    time = seconds(ours, deltas, repeats=30)
-    yield f"{time:.3f} s, {memory:.2f} GB"
-    for name, (peer, repeats) in peers.items():
-        theirs = seconds(peer, deltas, repeats=repeats)
+        time, theirs = in_turns(ours, peer, deltas)
         yield f"{name}: {theirs:.3f} s; we are {theirs / time:.1f} times as fast"
 
 
-def pde(dimension, tolerance):
-    truth = np.array(TRUE_VALUES[f"pde-{dimension}d"])
-    deltas = np.linspace(0, 2, len(truth))
+def pde(dimension, tolerance, truth, edges=None, peers=PEERS):
+    """Each side gets the coarsest grid that meets the tolerance at every δ. Returns our lead over the first peer."""
+    deltas, loss, leads = np.linspace(0, 2, len(truth)), {} if edges is None else {"edges": edges}, []
 
     def coarsest(solver_at, resolutions):
         for resolution in resolutions:
             if (error := abs((solver := solver_at(resolution))(deltas) - truth).max()) <= tolerance:
-                return seconds(solver, deltas, repeats=30), resolution, error
+                return solver, resolution, error
         raise AssertionError(f"no resolution meets {tolerance}")
 
-    grids = range(129 if dimension == 1 else 49, 400, 8)
-    time, size, error = coarsest(lambda points: swept(workload_game(dimension), jd.solvers.HighOrder(points)), grids)
-    yield f"{time:.3f} s, {size} points, error {error:.1e}, {peak_gigabytes():.2f} GB"
+    game, grids = workload_game(dimension, **loss), range(97 if dimension == 1 else 49, 400, 8)
+    ours, size, error = coarsest(lambda points: swept(game, jd.solvers.HighOrder(points)), grids)
+    yield f"{seconds(ours, deltas, repeats=30):.3f} s, {size} points, error {error:.1e}, {peak_gigabytes():.2f} GB"
     size, step = (32, 8) if dimension == 1 else (16, 4)
     # Both peers run the same scheme, so the slower begins its search where the faster ended.
-    for name, peer in {"diffrax": baselines.by_diffrax, "hj_reachability": baselines.by_hj_reachability}.items():
-        theirs, size, error = coarsest(
-            functools.partial(baselines.extrapolated, peer, dimension), range(size, 129, step)
-        )
-        yield f"{name}: {theirs:.3f} s, n = {size}, error {error:.1e}; we are {theirs / time:.1f} times as fast"
+    for name, peer in peers.items():
+        solver_at = functools.partial(baselines.extrapolated, peer, dimension, **loss)
+        peer, size, error = coarsest(solver_at, range(size, 129, step))
+        time, theirs = in_turns(ours, peer, deltas)
+        leads.append(theirs / time)
+        yield f"{name}: {theirs:.3f} s, n = {size}, error {error:.1e}; we are {leads[-1]:.1f} times as fast"
+    return leads[0]
+
+
+def random_edges():
+    """The grid that a tolerance needs depends on where the loss jumps. The truth is from a far finer grid, to which the
+    peer must converge as well."""
+    leads = []
+    for edges in np.random.default_rng(2026).uniform([-1.5, 0.3], [-0.3, 1.5], (5, 2)).round(3).tolist():
+        truth = swept(workload_game(1, edges), jd.solvers.HighOrder(801))(np.linspace(0, 2, 256))
+        yield f"edges {edges}"
+        leads.append((yield from pde(1, 1e-6, truth, edges, {"diffrax": baselines.by_diffrax})))
+    yield f"geometric mean: {np.exp(np.log(leads).mean()):.1f} times as fast as diffrax"
+
+
+def large_game():
+    for name, call in cold.LARGE_GAMES.items():
+        runs = [[cold.warm_call(cold.ROOT, call, cores) for cores in (1, 2)] for _ in range(3)]
+        one, two = np.min(runs, 0)
+        yield f"{name}: {two:.3f} s on two cores, {one / two:.2f} times as fast as on one"
+
+
+def variance():
+    for name, call in cold.CHOICES_OF_VARIANCE.items():
+        ours, theirs = cold.warm_call(cold.ROOT, call), cold.warm_call(cold.release(cold.RELEASE_2), call)
+        yield f"{name}: {ours:.3f} s; release 2: {theirs:.1f} s; we are {theirs / ours:.0f} times as fast"
 
 
 def gradient():
-    (value, ours), (_, theirs) = (cold.gradient_seconds(folder) for folder in (cold.ROOT, cold.release_1()))
+    (value, ours), (_, theirs) = (cold.gradient_seconds(folder) for folder in (cold.ROOT, cold.release(cold.RELEASE_1)))
     yield f"{ours:.4f} s, {ours / value:.1f} times the value's {value:.4f} s"
     yield f"release 1: {theirs:.3f} s; we are {theirs / ours:.1f} times as fast"
 
@@ -112,8 +136,11 @@ def four_experts():
 WORKLOADS = {
     "lattice-1d": lambda: lattice(1, games=1024, rounds=2001),
     "lattice-2d": lambda: lattice(2, games=16, rounds=600),
-    "pde-1d": lambda: pde(1, tolerance=1e-6),
-    "pde-2d": lambda: pde(2, tolerance=1e-5),
+    "pde-1d": random_edges,
+    "pde-1d-fixed": lambda: pde(1, 1e-6, TRUE_VALUES["pde-1d"]),
+    "pde-2d": lambda: pde(2, 1e-5, TRUE_VALUES["pde-2d"]),
+    "large-game": large_game,
+    "variance": variance,
     "four-experts": four_experts,
     "gradient": gradient,
     "first-calls": first_calls,

@@ -12,10 +12,10 @@ import jax
 import jaxdrift as jd
 
 
-def workload_game(dimension):
+def workload_game(dimension, edges=(baselines.LOW, baselines.HIGH)):
     if dimension == 2:
         return jd.Game(loss=jd.losses.Ball(baselines.RADIUS), delta=1, steps=jd.steps.triangle())
-    edges, costs = [baselines.LOW, baselines.HIGH], [baselines.LOW_COST, 0, baselines.HIGH_COST]
+    costs = [baselines.LOW_COST, 0, baselines.HIGH_COST]
     return jd.Game(loss=jd.losses.PiecewiseConstant(edges, costs), delta=1)
 
 
@@ -36,6 +36,14 @@ def seconds(function, *arguments, repeats=5):
         jax.block_until_ready(function(*arguments))
         times.append(time.perf_counter() - began)
     return min(times)
+
+
+def in_turns(ours, peer, *arguments):
+    """The best time of each. They take turns for some seconds, so that a slow spell of the machine falls on both."""
+    times, began = [], time.perf_counter()
+    while time.perf_counter() - began < 8:
+        times.append([seconds(ours, *arguments), seconds(peer, *arguments, repeats=1)])
+    return tuple(map(min, zip(*times, strict=True)))
 
 
 def peak_gigabytes():
