@@ -48,6 +48,7 @@ template <class Rule, class T>
 class Step {
   static constexpr int kTaps = Rule::kTaps, kFields = Rule::kFields, kDimension = Rule::kDimension;
   static constexpr int kStride = kLanes<T>;
+  static constexpr unsigned kOfTaps = (1u << kTaps) - 1, kOfFields = ((1u << kFields) - 1) << kTaps;
   // On a line, the flows between neighbours can stay in a CPU's registers.
   static constexpr bool kInOnePass = kDimension == 1 && kStride > 1 && kTaps <= kStride + 1;
 
@@ -106,13 +107,19 @@ class Step {
                                     Window<T> earlier, [[maybe_unused]] T* flows, [[maybe_unused]] size_t apart,
                                     Lanes<T>* sums) {
     const Arguments x(from.on(mass.box), coefficients);
-    Lanes<T> running[kFields] = {};
+    Lanes<T> running[kFields];
+    unrolled<kFields>([&](auto k) { running[k] = sums[k]; });
     if constexpr (kInOnePass) {
       earlier.cells = in_one_pass(x, mass, earlier, running).on(from.box).cells;
     } else {
       const Window<T> posted{flows, mass.pitch, mass.box}, incoming = posted.on(from.box);
+      // All the derivatives of the largest rules at once would not fit in a GPU's registers.
+      constexpr bool kInTwoPasses = kTaps > 5;
+      if constexpr (kInTwoPasses) {
+        each_vector(team, mass.box, [&](int row, int column) { Flows<kOfFields>(x, mass, row, column, running); });
+      }
       each_vector(team, mass.box, [&](int row, int column) {
-        const Flows flow(x, mass, row, column, running);
+        const Flows<kInTwoPasses ? kOfTaps : kOfTaps | kOfFields> flow(x, mass, row, column, running);
         unrolled<kTaps>([&](auto k) { store(&posted(row, column) + k * apart, flow.to_tap[k]); });
       });
       constexpr int kGhosts = footprint().ghosts(), kAbove = kDimension - 1, kLeft = in_whole_vectors<T>(kGhosts);
@@ -126,7 +133,7 @@ class Step {
         store(&earlier(row, column), collected);
       });
     }
-    unrolled<kFields>([&](auto k) { sums[k] += running[k]; });
+    unrolled<kFields>([&](auto k) { sums[k] = running[k]; });
     return earlier;
   }
 
@@ -169,16 +176,20 @@ class Step {
     }
   };
 
-  // How the mass of some cells divides among their taps.
+  // How the mass of some cells divides among their taps. Only the inputs with a bit in `kWanted` are differentiated.
+  template <unsigned kWanted = kOfTaps | kOfFields>
   struct Flows {
     Lanes<T> to_tap[kTaps];
 
-    PORTABLE Flows(const Arguments& x, Window<T> mass, int row, int column, Lanes<T>* sums) {
+    PORTABLE Flows(const Arguments& x, Window<T> mass, int row, int column, [[maybe_unused]] Lanes<T>* sums) {
       const Lanes<T> here = load(&mass(row, column));
-      const auto result = evaluate<Rule>(
-          [&](auto k) { return Dual<T, 1u << decltype(k)::value>{x.at(k, row, column), {in_every_lane(T(1))}}; });
+      const auto result = evaluate<Rule>([&](auto k) {
+        return Dual<T, kWanted & 1u << decltype(k)::value>{x.at(k, row, column), {in_every_lane(T(1))}};
+      });
       unrolled<kTaps>([&](auto k) { to_tap[k] = here * partial<decltype(k)::value>(result); });
-      unrolled<kFields>([&](auto k) { sums[k] += here * partial<kTaps + decltype(k)::value>(result); });
+      if constexpr ((kWanted & kOfFields) != 0) {
+        unrolled<kFields>([&](auto k) { sums[k] += here * partial<kTaps + decltype(k)::value>(result); });
+      }
     }
   };
 
@@ -201,7 +212,7 @@ class Step {
     store(&earlier(0, -kStride), Lanes<T>{});
 #pragma GCC unroll 2
     for (int column = 0; column < earlier.box.columns.size; column += kStride) {
-      const Flows flow(x, mass, 0, column, sums);
+      const Flows<> flow(x, mass, 0, column, sums);
       Lanes<T> collected = -Lanes<T>{};
       unrolled<kTaps>([&](auto k) {
         collected += lagged<decltype(k)::value>(before[k], flow.to_tap[k], std::make_integer_sequence<int, kStride>{});

@@ -1,6 +1,6 @@
 // The CUDA kernels' indexing and barriers, run on CPU threads. Fresh memory holds NaN, as a GPU's may.
-#include <atomic>
-#include <functional>
+#include <condition_variable>
+#include <mutex>
 #include <thread>
 #include <vector>
 
@@ -12,12 +12,20 @@ namespace {
 // An odd number of threads, fewer blocks than games, and a chip that holds lines but not planes.
 constexpr int kThreads = 3, kBlocks = 2, kSharedBytes = 8192;
 
+struct Meeting {
+  std::mutex lock;
+  std::condition_variable everyone_is_here;
+  int64_t arrivals = 0;
+};
+
 struct Barrier {
-  std::atomic<int64_t>* arrivals;
+  Meeting* meeting;
 
   void operator()() const {
-    const int64_t everyone = (arrivals->fetch_add(1) / kThreads + 1) * kThreads;
-    while (arrivals->load() < everyone) std::this_thread::yield();
+    std::unique_lock<std::mutex> held(meeting->lock);
+    const int64_t everyone = (meeting->arrivals++ / kThreads + 1) * kThreads;
+    if (meeting->arrivals == everyone) meeting->everyone_is_here.notify_all();
+    meeting->everyone_is_here.wait(held, [&] { return meeting->arrivals >= everyone; });
   }
 };
 
@@ -32,12 +40,12 @@ ffi::Error launch_on_threads(Kernel<T> kernel, const Batch<T>& batch, Footprint 
   std::vector<T> global(launch.blocks * launch.global_size_per_block(), NAN);
   for (int block = 0; block < launch.blocks; ++block) {
     std::vector<T> shared(launch.shared_size(), NAN);
-    std::atomic<int64_t> arrivals{0};
+    Meeting meeting;
     double partial_sums[kThreads];
     std::vector<std::thread> threads;
     for (int index = 0; index < kThreads; ++index) {
       threads.emplace_back([&, index] {
-        kernel({index, kThreads, partial_sums, {&arrivals}}, block, launch, batch, shared.data(), global.data());
+        kernel({index, kThreads, partial_sums, {&meeting}}, block, launch, batch, shared.data(), global.data());
       });
     }
     for (std::thread& thread : threads) thread.join();
