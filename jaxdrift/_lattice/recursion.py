@@ -36,7 +36,7 @@ class Recursion(Solver):
     deviations where they are traced. A game that outgrows its band fails. `memory_limit` is in GB.
 
     `backend` is "auto", "native" or "jax". There are kernels for d + 1 steps in d = 1 and 2, in the plane with the
-    norms 1, 2 and ∞. `fused` lets "auto" use the CUDA kernels, which have not yet been run on a GPU.
+    norms 1, 2 and ∞. `fused` lets "auto" use the CUDA kernels even where `jaxdrift check` has not passed them.
     """
 
     band: float | None = eqx.field(static=True)
@@ -107,7 +107,9 @@ class Recursion(Solver):
 
     def _shares_rounds(self, game: DiscreteGame) -> bool:
         plan = self._with_band(game, Request(), self.band or _traced_band(game))
-        return plan.is_native and plan.cells <= _SMALL_WINDOW and plan.gradient_gigabytes <= self.memory_limit
+        # Only a kernel can end a game early, so it must be sure to run.
+        is_native = plan.target is not None and plan.target.trials is None
+        return is_native and plan.cells <= _SMALL_WINDOW and plan.gradient_gigabytes <= self.memory_limit
 
     def _pinned(self, plan: RecursionPlan) -> "Recursion":
         return dataclasses.replace(self, band=plan.layout.band)

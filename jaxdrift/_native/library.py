@@ -2,78 +2,128 @@
 
 import ctypes
 import functools
+import warnings
 from collections.abc import Set
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import jax
 
+from jaxdrift._native.record import Trial, is_right_and_faster, machine_of, recorded_trials
 from jaxdrift._validation.status import GameError
 
 Backend = Literal["auto", "native", "jax"]
 
 FOLDER = Path(__file__).parent
-_BY_VECTOR_BYTES = {16: "baseline", 32: "avx2", 64: "avx512"}
-# The CUDA kernels have been run only on CPU threads, so "auto" leaves them alone.
-_CHECKED_PLATFORMS = ("cpu",)
+_VECTOR_BYTES = {"baseline": 16, "avx2": 32, "avx512": 64}
+_REMEDIES = {"cpu": "; install it again with a C++ compiler", "cuda": "; install it again with JAXDRIFT_CUDA=ON"}
+_UNCHECKED = "jaxdrift runs on JAX until its CUDA kernels have been checked on this card; run `jaxdrift check` once"
 
 
 class Target(NamedTuple):
-    """A library of kernels that XLA knows by this name, on this platform."""
+    """A library of kernels that XLA knows by this name, on this platform. If it has `trials`, a kernel runs only where
+    they show it to be right and faster."""
 
     name: str
     platform: str
     file: Path
+    trials: tuple[Trial, ...] | None = None
 
-    def fields_of(self, rule: str, given: Set[str]) -> list[str]:
-        """The names of a rule's fields, in the order in which its kernel reads them."""
+    def fields(self, kernel: str) -> list[str]:
+        """The names of a kernel's fields, in the order in which it reads them; none if the library lacks it."""
         listing = ctypes.CDLL(str(self.file)).jaxdrift_fields
         listing.restype = ctypes.c_char_p
-        names = (listing(rule.encode()) or b"").decode().split()
-        if set(names) != given:
+        return (listing(kernel.encode()) or b"").decode().split()
+
+    def ordered(self, kernel: str, names: Set[str]) -> list[str]:
+        if set(fields := self.fields(kernel)) != names:
             raise RuntimeError("jaxdrift's kernels were built from other sources; install it again")
-        return names
+        return fields
+
+    def runs(self, kernel: str, precision: str, mode: str, games: int, cells: int) -> bool:
+        if self.trials is None:
+            return True
+        if not (trials := [trial for trial in self.trials if trial.kernel == kernel]):
+            _say_once(_UNCHECKED)
+        return is_right_and_faster(trials, precision, mode, games, cells)
 
 
-def as_backend(backend: Any) -> Backend:
-    if not isinstance(backend, str) or backend not in ("auto", "native", "jax"):
+def as_backend(backend: Backend) -> Backend:
+    if not isinstance(backend, str) or backend not in get_args(Backend):
         raise ValueError(f"backend must be 'auto', 'native' or 'jax', not {backend!r}")
-    return backend  # type: ignore[return-value]
+    return backend
+
+
+@functools.cache
+def _say_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 def _file(build: str) -> Path:
     return FOLDER / f"kernels-{build}.so"
 
 
+def _installed_builds(platform: str) -> list[str]:
+    return [build for build in (_VECTOR_BYTES if platform == "cpu" else [platform]) if _file(build).exists()]
+
+
+def _widest_vector() -> int:
+    """In bytes. Merely loading a library for wider ones could be an illegal instruction."""
+    return ctypes.CDLL(str(_file("processor"))).jaxdrift_vector_bytes()
+
+
+def _cannot_run(build: str) -> str | None:
+    try:
+        if build in _VECTOR_BYTES and _VECTOR_BYTES[build] > _widest_vector():
+            return f"this processor has no {build}"
+        ctypes.CDLL(str(_file(build)))
+    except OSError as error:
+        return f"they do not load here: {error}"
+    return None
+
+
 @functools.cache
 def runnable_builds(platform: str) -> tuple[str, ...]:
     """The installed builds that this machine can run on the platform, with the fastest last."""
-    builds = [platform]
-    if platform == "cpu" and _file("processor").exists():
-        widest = ctypes.CDLL(str(_file("processor"))).jaxdrift_vector_bytes()
-        builds = [build for size, build in _BY_VECTOR_BYTES.items() if size <= widest]
-    return tuple(build for build in builds if _file(build).exists())
+    return tuple(build for build in _installed_builds(platform) if _cannot_run(build) is None)
+
+
+def _built_elsewhere(platform: str) -> str | None:
+    for build in _installed_builds(platform):
+        if cause := _cannot_run(build):
+            remedy = "install it again here, or with JAXDRIFT_PORTABLE=ON for every machine"
+            return f"jaxdrift's kernels were built for another machine, and {cause}; {remedy}"
+    return None
+
+
+def why_no_kernels(platform: str) -> str:
+    missing = f"this install of jaxdrift has no kernels for the platform {platform!r}{_REMEDIES.get(platform, '')}"
+    return _built_elsewhere(platform) or missing
 
 
 @functools.cache
 def register(build: str, platform: str) -> Target:
     handler = jax.ffi.pycapsule(ctypes.CDLL(str(_file(build))).jaxdrift_march)
     jax.ffi.register_ffi_target(f"jaxdrift_{build}", handler, platform={"cpu": "cpu", "cuda": "CUDA"}[platform])
+    jax.ffi.register_ffi_target_as_batch_partitionable(f"jaxdrift_{build}")
     return Target(f"jaxdrift_{build}", platform, _file(build))
 
 
 def kernel_summary() -> str:
     """Which kernels there are, for `jaxdrift --version`."""
-    cpu = runnable_builds("cpu")
-    kernels = [f"CPU ({cpu[-1]})"] if cpu else []
-    kernels += ["CUDA (with backend='native')"] * len(runnable_builds("cuda"))
-    return ", ".join(kernels) or "none, so everything runs on JAX"
+    kernels = [f"CPU ({build})" for build in runnable_builds("cpu")[-1:]] + ["CUDA"] * len(runnable_builds("cuda"))
+    return ", ".join(kernels) or f"none, so everything runs on JAX: {why_no_kernels('cpu')}"
 
 
-def default_devices() -> tuple[Any, ...]:
+def default_devices() -> tuple[jax.Device, ...]:
     """The devices of this process that new work goes to."""
     chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
     return tuple(jax.local_devices(backend=chosen)) if chosen is None or isinstance(chosen, str) else (chosen,)
+
+
+def platform_of(device: jax.Device) -> str:
+    """JAX calls AMD's cards "gpu" too, and not every card of NVIDIA's has the maker in its name."""
+    return "cuda" if device.platform == "gpu" and "cuda" in device.client.platform_version.lower() else device.platform
 
 
 def choose_target(
@@ -81,20 +131,24 @@ def choose_target(
 ) -> Target | None:
     """The kernels to run, or None for JAX. `obstacle` says why the game has no kernel, if it has none.
 
-    `unchecked` lets "auto" take kernels that have not been checked on this kind of device.
+    `unchecked` lets "auto" take a GPU's kernels with no record. Without `on_gpu`, the kernel is for a CPU only.
     """
     if backend == "jax":
         return None
     device = default_devices()[0]
-    platform = "cuda" if device.platform == "gpu" and "NVIDIA" in device.device_kind else device.platform
+    platform = platform_of(device)
     if obstacle is None and platform != "cpu" and not on_gpu:
         obstacle = "its kernel runs on a CPU only"
-    kind = ValueError if obstacle is None else GameError
-    if obstacle is None and not runnable_builds(platform):
-        remedy = {"cpu": "; install it again with a C++ compiler", "cuda": "; install it again with nvcc on the PATH"}
-        obstacle = f"this install of jaxdrift has no kernels for the platform {platform!r}{remedy.get(platform, '')}"
-    if obstacle is not None and backend == "native":
-        raise kind(f"backend='native' has no kernel for this game: {obstacle}. backend='auto' falls back on JAX")
-    if obstacle is not None or (backend == "auto" and not unchecked and platform not in _CHECKED_PLATFORMS):
+    if obstacle is not None or not runnable_builds(platform):
+        if backend == "native":
+            cause, kind = (why_no_kernels(platform), ValueError) if obstacle is None else (obstacle, GameError)
+            raise kind(f"backend='native' has no kernel for this game: {cause}. backend='auto' falls back on JAX")
+        if obstacle is None and (elsewhere := _built_elsewhere(platform)):
+            _say_once(f"{elsewhere}. Until then everything runs on JAX")
         return None
-    return register(runnable_builds(platform)[-1], platform)
+    target = register(runnable_builds(platform)[-1], platform)
+    if backend == "native" or unchecked or platform == "cpu":
+        return target
+    if not (trials := recorded_trials(machine_of(device, target.file))):
+        _say_once(_UNCHECKED)
+    return target._replace(trials=trials) if any(trial.speedup > 1 for trial in trials) else None

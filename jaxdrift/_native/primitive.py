@@ -12,9 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
+from jax.sharding import PartitionSpec
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxdrift._native.library import Target
+from jaxdrift._native.sharding import batch_attributes, batch_first
 
 
 class LoopBounds(NamedTuple):
@@ -55,6 +57,10 @@ class Kernel:
         """About √steps, which minimises the adjoint's memory."""
         return max(1, math.isqrt(self.steps))
 
+    @property
+    def stages(self) -> int:
+        return math.ceil(self.steps / self.stage_length) if self.reversible else 0
+
 
 class _Mode(enum.IntEnum):
     """After the bounds, each takes `initial` and `coefficients`, and then what its comment says."""
@@ -86,7 +92,9 @@ def _result_types(ends: Any, keep: Any, *operands: Any, mode: _Mode, stages: int
     initial, coefficients, loops = operands[2], operands[3], ends.ndim - 1
 
     def stack(count: int) -> Any:
-        return initial.update(shape=(*initial.shape[:loops], count, *initial.shape[loops:]), weak_type=False)
+        shape, spec = initial.shape, initial.sharding.spec
+        sharding = initial.sharding.update(spec=PartitionSpec(*spec[:loops], None, *spec[loops:]))
+        return initial.update(shape=(*shape[:loops], count, *shape[loops:]), sharding=sharding, weak_type=False)
 
     snapshots = stack(keep.shape[-1])
     return [[snapshots, stack(stages)], [snapshots], [initial, coefficients]][mode]
@@ -98,11 +106,13 @@ def _eagerly(*operands: Any, **settings: Any) -> Any:
         return jax.jit(functools.partial(_march.bind, **settings))(*operands)
 
 
-def _by_kernel(*operands: Any, kernel: Kernel, mode: _Mode, stages: int, vmaps: int) -> Sequence[Array]:
-    types = _result_types(*map(jax.typeof, operands), mode=mode, stages=stages)
-    call = jax.ffi.ffi_call(kernel.target.name, types)
-    settings = {"mode": mode, "stage_length": kernel.stage_length, "levels": math.prod(operands[0].shape[vmaps:-1])}
-    return call(*operands, rule=kernel.rule, **{name: np.int32(number) for name, number in settings.items()})
+def _by_kernel(context: Any, *operands: Any, kernel: Kernel, mode: _Mode, stages: int, vmaps: int) -> Any:
+    results = _result_types(*context.avals_in, mode=mode, stages=stages)
+    attributes = batch_attributes(context.avals_in, results, vmaps) if vmaps else None
+    levels = math.prod(context.avals_in[0].shape[vmaps:-1])
+    numbers = {"mode": np.int32(mode), "stage_length": np.int32(kernel.stage_length), "levels": np.int32(levels)}
+    call = jax.ffi.ffi_lowering(kernel.target.name, extra_attributes=attributes)
+    return call(context.replace(avals_out=results), *operands, rule=kernel.rule, **numbers)
 
 
 def _by_jax(*operands: Any, kernel: Kernel, mode: _Mode, stages: int, vmaps: int) -> Sequence[Array]:
@@ -117,16 +127,26 @@ def _by_jax(*operands: Any, kernel: Kernel, mode: _Mode, stages: int, vmaps: int
     return [jax.jvp(loop, primals, rest[:2])[1]] if mode is _Mode.TANGENT else jax.vjp(loop, *primals)[1](rest[1])
 
 
-def _lower(platform: str | None, context: Any, *operands: Any, kernel: Kernel, **settings: Any) -> Any:
+def _lower(platform: str | None, context: Any, *operands: Any, kernel: Kernel, mode: _Mode, **settings: Any) -> Any:
+    # Only here, after every `vmap`, is the size of the batch known.
+    ends, initial, vmaps = context.avals_in[0], context.avals_in[_FIRST], settings["vmaps"]
+    games = math.ceil(math.prod(ends.shape[:vmaps]) / getattr(context.module_context.axis_context, "num_devices", 1))
+    work = kernel.rule, initial.dtype.name, mode.name.lower(), games, math.prod(initial.shape[ends.ndim - 1 :])
     # Arrays can be on another kind of device than the default one, for which the kernel was chosen.
-    function = _by_kernel if platform == kernel.target.platform else _by_jax
-    return mlir.lower_fun(function)(context, *operands, kernel=kernel, **settings)
+    if platform != kernel.target.platform or not kernel.target.runs(*work):
+        return mlir.lower_fun(_by_jax)(context, *operands, kernel=kernel, mode=mode, **settings)
+    if mode is _Mode.ADJOINT and kernel.target.trials is not None:
+        # The value may have come from JAX, with no checkpoints. If it came from the kernel, XLA merges the two calls.
+        primals, of_value = operands[: _FIRST + 2], context.replace(avals_in=context.avals_in[: _FIRST + 2])
+        _, checkpoints = _by_kernel(
+            of_value, *primals, kernel=kernel, mode=_Mode.VALUE, stages=kernel.stages, vmaps=vmaps
+        )
+        operands = (*primals, checkpoints, operands[-1])
+    return _by_kernel(context, *operands, kernel=kernel, mode=mode, **settings)
 
 
 def _batch(operands: Sequence[Array], axes: Sequence[int | None], *, vmaps: int, **settings: Any) -> Any:
-    size = next(operand.shape[axis] for operand, axis in zip(operands, axes, strict=True) if axis is not None)
-    stacked = (batching.bdim_at_front(operand, axis, size) for operand, axis in zip(operands, axes, strict=True))
-    results = _march.bind(*stacked, vmaps=vmaps + 1, **settings)
+    results = _march.bind(*batch_first(operands, axes), vmaps=vmaps + 1, **settings)
     return results, [0] * len(results)
 
 
@@ -135,8 +155,7 @@ def _differentiate(primals: Any, tangents: Any, *, kernel: Kernel, mode: _Mode, 
     if mode is not _Mode.VALUE:
         function = functools.partial(_by_jax, *primals[:_FIRST], kernel=kernel, mode=mode, stages=stages, vmaps=vmaps)
         return jax.jvp(function, list(primals[_FIRST:]), changes)
-    needed = math.ceil(kernel.steps / kernel.stage_length) if kernel.reversible else 0
-    snapshots, checkpoints = _march.bind(*primals, kernel=kernel, mode=mode, stages=needed, vmaps=vmaps)
+    snapshots, checkpoints = _march.bind(*primals, kernel=kernel, mode=mode, stages=kernel.stages, vmaps=vmaps)
     (change,) = _march.bind(*primals, *changes, checkpoints, kernel=kernel, mode=_Mode.TANGENT, stages=0, vmaps=vmaps)
     checkpoints = jax.lax.slice_in_dim(checkpoints, 0, stages, axis=primals[0].ndim - 1)
     return [snapshots, checkpoints], [change, ad.Zero(jax.typeof(checkpoints).to_tangent_aval())]

@@ -91,7 +91,7 @@ def march_natively(
     leaves, structure = jax.tree.flatten_with_path(rules)
     fields = {path[-1].name: leaf for path, leaf in leaves}
     shapes = {name: leaf.shape for name, leaf in fields.items()}
-    names = target.fields_of(rules.kernel, fields.keys())
+    names = target.ordered(rules.kernel, fields.keys())
     columns = [fields[name].reshape(*np.shape(bounds.ends), -1) for name in names]
     cuts = np.cumsum([column.shape[-1] for column in columns[:-1]])
 

@@ -1,6 +1,7 @@
 """Running a plan, where a failure is a status and a NaN that stays out of the other games' derivatives."""
 
 import functools
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import equinox as eqx
@@ -34,7 +35,18 @@ def run(game: Any, plan: Plan, *, differentiable: bool = True) -> Solution:
     Unless it is `differentiable`, the derivatives of a failed game are not set apart. Then all that the games of a
     batch have in common is computed once.
     """
-    game = _varying_alike(game)
+    with _mesh_of(game):
+        return _run(_varying_alike(game), plan, differentiable)
+
+
+def _mesh_of(game: Any) -> AbstractContextManager[None]:
+    """Under `vmap` on a mesh with explicit axes, an array that is made from constants must be on that mesh too."""
+    meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(game))
+    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+    return nullcontext() if mesh is None else jax.sharding.use_abstract_mesh(mesh)
+
+
+def _run(game: Any, plan: Plan, differentiable: bool) -> Solution:
     if plan.gradient_gigabytes > plan.memory_limit:
         remedy = "use a smaller game, or forward mode"
         game = refuse_reverse_mode(
