@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -16,11 +17,14 @@ os.environ |= {"JAX_NUMPY_RANK_PROMOTION": "raise", "JAX_NUMPY_DTYPE_PROMOTION":
 
 
 def pytest_configure(config):
-    import jaxdrift
-    from tests import shapes
-
     if not config.getoption("numprocesses", None):
+        import jaxdrift
+        from tests import shapes
+
         shapes.check_package(jaxdrift)
+    # Searching JAX's modules and caches for cycles took a tenth of the time.
+    gc.freeze()
+    gc.set_threshold(100_000)
 
 
 @pytest.fixture(autouse=True, scope="module")

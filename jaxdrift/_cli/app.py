@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from jaxdrift import _interrupts
+from jaxdrift._cli.check import check
 from jaxdrift._cli.figures import figures
 from jaxdrift._cli.one_game import play, solve
 from jaxdrift._cli.studies import calibrate, design
@@ -24,7 +25,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for command in (solve, sweep, play, design, calibrate, figures):
+for command in (solve, sweep, play, design, calibrate, figures, check):
     app.command()(command)
 
 

@@ -9,6 +9,8 @@ from typing import Any
 
 import jax
 
+from jaxdrift._native.record import cache_folder
+
 MOST_BYTES = 500 * 10**6
 _DAMAGED = re.compile(r"Error reading persistent compilation cache entry for '([\w.-]+)'")
 
@@ -16,7 +18,7 @@ _DAMAGED = re.compile(r"Error reading persistent compilation cache entry for '([
 def use_compilation_cache() -> None:
     folder = Path(os.environ.get("JAX_COMPILATION_CACHE_DIR", ""))
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "jaxdrift"
+        folder = cache_folder()
         jax.config.update("jax_compilation_cache_dir", str(folder))
         _trim(folder)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)

@@ -115,11 +115,12 @@ class Step {
       const Window<T> posted{flows, mass.pitch, mass.box}, incoming = posted.on(from.box);
       // All the derivatives of the largest rules at once would not fit in a GPU's registers.
       constexpr bool kInTwoPasses = kTaps > 5;
+      using ToTaps = Flows<kInTwoPasses ? kOfTaps : kOfTaps | kOfFields>;
       if constexpr (kInTwoPasses) {
         each_vector(team, mass.box, [&](int row, int column) { Flows<kOfFields>(x, mass, row, column, running); });
       }
       each_vector(team, mass.box, [&](int row, int column) {
-        const Flows<kInTwoPasses ? kOfTaps : kOfTaps | kOfFields> flow(x, mass, row, column, running);
+        const ToTaps flow(x, mass, row, column, running);
         unrolled<kTaps>([&](auto k) { store(&posted(row, column) + k * apart, flow.to_tap[k]); });
       });
       constexpr int kGhosts = footprint().ghosts(), kAbove = kDimension - 1, kLeft = in_whole_vectors<T>(kGhosts);
@@ -177,7 +178,7 @@ class Step {
   };
 
   // How the mass of some cells divides among their taps. Only the inputs with a bit in `kWanted` are differentiated.
-  template <unsigned kWanted = kOfTaps | kOfFields>
+  template <unsigned kWanted>
   struct Flows {
     Lanes<T> to_tap[kTaps];
 
@@ -212,7 +213,7 @@ class Step {
     store(&earlier(0, -kStride), Lanes<T>{});
 #pragma GCC unroll 2
     for (int column = 0; column < earlier.box.columns.size; column += kStride) {
-      const Flows<> flow(x, mass, 0, column, sums);
+      const Flows<kOfTaps | kOfFields> flow(x, mass, 0, column, sums);
       Lanes<T> collected = -Lanes<T>{};
       unrolled<kTaps>([&](auto k) {
         collected += lagged<decltype(k)::value>(before[k], flow.to_tap[k], std::make_integer_sequence<int, kStride>{});

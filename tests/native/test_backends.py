@@ -19,6 +19,7 @@ pytestmark = pytest.mark.skipif(not shutil.which("c++"), reason="there is no C++
 TWO_SIDED = jd.Game(loss=losses.PiecewiseConstant([-0.5, 1], [1, 0, 3]), delta=1, start=0.1)
 TILTED = jd.Game(loss=losses.PiecewiseLinear([-1, 0.2, 2], [2, 0, 1]), delta=1.5, diffusion=0.8)
 PLANE = jd.Game(loss=losses.ClippedSquare(1.3), delta=0.7, steps=jd.steps.triangle(), norm=1, start=[0.1, 0.3])
+CHOICE = jd.Game(loss=TWO_SIDED.loss, delta=1.5, diffusion=[[[0.3]], [[1]]], start=0.2)
 UNEVEN = jd.DiscreteGame(loss=losses.Exponential(0.02), delta=0.05, rounds=1201, steps=[-1, 3])
 
 
@@ -34,9 +35,10 @@ def flat(tree):
         (TILTED.discretize(2501), lambda backend: Recursion(24, backend=backend), 1200),
         (PLANE.discretize(401), lambda backend: Recursion(6.5, backend=backend), 0),
         (TILTED, lambda backend: HighOrder(105, backend=backend), 0.37),
+        (CHOICE, lambda backend: HighOrder(449, backend=backend), 0),
         (PLANE, lambda backend: ExplicitUpwind(23, backend=backend), 0.5),
     ],
-    ids=["uneven steps", "later round", "plane", "HighOrder", "ExplicitUpwind"],
+    ids=["uneven steps", "later round", "plane", "HighOrder", "choice", "ExplicitUpwind"],
 )
 def test_queries_and_their_gradients_differ_only_by_rounding(game, solver, time):
     def answers(game, backend):
@@ -64,7 +66,7 @@ def test_first_derivatives_are_native_and_the_second_goes_through_jax():
     assert jax.hessian(value)(0.7) == pytest.approx(oracles.central_difference(jax.grad(value), 0.7), rel=1e-7)
 
 
-def test_games_abreast_equal_games_alone():
+def test_interleaved_games_equal_games_alone():
     deltas = np.linspace(0, 3, 70)
     together = jax.vmap(lambda delta: jd.value(jd.Game(loss=TWO_SIDED.loss, delta=delta).discretize(801)))(deltas)
     expected = [oracles.line_recursion(lambda s: 1.0 * (s < -0.5) + 3 * (s > 1), delta, 801) for delta in deltas]
@@ -87,6 +89,7 @@ def test_native_says_why_there_is_no_kernel(game, solver, reason):
 
 
 def test_with_no_kernels_everything_runs_on_jax(monkeypatch, capsys):
+    monkeypatch.setattr(library, "_installed_builds", lambda platform: [])
     monkeypatch.setattr(library, "runnable_builds", lambda platform: ())
     game = jd.Game(loss=losses.Interval(1), delta=1).discretize(100)
     assert jd.value(game, Recursion(fused=True)) == pytest.approx(0.0683816, abs=1e-7)
@@ -157,3 +160,45 @@ def test_a_gradient_keeps_the_symmetry_of_the_loss():
         return jd.value(jd.Game(loss=losses.Custom(lambda s, t: s * s + t * s, slope), delta=1).discretize(101))
 
     assert abs(jax.grad(tilted)(jnp.zeros(()))) < 1e-14
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("cause", ["this processor has no", "do not load here"])
+def test_kernels_from_another_machine_give_way_to_jax(cause, monkeypatch, tmp_path):
+    if "processor" in cause:
+        monkeypatch.setattr(library, "_widest_vector", lambda: 8)
+    else:
+        monkeypatch.setattr(library, "FOLDER", tmp_path)
+        for name in ("processor", "baseline"):
+            (tmp_path / f"kernels-{name}.so").write_bytes(b"for another architecture")
+    monkeypatch.setattr(library, "runnable_builds", library.runnable_builds.__wrapped__)
+    game = jd.Game(loss=losses.Interval(1), delta=1).discretize(100)
+    with pytest.warns(RuntimeWarning, match=f"{cause}.*JAXDRIFT_PORTABLE=ON"):
+        jd.value(game)
+    assert jd.value(game) == pytest.approx(0.0683816, abs=1e-7)
+    with pytest.raises(ValueError, match=cause):
+        jd.value(game, Recursion(backend="native"))
+
+
+def test_export_needs_the_jax_back_end():
+    game = TWO_SIDED.discretize(20)
+    exported = jax.export.export(jax.jit(lambda delta: jd.value(game._with_delta(delta), Recursion(backend="jax"))))
+    assert exported(game.delta).call(game.delta) == pytest.approx(float(jd.value(game)), rel=1e-13)
+
+
+@pytest.mark.exhaustive
+def test_each_device_solves_only_its_own_games(python):
+    code = """
+import jax, numpy as np, jaxdrift as jd
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+value = jax.value_and_grad(lambda delta: jd.value(jd.Game(loss=jd.losses.Exponential(1), delta=delta).discretize(16)))
+for mesh in Mesh(jax.devices(), "games"), jax.make_mesh((2,), ("games",)):
+    deltas = jax.device_put(np.arange(14) / 7, NamedSharding(mesh, PartitionSpec("games")))
+    compiled = jax.jit(jax.vmap(value)).lower(deltas).compile()
+    calls = [line for line in compiled.as_text().splitlines() if 'target="jaxdrift' in line]
+    assert len(calls) == 2 and all("= (f64[7," in call for call in calls) and "all-gather" not in compiled.as_text()
+    factors, (values, slopes) = np.cosh(0.25) - np.arange(14) / 28 * np.sinh(0.25), compiled(deltas)
+    np.testing.assert_allclose([values, slopes], [factors**16, -4 * np.sinh(0.25) * factors**15])
+    print(values.sharding.spec[0])
+"""
+    assert python(code, JAX_NUM_CPU_DEVICES="2").split() == ["games", "games"]

@@ -7,8 +7,8 @@ PACKAGE = Path(jaxdrift.__file__).parent
 
 # Each imports only from those after it.
 LAYERS = """
-_cli plot boosting __init__ _renamed _sweeps _storage _play _design _tuning _solving solvers _radial _pde _lattice
-_closed_form _schemes _games losses steps norms _native _calculus _display _validation _interrupts
+_cli plot boosting __init__ _renamed _checking _sweeps _storage _play _design _tuning _solving solvers _radial _pde
+_lattice _closed_form _schemes _games losses steps norms _native _calculus _display _validation _interrupts
 """
 
 

@@ -1,0 +1,1 @@
+"""Holding each native kernel to the loop in JAX that defines it."""

@@ -1,0 +1,117 @@
+"""A time loop for each kernel, of any size. Each keeps several snapshots, and its δ changes on the way."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxdrift._games.continuous import Game
+from jaxdrift._games.discrete import DiscreteGame
+from jaxdrift._games.hamiltonian import Hamiltonian
+from jaxdrift._lattice.backward import play_back, play_back_natively
+from jaxdrift._lattice.window import Layout, Window
+from jaxdrift._native.library import Target
+from jaxdrift._pde.choice_stencil import choice_stencil
+from jaxdrift._pde.directions import LONGEST
+from jaxdrift._pde.euler import euler_steps
+from jaxdrift._pde.stencil import Stencil, softened_stencil, upwind_stencil
+from jaxdrift._pde.timetable import timetable
+from jaxdrift._validation.arrays import Scalar
+from jaxdrift.losses import Square
+from jaxdrift.norms import Norm, Polytope
+
+PERIODS = 3
+_SKEWED = np.array([[1, 0.6], [0.6, 0.5]])
+
+
+class Case(NamedTuple):
+    """`loop(target, losses, rules)` gives the snapshots of one game, from losses of the shape `window`. `rules` takes a
+    δ below 0.2 for each of the `PERIODS`."""
+
+    loop: Callable[[Target | None, Array, eqx.Module], Float[Array, " snapshots"]]
+    window: tuple[int, ...]
+    rules: Callable[[Float[Array, " periods"]], eqx.Module]
+
+
+class Family(NamedTuple):
+    """`case(width, steps)` has about that many cells along each axis."""
+
+    dimension: int
+    case: Callable[[int, int], Case]
+
+
+def _norm(dimension: int, p: float) -> Norm | float:
+    """On a line, one kernel serves every norm, so it gets one that is not even."""
+    return Polytope([-0.3, 1.0]) if dimension == 1 else p
+
+
+def _rounds(dimension: int, p: float, width: int, count: int) -> Case:
+    steps = [-1, 2] if dimension == 1 else [[1, 0], [0.5, 1.5], [-1.5, -1.4]]
+    game = DiscreteGame(loss=Square(), delta=0, rounds=count, steps=steps, norm=_norm(dimension, p))
+    layout = Layout(game._lattice, count, math.inf, max(width - count, 1) / math.sqrt(count))
+    ends, keep = np.array([1, count // 3, count]), np.array([0, count // 5 + 1, count // 5 + 2, count - 1])
+
+    def loop(target: Target | None, losses: Array, rules: eqx.Module) -> Array:
+        final, velocity = Window(losses, jnp.asarray(-layout.margin)), game._frame.zero_step
+        if target is None:
+            windows = play_back(layout, final, rules, ends, velocity, keep)
+        else:
+            cones = jnp.stack([velocity, layout.margin.astype(float), *np.full((2, dimension), np.inf)], 1)
+            windows = play_back_natively(layout, final, rules, ends, cones, keep, target=target, reversible=True)
+        exact = (tuple(map(slice, layout.exact_shape(count - done))) for done in keep)
+        return jnp.concatenate([windows.values[slot][cells].ravel() for slot, cells in enumerate(exact)])
+
+    return Case(loop, layout.shape, jax.vmap(lambda delta: game._round_with(delta).simplified()))
+
+
+def _stencils(make: Callable[[Hamiltonian, Scalar], Stencil], dimension: int, p: float, width: int, count: int) -> Case:
+    """Two grids, whose first period is empty."""
+    sizes, counts = (width // 6 + 1, width // 2), np.array([[0, count // 5, 1], [0, count - count // 3, count // 3]])
+    game = Game(loss=Square(), delta=0, diffusion=_SKEWED[:dimension, :dimension], norm=_norm(dimension, p))
+
+    def loop(target: Target | None, losses: Array, stencils: eqx.Module) -> Array:
+        assert isinstance(stencils, Stencil)
+        times = timetable(game.delta, jnp.ones(counts.shape), counts)
+        return euler_steps(stencils, losses, sizes, times, target=target, reversible=True).ravel()
+
+    def rules(deltas: Array) -> Stencil:
+        def stencil(spacing: Scalar, delta: Scalar) -> Stencil:
+            return make(game._hamiltonian(jnp.full(dimension, spacing), 3 * delta), spacing**2 / 5)
+
+        return jax.vmap(jax.vmap(stencil, (None, 0)), (0, None))(jnp.array([0.6, 0.3]), deltas)
+
+    return Case(loop, (2,) + (2 * sizes[1] + 1,) * dimension, rules)
+
+
+def _choice_of(count: int, hamiltonian: Hamiltonian, duration: Scalar) -> Stencil:
+    dimension, random = len(hamiltonian.diffusivity), np.random.default_rng(0)
+    pairs = dimension * (dimension + 1) // 2
+    rates = random.uniform(0, 2 / pairs, (count, pairs)) * (np.arange(count * pairs) != 4).reshape(count, pairs)
+    offsets = random.integers(-LONGEST, LONGEST + 1, (count, pairs, dimension)).astype(float)
+    drift = eqx.tree_at(lambda h: h.diffusivity, hamiltonian, 0 * hamiltonian.diffusivity)
+    return choice_stencil(drift, rates * hamiltonian.diffusivity[0], jnp.asarray(offsets), duration, soften=True)
+
+
+def _families() -> dict[str, Family]:
+    families = {}
+    for dimension, p in ((1, 2), (2, 1), (2, 2), (2, math.inf)):
+        shape, norm = ("line", "") if dimension == 1 else ("plane", f" {p}")
+        # JAX takes a few choices in one formula, and more in a loop.
+        choice = functools.partial(_choice_of, 5 if p == 2 else 2)
+        cases = {
+            f"{shape} round{norm}": _rounds,
+            f"{shape} stencil{norm}": functools.partial(_stencils, upwind_stencil),
+            f"softened {shape} stencil{norm}": functools.partial(_stencils, softened_stencil),
+            f"{shape} choice{norm}": functools.partial(_stencils, choice),
+        }
+        families |= {name: Family(dimension, functools.partial(case, dimension, p)) for name, case in cases.items()}
+    return families
+
+
+KERNELS = _families()
