@@ -5,7 +5,7 @@ import pytest
 
 import jaxdrift as jd
 from jaxdrift import losses
-from jaxdrift._pde.stencil import stencil_for
+from jaxdrift._pde.stencil import upwind_stencil
 from jaxdrift.solvers import ExplicitUpwind, ImplicitUpwind
 from tests import oracles
 
@@ -35,7 +35,7 @@ def test_first_order_with_a_skew_diffusion(scheme, norm):
 
 def test_a_step_is_monotone_however_strong_the_drift():
     game = jd.Game(loss=TWO_SIDED, delta=50)
-    stencil = stencil_for(game._hamiltonian(jnp.ones(1), game.delta), 0.01, upwind=True)
+    stencil = upwind_stencil(game._hamiltonian(jnp.ones(1), game.delta), 0.01)
     slopes = jax.jacfwd(lambda potential: potential[1:-1] + stencil.change(potential))(np.cos(np.arange(12.0)))
     assert slopes.min() == 0
     np.testing.assert_allclose(slopes.sum(1), 1)
