@@ -86,8 +86,12 @@ def _sensitivities(game: Any, wanted: list[str], rounds: float, solver: Any) -> 
 def _draw_solution(game: Any, solver: Any, path: Any, overwrite: bool) -> None:
     from jaxdrift import plot
 
-    shares = [0, 0.5, 0.9] if game.dimension == 1 else [0]
-    times = sorted({int(share * game.rounds) for share in shares}) if isinstance(game, jd.DiscreteGame) else shares
+    fractions = [0, 0.5, 0.9] if game.dimension == 1 else [0]
+    times = (
+        sorted({int(fraction * game.rounds) for fraction in fractions})
+        if isinstance(game, jd.DiscreteGame)
+        else fractions
+    )
     solution = jd.solve(game, solver, times=times)
     with picture(path, overwrite, panels=2) as (left, right):
         plot.potential(solution, times, ax=left)

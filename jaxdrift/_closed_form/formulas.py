@@ -17,7 +17,7 @@ from jaxdrift._calculus.quadrature import gauss, split
 from jaxdrift._games.continuous import Game
 from jaxdrift._games.schedule import Schedule, drift_to_go
 from jaxdrift._validation.arrays import Point, Scalar
-from jaxdrift.losses._base import Shape, VouchedLoss
+from jaxdrift.losses._base import Shape, StructuredLoss
 
 Formula = Callable[[Game, Point, Scalar], Scalar]
 
@@ -106,7 +106,7 @@ def _reflected(game: Game, point: Point, theta: Scalar) -> Scalar:
 
 
 def _expected_loss(
-    loss: VouchedLoss, density: Callable[[Array], Array], low: Scalar, high: Scalar, cuts: Float[Array, " cuts"]
+    loss: StructuredLoss, density: Callable[[Array], Array], low: Scalar, high: Scalar, cuts: Float[Array, " cuts"]
 ) -> Scalar:
     low, high, cuts = jax.lax.stop_gradient((low, high, cuts))
     panels = split((low + high) / 2, (high - low) / _PANELS, _PANELS // 2, jnp.concatenate([loss._breakpoints(), cuts]))

@@ -49,10 +49,10 @@ class AbstractGame(Printable):
         return self.start.reshape(-1)
 
     @property
-    def _loss(self) -> losses.VouchedLoss:
-        return losses.vouched(self.loss)
+    def _loss(self) -> losses.StructuredLoss:
+        return losses.structured(self.loss)
 
-    def _near_start(self, loss: losses.VouchedLoss) -> tuple[losses.VouchedLoss, Point | None]:
+    def _near_start(self, loss: losses.StructuredLoss) -> tuple[losses.StructuredLoss, Point | None]:
         """The loss as a function of s − origin, and that origin. It is the start if the loss can be moved there, so
         that moving a game changes nothing. Otherwise it is None, and positions round as the start does."""
         origin = jax.lax.stop_gradient(self._origin)
@@ -60,8 +60,8 @@ class AbstractGame(Printable):
         return (loss, None) if moved is None else (moved, origin)
 
     @property
-    def _norm(self) -> norms.VouchedNorm:
-        return norms.vouched(self.norm)
+    def _norm(self) -> norms.StructuredNorm:
+        return norms.structured(self.norm)
 
     @property
     def _has_derivative_in_delta(self) -> bool:

@@ -16,7 +16,7 @@ from jaxdrift._games.schedule import Periods, Schedule, backwards, periods_of, s
 from jaxdrift._validation.arrays import Scalar, as_count, eagerly, epsilon, peek, real, show
 from jaxdrift._validation.checks import Check, enforce
 from jaxdrift._validation.status import Status
-from jaxdrift.norms._base import VouchedNorm
+from jaxdrift.norms._base import StructuredNorm
 from jaxdrift.steps._frame import Frame, Steps
 from jaxdrift.steps._lattice import MOST_PLANES, Lattice
 from jaxdrift.steps._sets import as_steps, lattice_of, step_checks, surround_message
@@ -137,7 +137,7 @@ def within_limit(delta: Any, limit: Any) -> Any:
     return delta <= limit * (1 + 16 * epsilon())
 
 
-def measure_steps(lattice: Lattice, steps: Steps, norm: VouchedNorm) -> tuple[Any, ...]:
+def measure_steps(lattice: Lattice, steps: Steps, norm: StructuredNorm) -> tuple[Any, ...]:
     """The least and largest δ, and how far the steps are from their lattice; in NumPy if they are known."""
     with np.errstate(all="ignore"):
         frame = Frame(lattice, steps := peek(steps))

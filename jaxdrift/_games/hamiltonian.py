@@ -7,7 +7,7 @@ from jaxtyping import Array, Float
 
 from jaxdrift._calculus.linear import combine
 from jaxdrift._validation.arrays import Matrix, Point, Scalar
-from jaxdrift.norms._base import Components, VouchedNorm
+from jaxdrift.norms._base import Components, StructuredNorm
 from jaxdrift.norms._gauges import PNorm
 
 Values = Float[Array, "*points"]
@@ -24,7 +24,7 @@ class Hamiltonian(eqx.Module):
 
     diffusivity: Float[Array, "bends *#points"]
     delta: Float[Array, "*#points"]
-    norm: VouchedNorm
+    norm: StructuredNorm
     to_weights: Matrix | None = None
     drift: Point | None = None
 

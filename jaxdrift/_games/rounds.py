@@ -18,7 +18,7 @@ from jaxdrift._calculus.linear import combine, inverse, total
 from jaxdrift._games.envelope import Support, best_fair_draw, support
 from jaxdrift._validation.arrays import Matrix, Point, Scalar, epsilon, real
 from jaxdrift._validation.failures import non_negative
-from jaxdrift.norms._base import Components, VouchedNorm
+from jaxdrift.norms._base import Components, StructuredNorm
 from jaxdrift.steps._draws import MOST_SUBSETS
 from jaxdrift.steps._lattice import MOST_PLANES, Lattice
 
@@ -59,7 +59,7 @@ class Round(eqx.Module):
 
     lattice: Lattice = eqx.field(static=True)
     delta: Scalar
-    norm: VouchedNorm
+    norm: StructuredNorm
     to_weights: Matrix
     zero_step: Point
 

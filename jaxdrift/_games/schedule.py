@@ -105,9 +105,9 @@ def step_means(delta: Delta, steps: Int[Any, "*steps"]) -> Float[Array, "*steps"
         return delta
     whole = jnp.floor(jax.lax.stop_gradient(delta.times))
     # Each switch adds to its own step the share of its jump that follows it. Differences of an integral would cancel.
-    shares = jnp.concatenate([jnp.zeros(1), jnp.cumsum(jnp.diff(delta.values) * (whole + 1 - delta.times))])
+    parts = jnp.concatenate([jnp.zeros(1), jnp.cumsum(jnp.diff(delta.values) * (whole + 1 - delta.times))])
     before, within = (count_below(whole, real(jnp.asarray(steps)), or_at=or_at) for or_at in (False, True))
-    return delta.values[before] + (shares[within] - shares[before])
+    return delta.values[before] + (parts[within] - parts[before])
 
 
 class Periods(NamedTuple):

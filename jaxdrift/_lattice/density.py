@@ -18,7 +18,7 @@ from jaxdrift._validation.arrays import Scalar, epsilon, rearranged
 from jaxdrift._validation.checks import Check
 from jaxdrift._validation.failures import non_negative
 from jaxdrift._validation.status import Status
-from jaxdrift.losses._base import VouchedLoss
+from jaxdrift.losses._base import StructuredLoss
 
 
 class LatticeFlow(Flow):
@@ -26,7 +26,7 @@ class LatticeFlow(Flow):
     masses: Window
     rounds: tuple[int, ...] = eqx.field(static=True)
 
-    def expect(self, loss: VouchedLoss, slot: Int[Array, ""]) -> Scalar:
+    def expect(self, loss: StructuredLoss, slot: Int[Array, ""]) -> Scalar:
         moves, _, mass = _at(self, slot)
         losses = sampled_loss(self.game, moves, loss)
         return (mass * jnp.where((mass == 0) & ~jnp.isfinite(losses), 0, losses)).sum()

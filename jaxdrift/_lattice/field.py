@@ -15,7 +15,7 @@ from jaxdrift._games.discrete import DiscreteGame
 from jaxdrift._games.rounds import PerStep, Round
 from jaxdrift._lattice.window import Cell, Layout, Window, block_cells, displacements, from_start, sampled_loss
 from jaxdrift._schemes.baseline import Baseline
-from jaxdrift._schemes.interface import Board, Field
+from jaxdrift._schemes.interface import Field, RoundBlock
 from jaxdrift._schemes.reach import Reach, finite_loss
 from jaxdrift._schemes.rounding import Rounding
 from jaxdrift._validation.arrays import Matrix, Point, Scalar, epsilon, known, real, rearranged, show
@@ -57,13 +57,13 @@ class LatticeField(Field):
         cells = [first[axis] + jnp.arange(size) for axis, size in enumerate(shape + self.layout.lattice.span)]
         return self.windows.values.at[(slot, *jnp.ix_(*cells))].get(mode="clip", wrap_negative_indices=False)
 
-    def board(self, played: Int[Array, ""]) -> Board:
+    def round_block(self, played: Int[Array, ""]) -> RoundBlock:
         def covers(cells: Int[Array, "sheep d"]) -> Bool[Array, ""]:
             return jnp.ones((), bool) if self.layout.is_whole else self.answers(cells.astype(int), played).all()
 
         corner = self.corner(played)
         following = self.game._round(played).following(self.after(played, corner, self.layout.shape))
-        return Board(corner, following, self.baseline.scale, covers)
+        return RoundBlock(corner, following, self.baseline.scale, covers)
 
     def _following(self, cell: Cell, played: int | Int[Array, ""]) -> PerStep:
         block = self.after(played, cell, (1,) * len(cell))

@@ -19,7 +19,7 @@ from jaxdrift._calculus.tables import add_rows
 from jaxdrift._games.continuous import Game
 from jaxdrift._pde.breaks import Breaks, find_breaks, roughness
 from jaxdrift._pde.grid import Grid
-from jaxdrift.losses._base import Drifts, VouchedLoss
+from jaxdrift.losses._base import Drifts, StructuredLoss
 
 OnGrid = Float[Array, "*grid"]
 Samples = Float[Array, "panels order"]
@@ -33,7 +33,12 @@ _CELL_SAMPLES = ((np.arange(16)[:, None] + 0.5) * [1, 7, 5] / 16) % 1 - 0.5
 
 
 def averages(
-    game: Game, loss: VouchedLoss, grids: Grid, *, perturb: bool = False, drifts: Float[Array, "levels 2"] | None = None
+    game: Game,
+    loss: StructuredLoss,
+    grids: Grid,
+    *,
+    perturb: bool = False,
+    drifts: Float[Array, "levels 2"] | None = None,
 ) -> tuple[Float[Array, "levels *grid"], Bool[Array, ""]]:
     """The loss's local average at each node of a stack of grids, differentiable in the loss and in the grids; and
     whether it has a jump that it does not declare.
@@ -51,7 +56,7 @@ def averages(
     return total(stacks), has_jump
 
 
-def _of_part(loss: VouchedLoss, grids: Grid, breaks: Breaks | None, perturb: bool, drifts: Array | None) -> Array:
+def _of_part(loss: StructuredLoss, grids: Grid, breaks: Breaks | None, perturb: bool, drifts: Array | None) -> Array:
     dimension = grids.centre.shape[1]
     if dimension == 1 and not loss._is_staircase:
         return _by_quadrature(loss, grids, breaks, perturb)
@@ -68,14 +73,14 @@ def _raise_first(stack: Array, amount: Array) -> Array:
     return stack + jnp.where(is_first, amount[None], 0)
 
 
-def _blurred(loss: VouchedLoss, grid: Grid, drifts: Drifts) -> OnGrid:
+def _blurred(loss: StructuredLoss, grid: Grid, drifts: Drifts) -> OnGrid:
     nodes, blur = grid.nodes(), LINE_BLUR if len(grid.centre) == 1 else _BLUR
     blurred = loss._blurred_sample(nodes.reshape(-1, nodes.shape[-1]), blur * grid.axes, drifts)
     return blurred.reshape(nodes.shape[:-1])
 
 
 def _by_quadrature(
-    loss: VouchedLoss, grids: Grid, breaks: Breaks | None, perturb: bool
+    loss: StructuredLoss, grids: Grid, breaks: Breaks | None, perturb: bool
 ) -> Float[Array, "levels cells"]:
     cuts = jnp.concatenate([loss._breakpoints(), *([] if breaks is None else [breaks.positions[:, 0]])])
 
@@ -93,9 +98,9 @@ def _by_quadrature(
     nodes, weights, losses = jax.vmap(functools.partial(sample, rule=gauss(4)))(panels)
     if perturb:
         # For a jump anywhere in a panel, these two rules differ by at least half of the error of either.
-        (inner, inner_shares), (outer, outer_shares) = gauss(3), simpson()
+        (inner, inner_weights), (outer, outer_weights) = gauss(3), simpson()
         *_, probes = sample(jax.tree.map(lambda leaf: leaf[0], panels), (np.append(inner, outer), np.zeros(6)))
-        difference = (probes * np.append(inner_shares, -outer_shares)[None]).sum(1, keepdims=True)
+        difference = (probes * np.append(inner_weights, -outer_weights)[None]).sum(1, keepdims=True)
         losses = _raise_first(losses, 2 * abs(difference))
     return jax.vmap(_smoothed)(grids, panels.cell, nodes, weights, losses)
 
@@ -105,17 +110,17 @@ def _smoothed(grid: Grid, cell: Int[Array, " panels"], points: Samples, weights:
     within = (points - grid.centre[0]) / grid.axes[0, 0] - cell[:, None].astype(points.dtype)
     distances = within[:, None] - np.arange(1.0 - _KERNEL_CELLS, _KERNEL_CELLS + 1)[None, :, None]
     kernel = jnp.exp(distances * distances * (-0.5 / _BLUR**2))
-    shares = (kernel[:, :, None] * jnp.stack([weights * losses, weights], 1)[:, None]).sum(-1).reshape(len(cell), -1)
+    moments = (kernel[:, :, None] * jnp.stack([weights * losses, weights], 1)[:, None]).sum(-1).reshape(len(cell), -1)
     whole = 2 * (grid.cells + _KERNEL_CELLS)
-    shares = add_rows(shares[:whole], cell[whole:] + whole // 2, shares[whole:])
+    moments = add_rows(moments[:whole], cell[whole:] + whole // 2, moments[whole:])
     # Each cell gives to the nodes around it. With a row for each offset, lengthening the rows by one lines them up.
     nodes, taps = 2 * grid.cells + 1, 2 * _KERNEL_CELLS
-    by_tap = shares.reshape(whole, taps, 2)[:, ::-1].transpose(1, 0, 2).reshape(-1, 2)
+    by_tap = moments.reshape(whole, taps, 2)[:, ::-1].transpose(1, 0, 2).reshape(-1, 2)
     sums = jnp.pad(by_tap, ((0, taps), (0, 0))).reshape(taps, whole + 1, 2)[:, :nodes].sum(0)
     return sums[:, 0] / sums[:, 1]
 
 
-def _cell_means(loss: VouchedLoss, grid: Grid, breaks: Breaks) -> OnGrid:
+def _cell_means(loss: StructuredLoss, grid: Grid, breaks: Breaks) -> OnGrid:
     """The mean of a user's function over each cell, in two or three dimensions."""
     # Samples of a jump do not change as the grid moves with the start or with D. So where there is one, the samples
     # stay put, and Taylor's theorem moves the means.

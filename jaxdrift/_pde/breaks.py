@@ -11,7 +11,7 @@ from jaxdrift._calculus.linear import dot
 from jaxdrift._calculus.tables import reduce_together
 from jaxdrift._pde.grid import Grid
 from jaxdrift._validation.arrays import Point, Scalar, epsilon
-from jaxdrift.losses._base import VouchedLoss
+from jaxdrift.losses._base import StructuredLoss
 
 # Breaks beyond the strongest few are not located, and count in the error estimate instead.
 _MOST = 8
@@ -33,7 +33,7 @@ def roughness(losses: Float[Array, "*grid"]) -> Float[Array, "d *grid"]:
     return jnp.where((excess > 0) & (excess < jnp.inf), excess, 0)
 
 
-def find_breaks(loss: VouchedLoss, grid: Grid) -> Breaks:
+def find_breaks(loss: StructuredLoss, grid: Grid) -> Breaks:
     """Zoom in on the roughest places that the grid sees. A place that turns out to be smooth does no harm."""
     loss, grid = jax.lax.stop_gradient((loss, grid))
     nodes = grid.nodes()
@@ -60,7 +60,7 @@ def find_breaks(loss: VouchedLoss, grid: Grid) -> Breaks:
     return Breaks(positions, (jumps & (strength > 0)).any())
 
 
-def _zoom(loss: VouchedLoss, node: Point, direction: Point) -> Point:
+def _zoom(loss: StructuredLoss, node: Point, direction: Point) -> Point:
     offsets = jnp.arange(-_ZOOM - 1.0, _ZOOM + 2)[:, None]
 
     def narrow(state: tuple[Point, Point], _: None) -> tuple[tuple[Point, Point], None]:
@@ -78,7 +78,7 @@ def _gap(position: Point, direction: Point) -> Point:
     return 8 * epsilon() * (1 + abs(position).max() / abs(direction).max()) * direction
 
 
-def _is_jump(loss: VouchedLoss, position: Point, direction: Point, typical: Scalar) -> Bool[Array, ""]:
+def _is_jump(loss: StructuredLoss, position: Point, direction: Point, typical: Scalar) -> Bool[Array, ""]:
     """A jump, unlike a steep slope, is as high across a narrow gap as across a wide one."""
     gap = _gap(position, direction)
     far_before, before, after, far_after = loss._sample(

@@ -30,7 +30,7 @@ from jaxdrift._validation.arrays import Scalar, all_known, eagerly, epsilon
 from jaxdrift._validation.checks import Check
 from jaxdrift._validation.failures import nan_gradient_unless, non_negative, straight_through
 from jaxdrift._validation.status import Status
-from jaxdrift.losses._base import VouchedLoss
+from jaxdrift.losses._base import StructuredLoss
 
 # Euler steps of this share of the stable length leave room for the softened kink of the norm.
 _STEP_SHARE = 2 / 3
@@ -45,7 +45,7 @@ class GridFlow(Flow):
     grids: Grid
     masses: Float[Array, "times 2 *grid"]
 
-    def expect(self, loss: VouchedLoss, slot: Int[Array, ""]) -> Scalar:
+    def expect(self, loss: StructuredLoss, slot: Int[Array, ""]) -> Scalar:
         losses, has_jump = averages(self.game, loss, self.grids)
         mean = dot(np.array(MonotonePlan.shares), (self.masses[slot] * losses).reshape(2, -1).sum(1))
         mean = straight_through(jnp.clip(mean, losses[1].min(), losses[1].max()), mean)

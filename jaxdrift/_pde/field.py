@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxdrift._calculus.linear import combine
 from jaxdrift._pde.grid import Grid
-from jaxdrift._pde.interpolation import interpolate, lagrange_shares
+from jaxdrift._pde.interpolation import interpolate, lagrange_weights
 from jaxdrift._schemes.baseline import Baseline, Range, is_finite
 from jaxdrift._schemes.continuous_field import ContinuousField
 from jaxdrift._schemes.reach import finite_loss
@@ -64,7 +64,7 @@ class GridField(ContinuousField):
 
     def on_levels(self, point: Point, theta: Scalar, levels: slice = slice(None)) -> Float[Array, " levels"]:
         if self.request.times == "all":
-            first, shares = lagrange_shares(jnp.sqrt(theta) * (len(self.thetas) - 1), len(self.thetas))
+            first, shares = lagrange_weights(jnp.sqrt(theta) * (len(self.thetas) - 1), len(self.thetas))
         else:
             first, shares = (np.array(self.thetas[1:]) + self.thetas[:-1] < 2 * theta).sum(), jnp.ones(1)
         stack = jax.tree.map(lambda leaf: leaf[levels], (self.grids, self.snapshots))

@@ -32,19 +32,19 @@ def _polynomials(coefficients: Float[np.ndarray, "powers count"], x: Scalar) -> 
 
 
 def interpolate(
-    snapshots: Float[Array, "times *grid"], first: Int[Array, ""], shares: Float[Array, " used"], cell: Point
+    snapshots: Float[Array, "times *grid"], first: Int[Array, ""], weights: Float[Array, " used"], cell: Point
 ) -> Scalar:
-    """Interpolate, at `cell` cells from the centre, the blend by `shares` of the snapshots from `first` on."""
+    """Interpolate, at `cell` cells from the centre, the blend by `weights` of the snapshots from `first` on."""
     whole = jnp.floor(jax.lax.stop_gradient(cell))
     corner = whole.astype(first.dtype) + snapshots.shape[1] // 2 - 2
-    patch = jax.lax.dynamic_slice(snapshots, (first, *corner), (len(shares),) + (_TAPS,) * len(cell))
+    patch = jax.lax.dynamic_slice(snapshots, (first, *corner), (len(weights),) + (_TAPS,) * len(cell))
     for fraction in (cell - whole)[::-1]:
         patch = dot(patch, _polynomials(_HERMITE[::-1], fraction))
-    return dot(patch, shares)
+    return dot(patch, weights)
 
 
-def lagrange_shares(position: Scalar, count: int) -> tuple[Int[Array, ""], Float[Array, " used"]]:
-    """The first of the six snapshots nearest to `position` among `count` at 0, 1, 2, …, and the share of each."""
+def lagrange_weights(position: Scalar, count: int) -> tuple[Int[Array, ""], Float[Array, " used"]]:
+    """The first of the six snapshots nearest to `position` among `count` at 0, 1, 2, …, and the weight of each."""
     first = jnp.clip(jnp.floor(jax.lax.stop_gradient(position)) - 2, 0, count - _TAPS)
     coefficients = np.linalg.inv(np.vander(np.arange(_TAPS) - 2.5))
     return first.astype(int), _polynomials(coefficients, position - first - 2.5)

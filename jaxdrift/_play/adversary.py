@@ -29,7 +29,7 @@ def look_up(table: Array, index: PerSheep) -> Array:
     return table.ravel().at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def judge(game: DiscreteGame, delta: Scalar, weights: Weights, kinds: PerSheep, choices: PerSheep) -> Move:
+def score_move(game: DiscreteGame, delta: Scalar, weights: Weights, kinds: PerSheep, choices: PerSheep) -> Move:
     """Sheep of one kind, such as those in one cell, have the same weights, so those are listed by kind."""
     surpluses = dot(weights, game.steps.T) - delta * game._norm._of_rows(weights)[:, None]
     surplus = look_up(surpluses, kinds * len(game.steps) + choices).sum()
@@ -55,7 +55,7 @@ def best_move(
     multiplier, offset, start = seeds
     draws = (((multiplier | 1) * tags + offset) >> 8).astype(jnp.int32)
     limits = (jnp.round(chance * 2**24).astype(jnp.int32) for chance in itertools.accumulate(chances[:-1]))
-    drawn = judge(
+    drawn = score_move(
         game, delta, weights, kinds, total((draws >= look_up(limit, kinds)).astype(kinds.dtype) for limit in limits)
     )
     shortfall = 16 * epsilon() * drawn.size - drawn.surplus

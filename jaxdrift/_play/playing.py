@@ -13,7 +13,7 @@ from jaxdrift._calculus.tables import take
 from jaxdrift._display.printing import printed
 from jaxdrift._games.discrete import DiscreteGame
 from jaxdrift._lattice.window import sampled_loss
-from jaxdrift._play.adversary import best_move, judge
+from jaxdrift._play.adversary import best_move, score_move
 from jaxdrift._schemes.interface import DEFAULT_MEMORY_LIMIT, Request, check_memory
 from jaxdrift._solving.arguments import as_game
 from jaxdrift._solving.driver import solve
@@ -24,10 +24,10 @@ from jaxdrift._validation.failures import nan_gradient_unless, unless_failed
 from jaxdrift._validation.status import Status
 from jaxdrift.solvers import Recursion
 
-Flock = Float[Array, "sheep *d"]
+Positions = Float[Array, "sheep *d"]
 Cells = Int[Array, "sheep d"]
-Shepherd = Callable[[Flock, Int[Array, ""]], Any]
-Adversary = Callable[[Flock, Flock, Int[Array, ""], PRNGKeyArray], Any]
+Shepherd = Callable[[Positions, Int[Array, ""]], Any]
+Adversary = Callable[[Positions, Positions, Int[Array, ""], PRNGKeyArray], Any]
 
 
 class Play(eqx.Module):
@@ -44,7 +44,7 @@ class Play(eqx.Module):
 
     loss: Scalar
     bound: Scalar
-    positions: Flock
+    positions: Positions
     surplus: Float[Array, " rounds"]
     trajectories: Float[Array, "rounds+1 sheep *d"] | None
     status: Int[Array, ""]
@@ -135,21 +135,21 @@ def _play(
 ) -> tuple[Play, _Verdicts]:
     constant = jax.lax.stop_gradient(solution)
     game = constant._game
-    flock_shape = (sheep, *game.start.shape)
+    positions_shape = (sheep, *game.start.shape)
 
-    def places(cells: Cells, played: Any) -> Flock:
-        return (game._origin[None] + game._frame.displacement(cells.astype(int), played)).reshape(flock_shape)
+    def places(cells: Cells, played: Any) -> Positions:
+        return (game._origin[None] + game._frame.displacement(cells.astype(int), played)).reshape(positions_shape)
 
     def as_vectors(move: Any, name: str) -> Float[Array, "sheep d"]:
         move = jnp.asarray(move, float_type())
-        if move.shape not in (flock_shape, (sheep, game.dimension), game.start.shape):
-            raise ValueError(f"{name} must return the shape of the positions, {flock_shape}, not {move.shape}")
+        if move.shape not in (positions_shape, (sheep, game.dimension), game.start.shape):
+            raise ValueError(f"{name} must return the shape of the positions, {positions_shape}, not {move.shape}")
         return jnp.broadcast_to(move.reshape(-1, game.dimension), (sheep, game.dimension))
 
     def play_round(cells: Cells, inputs: tuple[Int[Array, ""], PRNGKeyArray, Array]) -> tuple[Cells, Any]:
         played, key, seeds = inputs
         rule = game._round(played)
-        corner, following, scale, covers = constant._board(played)
+        corner, following, scale, covers = constant._round_block(played)
         shape = following[0].shape
         kinds = jnp.zeros(sheep, cells.dtype)
         for axis, size in enumerate(shape):
@@ -169,9 +169,9 @@ def _play(
         if adversary is None:
             move = best_move(game, rule.delta, weights, chances, kinds, tags, seeds)
         else:
-            moves = adversary(places(cells, played), weights[kinds].reshape(flock_shape), played, key)
+            moves = adversary(places(cells, played), weights[kinds].reshape(positions_shape), played, key)
             misses = abs(as_vectors(moves, "adversary")[:, None] - game.steps[None]).max(-1)
-            move = judge(game, rule.delta, weights, kinds, misses.argmin(1).astype(cells.dtype))
+            move = score_move(game, rule.delta, weights, kinds, misses.argmin(1).astype(cells.dtype))
             known_steps = (misses.min(1) <= 1e-6 * abs(game.steps).max()).all()
         legal = jnp.isfinite(move.size), known_steps, move.surplus >= -64 * epsilon() * move.size
         verdicts = _Verdicts(covers(cells), *legal, move.surplus / sheep)

@@ -54,10 +54,10 @@ def graded_ends(thetas: tuple[float, ...], counts: Int[np.ndarray, " times"], le
     The level takes `level` × `counts` steps to each snapshot. Steps of no length pad that to the finest one's number.
     """
     roots = np.sqrt([0, *thetas])
-    shares = [np.arange(1, finest * count + 1) * level // finest / (level * max(count, 1)) for count in counts]
-    runs = zip(roots[:-1], roots[1:], thetas, shares, strict=True)
+    fractions = [np.arange(1, finest * count + 1) * level // finest / (level * max(count, 1)) for count in counts]
+    runs = zip(roots[:-1], roots[1:], thetas, fractions, strict=True)
     return np.concatenate(
-        [np.where(share == 1, end, (low + share * (high - low)) ** 2) for low, high, end, share in runs]
+        [np.where(fraction == 1, end, (low + fraction * (high - low)) ** 2) for low, high, end, fraction in runs]
     )
 
 

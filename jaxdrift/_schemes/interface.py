@@ -16,7 +16,7 @@ from jaxdrift._games.common import AbstractGame
 from jaxdrift._validation.arrays import Matrix, Point, Scalar, epsilon, gigabytes_of
 from jaxdrift._validation.checks import Check
 from jaxdrift._validation.status import GameError, Status
-from jaxdrift.losses._base import VouchedLoss
+from jaxdrift.losses._base import StructuredLoss
 
 DEFAULT_MEMORY_LIMIT = 4.0
 MOST_UPDATES = 1e13
@@ -36,7 +36,7 @@ class Request:
     estimate: bool = True
 
 
-class Board(NamedTuple):
+class RoundBlock(NamedTuple):
     """A round of a discrete game, on a block of cells from `corner`, for sheep to play on.
 
     `following` is the potential after each step, divided by `scale` and less a constant. `covers(cells)` says whether
@@ -72,7 +72,7 @@ class Field(eqx.Module):
     def probabilities(self, point: Point, time: Scalar) -> Float[Array, " k"]:
         raise ValueError("only a DiscreteGame has step probabilities; use drift(s, t), or game.discretize(rounds)")
 
-    def board(self, played: Int[Array, ""]) -> Board:
+    def round_block(self, played: Int[Array, ""]) -> RoundBlock:
         raise ValueError("sheep play a DiscreteGame; call game.discretize(rounds)")
 
     @abc.abstractmethod
@@ -117,7 +117,7 @@ class Flow(eqx.Module):
     game: AbstractGame
 
     @abc.abstractmethod
-    def expect(self, loss: VouchedLoss, slot: Int[Array, ""]) -> Scalar: ...
+    def expect(self, loss: StructuredLoss, slot: Int[Array, ""]) -> Scalar: ...
 
     @abc.abstractmethod
     def on_grid(self, slot: int, offset: Scalar) -> tuple[Float[Array, "*grid d"], Float[Array, "*grid"]]:

@@ -20,7 +20,7 @@ from jaxdrift._validation.arrays import Scalar, all_known, as_float, epsilon, kn
 from jaxdrift._validation.checks import enforce, first_failure
 from jaxdrift._validation.failures import nan_gradient_unless, unless_failed
 from jaxdrift._validation.status import Status
-from jaxdrift.losses._base import Loss, VouchedLoss, vouched
+from jaxdrift.losses._base import Loss, StructuredLoss, structured
 from jaxdrift.losses._custom import as_loss
 from jaxdrift.solvers import HighOrder
 
@@ -54,7 +54,7 @@ class Density(eqx.Module):
                 entries = [self.expect(lambda s, i=index: jnp.asarray(f(s))[i], t) for index in np.ndindex(shape)]  # type: ignore[misc]
                 return jnp.stack(entries).reshape(shape)
         loss = as_loss(f, dimension)
-        return _expect(self, vouched(loss._without_closure(dimension)), slot)
+        return _expect(self, structured(loss._without_closure(dimension)), slot)
 
     def on_grid(self, t: float | None = None) -> tuple[Float[Array, "*grid"], Float[Array, "*grid"]]:
         """Nodes, and the probability of each in a discrete game, or the density at each in a continuous one.
@@ -75,7 +75,7 @@ class Density(eqx.Module):
 
 
 @jax.jit
-def _expect(density: Density, loss: VouchedLoss, slot: Any) -> Scalar:
+def _expect(density: Density, loss: StructuredLoss, slot: Any) -> Scalar:
     return unless_failed(density.status == Status.OK, density._flow.expect(loss, slot), density._nan_gradient)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxdrift._display.printing import printed
-from jaxdrift._schemes.interface import Board, DensityPlan, Field, Flow
+from jaxdrift._schemes.interface import DensityPlan, Field, Flow, RoundBlock
 from jaxdrift._validation.arrays import Point, Scalar, all_known, as_float, known, left_to_right, rearranged
 from jaxdrift._validation.checks import enforce, first_failure
 from jaxdrift._validation.failures import nan_gradient_unless, unless_failed
@@ -110,8 +110,8 @@ class Solution(eqx.Module):
     def _potential_and_error(self, point: Point, time: Scalar) -> tuple[Scalar, Scalar | None]:
         return self._field.potential(point, time), self._field.error(point, time)
 
-    def _board(self, played: Any) -> Board:
-        return self._field.board(played)
+    def _round_block(self, played: Any) -> RoundBlock:
+        return self._field.round_block(played)
 
     def _flow(self, planned: DensityPlan) -> Flow:
         return planned.flow(planned.plan, self._field, planned.times)

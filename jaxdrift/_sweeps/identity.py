@@ -13,7 +13,7 @@ from jaxdrift._storage.plain import own_parts
 from jaxdrift._validation.arrays import float_type
 from jaxdrift._validation.functions import evaluate
 from jaxdrift.losses import Custom, Loss, Region
-from jaxdrift.losses._base import vouched
+from jaxdrift.losses._base import structured
 
 # What these run is not in the traced program.
 _OPAQUE = re.compile(r"(pure|io)_callback|ffi_call")
@@ -39,12 +39,12 @@ def _traced(part: Any, dimension: int, with_gradients: bool) -> ClosedJaxpr:
     def function(part: Any, point: Any) -> Any:
         if not isinstance(part, Loss):
             return evaluate(part, point)
-        return own._level(point) if isinstance(own := vouched(part), Region) else own._at(point, 0.0)
+        return own._level(point) if isinstance(own := structured(part), Region) else own._at(point, 0.0)
 
     def everything(part: Any, point: Any) -> Any:
         # A rule for derivatives shows only in a derivative.
         result = (jax.value_and_grad(function, (0, 1)) if with_gradients else function)(part, point)
-        return result, vouched(part)._breakpoints() if isinstance(part, Loss) else None
+        return result, structured(part)._breakpoints() if isinstance(part, Loss) else None
 
     return jax.make_jaxpr(everything)(part, np.ones(dimension, float_type()))
 
@@ -83,7 +83,7 @@ def release_1_description(loss: Any) -> dict[str, Any]:
 
     def both(loss: Custom, point: Any) -> Any:
         result = loss._function(point[0] if len(point) == 1 else point)
-        return jax.numpy.asarray(result, float_type()), vouched(loss)._breakpoints()
+        return jax.numpy.asarray(result, float_type()), structured(loss)._breakpoints()
 
     digest = hashlib.sha256()
     for dimension in range(1, 7):

@@ -18,8 +18,8 @@ from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 from jaxdrift._validation.arrays import as_count
 from jaxdrift._validation.extras import require_extra
 from jaxdrift.boosting._export import plain_model
-from jaxdrift.boosting._flock import Flock, Rules
 from jaxdrift.boosting._frames import encoded, find_categories
+from jaxdrift.boosting._run import Rules, Run
 from jaxdrift.boosting._table import PerSheep
 from jaxdrift.boosting._tasks import Scores
 
@@ -38,45 +38,49 @@ _ROUNDS_BETWEEN_LOOKS = 10
 
 @dataclasses.dataclass(frozen=True)
 class Training:
-    """The examples that have a weight. `rows` are their places in the user's data, and `shares` have a mean of 1."""
+    """The examples that have a weight. `rows` are their places in the user's data, and `sample_weights` have a mean of 1."""
 
     dataset: Any
     rows: Int[np.ndarray, " sheep"]
     targets: np.ndarray
-    shares: PerSheep
+    sample_weights: PerSheep
     held_out: list[Bool[np.ndarray, " sheep"]]
     seed: int
 
-    def flock(self, rules: Rules) -> Flock:
-        return Flock(rules, self.dataset, self.shares, self.seed)
+    def run(self, rules: Rules) -> Run:
+        return Run(rules, self.dataset, self.sample_weights, self.seed)
 
-    def trial(self, rules: Rules, judge: Callable[[Scores, PerSheep], float], most: int, least: int = 0) -> "Trial":
-        """Play on the folds, until the `judge` of held-out scores has long seen no gain."""
-        flocks = [Flock(rules, self.dataset, self.shares * ~out, self.seed + k) for k, out in enumerate(self.held_out)]
-        shares = self.shares * np.any(self.held_out, 0)
-        best, played, last_gain, mark = Trial(0, np.inf, flocks[0].scores, shares), 0, 0, np.inf
+    def trial(
+        self, rules: Rules, held_out_loss: Callable[[Scores, PerSheep], float], most: int, least: int = 0
+    ) -> "Trial":
+        """Play on the folds, until the `held_out_loss` of held-out scores has long seen no gain."""
+        runs = [
+            Run(rules, self.dataset, self.sample_weights * ~out, self.seed + k) for k, out in enumerate(self.held_out)
+        ]
+        sample_weights = self.sample_weights * np.any(self.held_out, 0)
+        best, played, last_gain, mark = Trial(0, np.inf, runs[0].scores, sample_weights), 0, 0, np.inf
         while played < most and played < last_gain + 60 + last_gain // 10 + (least if played < least else 0):
             played += (rounds := min(_ROUNDS_BETWEEN_LOOKS if played >= least else least, most - played))
             scores: Any = sum(
-                flock.play(rounds).scores * out[:, None] for flock, out in zip(flocks, self.held_out, strict=True)
+                run.play(rounds).scores * out[:, None] for run, out in zip(runs, self.held_out, strict=True)
             )
-            if (loss := judge(scores, shares)) < best.loss or not best.rounds:
-                best = Trial(played, loss, scores, shares)
+            if (loss := held_out_loss(scores, sample_weights)) < best.loss or not best.rounds:
+                best = Trial(played, loss, scores, sample_weights)
             if loss < mark - 0.002 * abs(loss):
                 last_gain, mark = played, loss
-        return Trial(played, loss, scores, shares, flocks[0]) if len(self.rows) >= _MANY else best
+        return Trial(played, loss, scores, sample_weights, runs[0]) if len(self.rows) >= _MANY else best
 
 
 @dataclasses.dataclass(frozen=True)
 class Trial:
-    """The best number of rounds, and the held-out examples' loss, scores and shares then. Its `flock`, if it has one,
+    """The best number of rounds, and the held-out examples' loss, scores and sample_weights then. Its `run`, if it has one,
     saw nearly all the examples, and serves as the model."""
 
     rounds: int
     loss: float
     scores: Scores
-    shares: PerSheep
-    flock: Flock | None = None
+    sample_weights: PerSheep
+    run: Run | None = None
 
 
 class AdaptiveDrift(BaseEstimator):
@@ -162,16 +166,16 @@ class AdaptiveDrift(BaseEstimator):
         count = _FOLDS if len(rows) < _MANY else _FOLDS_OF_MANY
         folds = np.argsort(order) % count
         used = min(count, len(rows), math.ceil(count * _ENOUGH_HELD_OUT / len(rows)))
-        shares = weights[rows] / weights[rows].mean()
-        return Training(dataset, rows, targets[rows], shares, [folds == fold for fold in range(used)], seed)
+        sample_weights = weights[rows] / weights[rows].mean()
+        return Training(dataset, rows, targets[rows], sample_weights, [folds == fold for fold in range(used)], seed)
 
     def _trees(self, **defaults: Any) -> dict[str, Any]:
         return {"num_leaves": 31, "feature_fraction_bynode": 0.5} | defaults | (self.tree_params or {})
 
-    def _keep(self, flock: Flock, given_up: np.ndarray, objective: str, factor: float, offset: float = 0.0) -> None:
-        self._model = plain_model(flock.booster, objective, factor, offset)
+    def _keep(self, run: Run, given_up: np.ndarray, objective: str, factor: float, offset: float = 0.0) -> None:
+        self._model = plain_model(run.booster, objective, factor, offset)
         self._model.pandas_categorical = [kind.categories.tolist() for kind in self._categories.values()] or None
-        self.clock_, self.potential_, self.n_iter_ = np.array(flock.clock), np.array(flock.potential), len(flock.clock)
+        self.clock_, self.potential_, self.n_iter_ = np.array(run.clock), np.array(run.potential), len(run.clock)
         self.given_up_ = given_up[np.sort(np.unique(given_up, return_index=True)[1])]
         gains = self._model.feature_importance("gain")
         self.feature_importances_ = gains / (gains.sum() or 1)

@@ -13,8 +13,8 @@ from jaxdrift._games.continuous import Game
 from jaxdrift._games.schedule import Schedule
 from jaxdrift._solving.driver import value
 from jaxdrift.boosting._adaptive import AdaptiveDrift
-from jaxdrift.boosting._flock import Rules
 from jaxdrift.boosting._label_noise import Leads, label_noise, temperature
+from jaxdrift.boosting._run import Rules
 from jaxdrift.boosting._table import Table, tabulate
 from jaxdrift.boosting._tasks import Margins
 from jaxdrift.losses import ZeroOne
@@ -62,10 +62,10 @@ class AdaptiveDriftClassifier(ClassifierMixin, AdaptiveDrift):
         trees, most = self._trees(learning_rate=0.1), int(self.max_rounds)
         mixes_splits = not {"extra_trees", "extra_tree"} & trees.keys()
 
-        def leads(scores: np.ndarray, shares: np.ndarray = data.shares) -> Leads:
-            return Leads.of(scores, data.targets, shares)
+        def leads(scores: np.ndarray, sample_weights: np.ndarray = data.sample_weights) -> Leads:
+            return Leads.of(scores, data.targets, sample_weights)
 
-        pilot = data.flock(Rules(_default_table(0.3, 1), task, trees, 0.5, 1, mixes_splits))
+        pilot = data.run(Rules(_default_table(0.3, 1), task, trees, 0.5, 1, mixes_splits))
         pilot.play(min(_PILOT_ROUNDS, most))
         self.noise_, error = label_noise(seen := leads(pilot.unseen_scores))[1], seen.error
         caution = float(np.interp(self.noise_, _CAUTIOUS_BETWEEN, (0, 1)))
@@ -74,14 +74,14 @@ class AdaptiveDriftClassifier(ClassifierMixin, AdaptiveDrift):
         table = _default_table(allowed, 1.5 - caution / 2) if self.loss is None else _table_for(self.loss, allowed)
         rules = Rules(table, task, trees, 0.5 - 0.15 * caution, caution, mixes_splits)
         trial = data.trial(rules, lambda *held_out: temperature(leads(*held_out))[1], most, min(_LEAST_ROUNDS, most))
-        flock = trial.flock or data.flock(rules).play(trial.rounds)
+        run = trial.run or data.run(rules).play(trial.rounds)
 
-        unseen = leads(flock.unseen_scores if caution == 1 else pilot.unseen_scores)
+        unseen = leads(run.unseen_scores if caution == 1 else pilot.unseen_scores)
         right, replaced = unseen.explanations(*label_noise(unseen, self.noise_))
         order = np.argsort(right / (right + replaced), kind="stable")
         objective = "binary sigmoid:1" if classes == 2 else f"multiclass num_class:{classes}"
-        factor, _ = temperature(leads(trial.scores, trial.shares))
-        self._keep(flock, data.rows[order[(replaced > right)[order]]], objective, factor)
+        factor, _ = temperature(leads(trial.scores, trial.sample_weights))
+        self._keep(run, data.rows[order[(replaced > right)[order]]], objective, factor)
         return self
 
     def decision_function(self, X: Any) -> Float[np.ndarray, "examples *classes"]:

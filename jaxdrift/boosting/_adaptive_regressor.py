@@ -10,7 +10,7 @@ from sklearn.base import RegressorMixin
 
 from jaxdrift._games.continuous import Game
 from jaxdrift.boosting._adaptive import AdaptiveDrift, Trial
-from jaxdrift.boosting._flock import Rules
+from jaxdrift.boosting._run import Rules
 from jaxdrift.boosting._table import PerSheep, Table, read, tabulate
 from jaxdrift.boosting._tasks import Residuals, Scores, robust_deviation, weighted_median
 from jaxdrift.losses import ClippedSquare
@@ -45,7 +45,7 @@ class AdaptiveDriftRegressor(RegressorMixin, AdaptiveDrift):
         """Fit the trees. A row of weight 0 is as if it were not there."""
         X, y, weights = self._read(X, y, sample_weight, y_numeric=True)
         data = self._training(X, y.astype(float), weights)
-        centre, deviation = robust_deviation(data.targets, data.shares)
+        centre, deviation = robust_deviation(data.targets, data.sample_weights)
         targets = (data.targets - centre) / deviation
         table = _default_table() if self.loss is None else _table(self.loss)
         # A leaf is a weighted mean of residuals, so one that held only outliers would jump to them.
@@ -54,28 +54,28 @@ class AdaptiveDriftRegressor(RegressorMixin, AdaptiveDrift):
         def tried(scale: float) -> tuple[Rules, Trial]:
             rules = Rules(table, Residuals(targets, scale), trees, _SUBSAMPLE)
 
-            def judge(scores: Scores, shares: PerSheep) -> float:
-                means = table.mean_potentials(*table.locate(rules.task.place(scores)[0]), shares)
+            def held_out_loss(scores: Scores, sample_weights: PerSheep) -> float:
+                means = table.mean_potentials(*table.locate(rules.task.place(scores)[0]), sample_weights)
                 return float(means[-1] - table.potentials[-1].min())
 
-            return rules, data.trial(rules, judge, int(self.max_rounds))
+            return rules, data.trial(rules, held_out_loss, int(self.max_rounds))
 
-        spread = np.sqrt(np.average(targets**2, weights=data.shares))
+        spread = np.sqrt(np.average(targets**2, weights=data.sample_weights))
         rules, trial = tried(_WIDE * max(spread, 1))
         wide_misses = abs(trial.scores[:, 0] - targets)
-        if np.average(wide_misses > 1.5 * _NARROW, weights=trial.shares) > _FEW_OUTLIERS:
+        if np.average(wide_misses > 1.5 * _NARROW, weights=trial.sample_weights) > _FEW_OUTLIERS:
             narrow = tried(_NARROW)
             misses = abs(narrow[1].scores[:, 0] - targets)
-            gain = np.average(wide_misses - misses, weights=trial.shares)
-            if gain > _WORTH_NARROWING * weighted_median(misses, trial.shares):
+            gain = np.average(wide_misses - misses, weights=trial.sample_weights)
+            if gain > _WORTH_NARROWING * weighted_median(misses, trial.sample_weights):
                 rules, trial = narrow
-        flock = trial.flock or data.flock(rules).play(min(round(1.1 * trial.rounds), int(self.max_rounds)))
+        run = trial.run or data.run(rules).play(min(round(1.1 * trial.rounds), int(self.max_rounds)))
 
-        moves = rules.task.place(flock.scores)[0]
-        is_lost = _has_lost_weight(table, flock.clock[-1], moves)
-        self.scale_, self.noise_ = rules.task.scale * deviation, float(np.average(is_lost, weights=data.shares))
+        moves = rules.task.place(run.scores)[0]
+        is_lost = _has_lost_weight(table, run.clock[-1], moves)
+        self.scale_, self.noise_ = rules.task.scale * deviation, float(np.average(is_lost, weights=data.sample_weights))
         order = np.argsort(-abs(moves), kind="stable")
-        self._keep(flock, data.rows[order[is_lost[order]]], "regression", deviation, centre)
+        self._keep(run, data.rows[order[is_lost[order]]], "regression", deviation, centre)
         return self
 
     def predict(self, X: Any) -> Float[np.ndarray, " examples"]:

@@ -13,7 +13,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, has_fit_parameter, validate_data
 
 from jaxdrift.boosting._learners import estimator_learner, stump_learner
-from jaxdrift.boosting._rounds import Flock, Run, boost
+from jaxdrift.boosting._rounds import Run, TrainingSet, boost
 from jaxdrift.boosting._settings import Settings, candidates, choose
 
 
@@ -83,16 +83,16 @@ class DriftingBoostClassifier(ClassifierMixin, BaseEstimator):
         X, labels, weights = X[weights > 0], labels[weights > 0], weights[weights > 0]
         cheap = self.estimator is None
         learner = stump_learner(X, labels) if cheap else estimator_learner(self.estimator, X)
-        flock = Flock(X, labels, weights, len(classes), learner)
+        training = TrainingSet(X, labels, weights, len(classes), learner)
         given = Settings(self.rounds, self.delta, self.margin, self.variance, self.subsample)
         random = check_random_state(self.random_state)
         options = candidates(given, self.loss, len(classes), cheap=cheap)
-        settings, make_shepherd = choose(options, flock, random, cheap=cheap)
-        run = boost(shepherd := make_shepherd(), flock, settings.subsample, random)
+        settings, make_shepherd = choose(options, training, random, cheap=cheap)
+        run = boost(shepherd := make_shepherd(), training, settings.subsample, random)
 
         self.classes_, self.estimators_, self.settings_ = classes, run.learners, settings._asdict()
-        self._commonest = int(np.bincount(labels, flock.weights).argmax())
-        self._report(run, shepherd, flock.weights)
+        self._commonest = int(np.bincount(labels, training.weights).argmax())
+        self._report(run, shepherd, training.weights)
         return self
 
     def _report(self, run: Run, shepherd: Any, weights: Float[np.ndarray, " examples"]) -> None:
@@ -105,7 +105,7 @@ class DriftingBoostClassifier(ClassifierMixin, BaseEstimator):
         finished = run.stopped == "rounds" or decided
         self.bound_ = self.value_ if shepherd.is_exact and finished and self.constraint_held_.all() else None
 
-    def _staged_shares(self, X: Any) -> Iterator[Float[np.ndarray, "examples classes"]]:
+    def _staged_votes(self, X: Any) -> Iterator[Float[np.ndarray, "examples classes"]]:
         """Each class's share of the votes, before any round and after each."""
         check_is_fitted(self)
         X = validate_data(self, X, reset=False)
@@ -117,7 +117,7 @@ class DriftingBoostClassifier(ClassifierMixin, BaseEstimator):
 
     def decision_function(self, X: Any) -> np.ndarray:
         """Each class's share of the votes; for two classes, the second's share less the first's."""
-        return _decision(collections.deque(self._staged_shares(X), maxlen=1).pop())
+        return _decision(collections.deque(self._staged_votes(X), maxlen=1).pop())
 
     def predict(self, X: Any) -> np.ndarray:
         """The class with the most votes."""
@@ -126,7 +126,7 @@ class DriftingBoostClassifier(ClassifierMixin, BaseEstimator):
 
     def staged_decision_function(self, X: Any) -> Iterator[np.ndarray]:
         """`decision_function` after each round."""
-        stages = self._staged_shares(X)
+        stages = self._staged_votes(X)
         next(stages)
         return map(_decision, stages)
 
@@ -135,8 +135,8 @@ class DriftingBoostClassifier(ClassifierMixin, BaseEstimator):
         return (self.classes_[_winners(decision)] for decision in self.staged_decision_function(X))
 
 
-def _decision(shares: Float[np.ndarray, "examples classes"]) -> np.ndarray:
-    return shares[:, 1] - shares[:, 0] if shares.shape[1] == 2 else shares
+def _decision(votes: Float[np.ndarray, "examples classes"]) -> np.ndarray:
+    return votes[:, 1] - votes[:, 0] if votes.shape[1] == 2 else votes
 
 
 def _winners(decision: np.ndarray) -> Int[np.ndarray, " examples"]:

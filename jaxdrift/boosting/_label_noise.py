@@ -14,25 +14,25 @@ _MOST_SCORES = 40_000
 
 
 class Leads(NamedTuple):
-    """Each class's score less the label's, for examples with these shares."""
+    """Each class's score less the label's, for examples with these sample_weights."""
 
     behind: Float[np.ndarray, "sheep classes"]
-    shares: PerSheep
+    sample_weights: PerSheep
 
     @classmethod
-    def of(cls, scores: Scores, labels: Int[np.ndarray, " sheep"], shares: PerSheep) -> "Leads":
+    def of(cls, scores: Scores, labels: Int[np.ndarray, " sheep"], sample_weights: PerSheep) -> "Leads":
         scores = scores if scores.shape[1] > 1 else np.column_stack([0 * scores, scores])
-        return cls(scores - scores[np.arange(len(labels)), labels][:, None], shares)
+        return cls(scores - scores[np.arange(len(labels)), labels][:, None], sample_weights)
 
     def sample(self) -> "Leads":
-        rows = np.flatnonzero(self.shares)
+        rows = np.flatnonzero(self.sample_weights)
         most = max(2000, _MOST_SCORES // self.behind.shape[1])
         rows = rows if len(rows) <= most else np.random.default_rng(0).choice(rows, most, replace=False)
-        return Leads(self.behind[rows], self.shares[rows])
+        return Leads(self.behind[rows], self.sample_weights[rows])
 
     @property
     def error(self) -> float:
-        return float(np.average(self.behind.max(1) > 0, weights=self.shares))
+        return float(np.average(self.behind.max(1) > 0, weights=self.sample_weights))
 
     def log_chances(self, factor: float) -> PerSheep:
         """The log of each label's probability, by a softmax of `factor` times the scores."""
@@ -49,11 +49,11 @@ def temperature(leads: Leads) -> tuple[float, float]:
     """The factor on the scores with the least log loss, and that loss."""
     leads = leads.sample()
     # One imagined mistake keeps the factor finite where the held-out examples have none.
-    doubt = np.average(abs(leads.behind).max(1), weights=leads.shares) / len(leads.shares) / 4
+    doubt = np.average(abs(leads.behind).max(1), weights=leads.sample_weights) / len(leads.sample_weights) / 4
 
     def loss(log_factor: float) -> float:
         factor = np.exp(log_factor)
-        return doubt * factor - np.average(leads.log_chances(factor), weights=leads.shares)
+        return doubt * factor - np.average(leads.log_chances(factor), weights=leads.sample_weights)
 
     best = minimize_scalar(loss, bounds=(-6, 6), method="bounded", options={"xatol": 1e-2})
     return float(np.exp(best.x)), float(best.fun)
@@ -64,7 +64,7 @@ def label_noise(leads: Leads, known: float | None = None) -> tuple[float, float]
     leads = leads.sample()
 
     def loss(x: np.ndarray) -> float:
-        return -np.average(np.log(sum(leads.explanations(*np.exp(x))) + 1e-300), weights=leads.shares)
+        return -np.average(np.log(sum(leads.explanations(*np.exp(x))) + 1e-300), weights=leads.sample_weights)
 
     # The likelihood is nearly flat in the log of a small share, so a search that begins there can stall.
     factor, bounds = temperature(leads)[0], [(-8, 8), np.log([known, known] if known else [1e-4, 0.45])]

@@ -49,14 +49,14 @@ class _Objective:
             (first, second.get_label(), second.get_weight()) if is_native else (second, first, sample_weight)
         )
         labels = np.asarray(labels, float).ravel()
-        shares = np.asarray(weights, float) if weights is not None and len(weights) else np.ones(len(labels))
+        sample_weights = np.asarray(weights, float) if weights is not None and len(weights) else np.ones(len(labels))
         columns = np.asarray(scores, float).reshape(len(labels), -1)
-        moves, pull = self._task_for(labels, columns, shares).place(columns)
+        moves, pull = self._task_for(labels, columns, sample_weights).place(columns)
         cells, clock = self.table.locate(moves), self.clock
         if clock is None:
-            clock, _ = advance(0.0, self.table.mean_potentials(*cells, shares), self.table.value)
-        gradients, hessians = pull(self.table, clock, cells, shares)
-        pulls = normalised(gradients, hessians, shares.sum())
+            clock, _ = advance(0.0, self.table.mean_potentials(*cells, sample_weights), self.table.value)
+        gradients, hessians = pull(self.table, clock, cells, sample_weights)
+        pulls = normalised(gradients, hessians, sample_weights.sum())
         is_beyond = abs(moves) >= self.table.positions[-1] - self.table.start
         if not np.ptp(columns, 0).any() and (pulls is None or is_beyond.all()):
             raise ValueError(
@@ -67,13 +67,13 @@ class _Objective:
         gradients, hessians = pulls or (np.zeros_like(columns), np.ones_like(columns))
         return gradients.reshape(np.shape(scores)), hessians.reshape(np.shape(scores))
 
-    def _task_for(self, labels: PerSheep, scores: Scores, shares: PerSheep) -> Margins | Residuals:
+    def _task_for(self, labels: PerSheep, scores: Scores, sample_weights: PerSheep) -> Margins | Residuals:
         outputs = scores.shape[1]
         is_binary = bool(np.isin(labels, (0, 1)).all() or np.isin(labels, (-1, 1)).all())
         if self.task == "regression" or (self.task == "auto" and outputs == 1 and not is_binary):
             if outputs > 1:
                 raise ValueError(f"regression takes one score for each example, not {outputs}")
-            return Residuals(labels, self.scale or robust_deviation(labels, shares)[1])
+            return Residuals(labels, self.scale or robust_deviation(labels, sample_weights)[1])
         if not (is_binary if outputs == 1 else np.isin(labels, np.arange(outputs)).all()):
             raise ValueError("labels must be 0 and 1, or 0 to num_class − 1 with num_class set")
         return Margins(np.maximum(labels, 0).astype(int), outputs, self.scale or 1.0)

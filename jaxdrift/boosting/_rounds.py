@@ -13,7 +13,7 @@ from jaxdrift.boosting._shepherds import Margins, Shepherd
 _TRIES = 10
 
 
-class Flock(NamedTuple):
+class TrainingSet(NamedTuple):
     """The training examples, with labels from 0, and a learner that is bound to them."""
 
     X: Features
@@ -33,8 +33,8 @@ class Run:
     stopped: Literal["rounds", "weights vanished", "no edge"] = "rounds"
 
 
-def boost(shepherd: Shepherd, flock: Flock, subsample: float, random: np.random.RandomState) -> Run:
-    X, labels, sample_weight, classes, learner = flock
+def boost(shepherd: Shepherd, training: TrainingSet, subsample: float, random: np.random.RandomState) -> Run:
+    X, labels, sample_weight, classes, learner = training
     examples = np.arange(len(labels))
     # Each row lists an example's label and then its rivals.
     order = (labels[:, None] + np.arange(classes)) % classes

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxdrift._validation.arrays import as_count, as_float, as_size
 from jaxdrift._validation.checks import enforce, finite
-from jaxdrift.boosting._rounds import Flock, boost
+from jaxdrift.boosting._rounds import TrainingSet, boost
 from jaxdrift.boosting._shepherds import Pairwise, Plurality, Shepherd, delta_for_value, majority
 
 
@@ -82,20 +82,20 @@ def _shepherd(settings: Settings, loss: Any, classes: int) -> Shepherd:
     )
 
 
-def choose(options: list[Candidate], flock: Flock, random: np.random.RandomState, *, cheap: bool) -> Candidate:
+def choose(options: list[Candidate], training: TrainingSet, random: np.random.RandomState, *, cheap: bool) -> Candidate:
     """The candidate with the fewest held-out errors. A quarter is held out, and with a `cheap` learner each in turn."""
-    usable = random.permutation(np.flatnonzero(flock.weights))
+    usable = random.permutation(np.flatnonzero(training.weights))
     if len(options) == 1 or len(usable) < _FEWEST_TO_CHOOSE_BY:
         return options[0]
-    by_class = usable[np.argsort(flock.labels[usable], kind="stable")]
+    by_class = usable[np.argsort(training.labels[usable], kind="stable")]
     count = min(_FOLDS, math.ceil(_FOLDS * _ENOUGH_HELD_OUT / len(usable))) if cheap else 1
     folds = [by_class[first::_FOLDS] for first in range(count)]
 
     def errors(settings: Settings, shepherd: Shepherd, fold: np.ndarray) -> np.ndarray:
-        weights = flock.weights.copy()
+        weights = training.weights.copy()
         weights[fold] = 0
-        run = boost(shepherd, flock._replace(weights=weights), settings.subsample, random)
-        return flock.weights[fold] * (1 - np.sign(run.margins[fold].min(1))) / 2
+        run = boost(shepherd, training._replace(weights=weights), settings.subsample, random)
+        return training.weights[fold] * (1 - np.sign(run.margins[fold].min(1))) / 2
 
     shepherds = ((settings, make()) for settings, make in options)
     extra = np.array([np.concatenate([errors(*played, fold) for fold in folds]) for played in shepherds])

@@ -46,9 +46,11 @@ class Table:
         cell = np.minimum(place.astype(np.intp), last - 1)
         return cell, place - cell
 
-    def mean_potentials(self, cell: Int[np.ndarray, " sheep"], along: PerSheep, shares: PerSheep) -> np.ndarray:
+    def mean_potentials(self, cell: Int[np.ndarray, " sheep"], along: PerSheep, sample_weights: PerSheep) -> np.ndarray:
         """The sheep's mean potential at every time of the table."""
-        mass, ahead = (np.bincount(cell, part, len(self.positions)) for part in (shares, shares * along))
+        mass, ahead = (
+            np.bincount(cell, part, len(self.positions)) for part in (sample_weights, sample_weights * along)
+        )
         # A matrix product would wake a second pool of threads beside LightGBM's.
         return np.einsum("tp,p->t", self.potentials, mass - ahead + np.roll(ahead, 1)) / mass.sum()
 

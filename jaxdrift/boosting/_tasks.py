@@ -9,7 +9,7 @@ from jaxtyping import Float, Int
 from jaxdrift.boosting._table import PerSheep, Table, read
 
 Scores = Float[np.ndarray, "sheep outputs"]
-# From a table, the clock, the sheep's cells and their places in them, and their shares, to gradients and Hessians.
+# From a table, the clock, the sheep's cells and their places in them, and their sample_weights, to gradients and Hessians.
 Pull = Callable[[Table, float, tuple[np.ndarray, np.ndarray], PerSheep], tuple[Scores, Scores]]
 
 # The rivals' scores are merged by a soft maximum of this sharpness.
@@ -33,16 +33,16 @@ class Margins:
             rivals = _SHARPNESS * scores
             rivals[own] = -np.inf
             top = rivals.max(1, keepdims=True)
-            shares = np.exp(rivals - top)
-            whole = shares.sum(1, keepdims=True)
+            odds = np.exp(rivals - top)
+            whole = odds.sum(1, keepdims=True)
             lead = (scores[own] - (top + np.log(whole / (self.outputs - 1)))[:, 0] / _SHARPNESS) / 2
-            direction = shares / -whole
+            direction = odds / -whole
             direction[own] = 1
 
         def pull(
-            table: Table, clock: float, cells: tuple[np.ndarray, np.ndarray], shares: PerSheep
+            table: Table, clock: float, cells: tuple[np.ndarray, np.ndarray], sample_weights: PerSheep
         ) -> tuple[Scores, Scores]:
-            gradients = (-read(table.weights_at(clock), *cells) * shares)[:, None] * direction
+            gradients = (-read(table.weights_at(clock), *cells) * sample_weights)[:, None] * direction
             # A leaf then holds the weighted edge of its examples, which is between −1 and 1.
             return gradients, abs(gradients)
 
@@ -61,14 +61,14 @@ class Residuals:
         moves = (scores[:, 0] - self.targets) / self.scale
 
         def pull(
-            table: Table, clock: float, cells: tuple[np.ndarray, np.ndarray], shares: PerSheep
+            table: Table, clock: float, cells: tuple[np.ndarray, np.ndarray], sample_weights: PerSheep
         ) -> tuple[Scores, Scores]:
             # Weight over residual, as in reweighted least squares, makes a leaf a weighted mean of residuals. A loss
             # whose least is off the start has a weight there too.
             weights, middle = table.weights_at(clock), len(table.positions) // 2
             here, cell = read(weights, *cells), table.positions[1] - table.positions[0]
             secants = abs(here - weights[middle]) / np.maximum(abs(moves), 1e-9 * cell) + abs(weights[middle])
-            return (-here * shares * self.scale)[:, None], (secants * shares)[:, None]
+            return (-here * sample_weights * self.scale)[:, None], (secants * sample_weights)[:, None]
 
         return moves, pull
 

@@ -1,7 +1,7 @@
-"""The interface of a loss, and what a loss may vouch for beyond it.
+"""The interface of a loss, and the structure that a built-in loss declares beyond it.
 
-Solvers see a loss only as `vouched(loss)`. That is the loss itself if it vouches for its own function, and otherwise a
-wrapper that promises nothing, so no shortcut outlives a subclass that changes the function.
+Solvers see a loss only as `structured(loss)`. That is the loss itself if its function is the declared one, and otherwise
+a wrapper that promises nothing, so no shortcut outlives a subclass that changes the function.
 """
 
 import abc
@@ -98,8 +98,8 @@ class Shape(enum.Flag):
     HALF_SPACE = enum.auto()
 
 
-class VouchedLoss(Loss):
-    """A loss that vouches for shortcuts. Here a point is always a vector, in one dimension too.
+class StructuredLoss(Loss):
+    """A loss that declares its structure, so that solvers can take shortcuts. Here a point is always a vector, in one dimension too.
 
     Attributes:
         _is_staircase: Whether it is constant between its jumps, so that `_blurred` serves in one dimension too.
@@ -134,7 +134,7 @@ class VouchedLoss(Loss):
 
     @property
     def _is_flat_far_away(self) -> bool:
-        return type(self)._flat_radius is not VouchedLoss._flat_radius
+        return type(self)._flat_radius is not StructuredLoss._flat_radius
 
     def _rising(self) -> Scalar | float:
         """For a monotone loss: positive if it rises with s, and negative if it falls."""
@@ -143,16 +143,16 @@ class VouchedLoss(Loss):
     def _shape_parameters(self) -> tuple[Array, ...]:
         return ()
 
-    def _seen_from(self, origin: Point) -> "VouchedLoss | None":
+    def _seen_from(self, origin: Point) -> "StructuredLoss | None":
         """The loss as a function of s − origin, if its fields can say that. It has no rounding of the origin's size."""
         return None
 
     @property
-    def _along_ray(self) -> "VouchedLoss | None":
+    def _along_ray(self) -> "StructuredLoss | None":
         """If the loss depends on ‖s‖₂ alone, the same function in one dimension."""
         return None
 
-    def _parts(self) -> list["VouchedLoss"]:
+    def _parts(self) -> list["StructuredLoss"]:
         """Losses that add up to this one, and are each averaged in their own way."""
         return [self]
 
@@ -178,7 +178,7 @@ class VouchedLoss(Loss):
         return jax.vmap(self._at)(flat, jax.lax.stop_gradient(slack).ravel()).reshape(points.shape[:-1])
 
 
-class OpaqueLoss(VouchedLoss):
+class OpaqueLoss(StructuredLoss):
     """Any loss, known only by its interface."""
 
     loss: Loss
@@ -211,14 +211,14 @@ class OpaqueLoss(VouchedLoss):
         return snapped
 
 
-def vouched(loss: Loss) -> VouchedLoss:
+def structured(loss: Loss) -> StructuredLoss:
     kind = type(loss)
-    if isinstance(loss, VouchedLoss) and (kind.__call__, kind.breakpoints) == _VOUCHED_INTERFACE:
+    if isinstance(loss, StructuredLoss) and (kind.__call__, kind.breakpoints) == _STRUCTURED_INTERFACE:
         return loss
     return unchecked(OpaqueLoss, loss=loss)
 
 
-_VOUCHED_INTERFACE = VouchedLoss.__call__, VouchedLoss.breakpoints
+_STRUCTURED_INTERFACE = StructuredLoss.__call__, StructuredLoss.breakpoints
 
 
 def _as_sum(term: Any) -> Any:
@@ -235,7 +235,7 @@ def one_point(loss: Loss, s: Any) -> Point:
 
 
 @jax.jit
-def loss_at(loss: VouchedLoss, point: Point) -> Scalar:
+def loss_at(loss: StructuredLoss, point: Point) -> Scalar:
     """The loss at a point that is known to rounding."""
     return loss._at(point, 2 * epsilon() * jax.lax.stop_gradient(abs(point).max()))
 

@@ -13,10 +13,10 @@ from jaxdrift._calculus.kinks import magnitude, root
 from jaxdrift._calculus.linear import dot
 from jaxdrift._validation.arrays import Matrix, Point, Scalar, as_float
 from jaxdrift._validation.checks import Check, require
-from jaxdrift.losses._base import Shape, VouchedLoss
+from jaxdrift.losses._base import Shape, StructuredLoss
 
 
-class Exponential(VouchedLoss):
+class Exponential(StructuredLoss):
     """exp(rate·s). `rate` is a vector for d ≥ 2; AdaBoost's loss has a negative rate."""
 
     rate: Float[Array, "*d"]
@@ -39,7 +39,7 @@ class Exponential(VouchedLoss):
         return (self.rate.ravel(),)
 
 
-class Square(VouchedLoss):
+class Square(StructuredLoss):
     """The squared 2-norm of s, in any dimension."""
 
     _shape: ClassVar[Shape] = Shape.RISES_WITH_DISTANCE
@@ -52,7 +52,7 @@ class Square(VouchedLoss):
         return (point * point).sum()
 
 
-class ClippedSquare(VouchedLoss):
+class ClippedSquare(StructuredLoss):
     """The smaller of the squared 2-norm of s and `cap`, in any dimension."""
 
     cap: Scalar
@@ -87,7 +87,7 @@ class ClippedSquare(VouchedLoss):
         return self.cap - headroom * normal.cdf(deviations) - width * normal.pdf(deviations)
 
 
-class Absolute(VouchedLoss):
+class Absolute(StructuredLoss):
     """|s|."""
 
     _shape: ClassVar[Shape] = Shape.RISES_WITH_DISTANCE
@@ -99,7 +99,7 @@ class Absolute(VouchedLoss):
         return jnp.zeros(1)
 
 
-class Hinge(VouchedLoss):
+class Hinge(StructuredLoss):
     """max(margin − s, 0)."""
 
     margin: Scalar
@@ -114,11 +114,11 @@ class Hinge(VouchedLoss):
     def _breakpoints(self) -> Float[Array, " breaks"]:
         return self.margin[None]
 
-    def _seen_from(self, origin: Point) -> VouchedLoss:
+    def _seen_from(self, origin: Point) -> StructuredLoss:
         return self._with(margin=self.margin - origin[0])
 
 
-class Logistic(VouchedLoss):
+class Logistic(StructuredLoss):
     """log(1 + exp(−rate·s))."""
 
     rate: Scalar
@@ -139,7 +139,7 @@ class Logistic(VouchedLoss):
         return bend / jax.lax.stop_gradient(jnp.maximum(abs(self.rate), 1))
 
 
-class Pinball(VouchedLoss):
+class Pinball(StructuredLoss):
     """max(quantile·s, (quantile − 1)·s), the loss of quantile regression."""
 
     quantile: Scalar

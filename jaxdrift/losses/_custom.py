@@ -16,7 +16,7 @@ from jaxdrift._validation.arrays import Scalar, float_type
 from jaxdrift._validation.fields import as_parameters
 from jaxdrift._validation.functions import check_function, hoisted
 from jaxdrift._validation.status import GameError
-from jaxdrift.losses._base import Loss, VouchedLoss, one_point, vouched
+from jaxdrift.losses._base import Loss, StructuredLoss, one_point, structured
 
 
 class Custom(Loss):
@@ -138,10 +138,10 @@ def _check_dimension(loss: Loss, dimension: int) -> None:
         raise GameError(
             f"loss {loss!r} is for d={loss._dimension}, but the game has d={dimension}; steps or diffusion set d"
         )
-    own = vouched(loss)
+    own = structured(loss)
     for term in getattr(own, "terms", ()):
         _check_dimension(term, dimension)
-    if own is not loss and not isinstance(loss, VouchedLoss) and dimension > 1 and len(own._breakpoints()):
+    if own is not loss and not isinstance(loss, StructuredLoss) and dimension > 1 and len(own._breakpoints()):
         raise GameError(f"the loss's breakpoints are for d=1, but the game has d={dimension}")
     if own is not loss or hasattr(loss, "_function"):
         check_function("loss", getattr(loss, "_function", loss), () if dimension == 1 else (dimension,))

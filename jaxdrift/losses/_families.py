@@ -15,7 +15,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from jaxdrift._validation.arrays import Point, Scalar, as_float, eagerly, epsilon
 from jaxdrift._validation.checks import enforce, require
-from jaxdrift.losses._base import Loss, Shape, VouchedLoss, vouched
+from jaxdrift.losses._base import Loss, Shape, StructuredLoss, structured
 from jaxdrift.losses._curves import Absolute, Hinge, Pinball
 from jaxdrift.losses._jumps import Staircase
 from jaxdrift.losses._polylines import Knots, Polyline, as_knots, interpolate
@@ -52,12 +52,15 @@ class ConvexMajorant(Polyline):
     loss: a majorant that turns back is nowhere better, and a monotone one has a closed form.
     """
 
-    target: VouchedLoss = eqx.field(metadata=_FIXED)
+    target: StructuredLoss = eqx.field(metadata=_FIXED)
     knots: Knots = eqx.field(metadata=_FIXED)
     params: Params
 
     def __init__(self, target: Loss, knots: Any, params: Any = None):
-        if not isinstance(target, Staircase | Polyline | Absolute | Hinge | Pinball) or vouched(target) is not target:
+        if (
+            not isinstance(target, Staircase | Polyline | Absolute | Hinge | Pinball)
+            or structured(target) is not target
+        ):
             raise ValueError(f"target must be a piecewise constant or linear loss, such as ZeroOne(), not {target!r}")
         self.target, self.knots = target, as_knots(knots, least=3)
         params = eagerly(_first_guess, target, self.knots) if params is None else params
@@ -89,7 +92,9 @@ class ConvexMajorant(Polyline):
         return floor + tilt * knots + scale * (1 + 4 * epsilon()) * shape
 
 
-def _above_a_line(target: VouchedLoss, knots: Knots) -> tuple[Array, Array, tuple[Scalar, Scalar], Float[Array, " 2"]]:
+def _above_a_line(
+    target: StructuredLoss, knots: Knots
+) -> tuple[Array, Array, tuple[Scalar, Scalar], Float[Array, " 2"]]:
     """The knots and the target's breakpoints; its height at them over a line beneath; the line's intercept and slope;
     and how steeply the target leaves the line, to the left and to the right."""
     points = jnp.concatenate([knots, target._breakpoints()])
@@ -108,7 +113,7 @@ def _above_a_line(target: VouchedLoss, knots: Knots) -> tuple[Array, Array, tupl
 
 
 @jax.jit
-def _first_guess(target: VouchedLoss, knots: Knots) -> Params:
+def _first_guess(target: StructuredLoss, knots: Knots) -> Params:
     """Hinges that open towards where the target is higher. The others start small, since zero has no gradient."""
     points, excess, _, end_slopes = _above_a_line(*stop_gradient((target, knots)))
     inner = slice(1, len(knots) - 1)
@@ -152,7 +157,7 @@ class Monotone(Polyline):
     def _rising(self) -> Scalar:
         return stop_gradient(self.right - self.left)
 
-    def _seen_from(self, origin: Point) -> VouchedLoss:
+    def _seen_from(self, origin: Point) -> StructuredLoss:
         return self._with(knots=self.knots - origin[0])
 
     def _flat_radius(self, dimension: int) -> Scalar:

@@ -11,10 +11,10 @@ from jaxdrift._calculus.gaussian import normal_cdf
 from jaxdrift._calculus.tables import count_below, short_sum, take
 from jaxdrift._validation.arrays import Matrix, Point, Scalar, as_float, peek, show
 from jaxdrift._validation.checks import Check, require
-from jaxdrift.losses._base import Drifts, Shape, VouchedLoss, indicator
+from jaxdrift.losses._base import Drifts, Shape, StructuredLoss, indicator
 
 
-class Staircase(VouchedLoss):
+class Staircase(StructuredLoss):
     """A loss that is constant between its breakpoints."""
 
     _is_staircase: ClassVar[bool] = True
@@ -56,7 +56,7 @@ class ZeroOne(Staircase):
     def _breakpoints(self) -> Float[Array, " breaks"]:
         return self.threshold[None]
 
-    def _seen_from(self, origin: Point) -> VouchedLoss:
+    def _seen_from(self, origin: Point) -> StructuredLoss:
         return self._with(threshold=self.threshold - origin[0])
 
     def _levels(self) -> Float[Array, " levels"]:
@@ -118,7 +118,7 @@ class PiecewiseConstant(Staircase):
     def _breakpoints(self) -> Float[Array, " breaks"]:
         return self.edges
 
-    def _seen_from(self, origin: Point) -> VouchedLoss:
+    def _seen_from(self, origin: Point) -> StructuredLoss:
         return self._with(edges=self.edges - origin[0])
 
     def _levels(self) -> Float[Array, " levels"]:

@@ -16,7 +16,7 @@ from jaxdrift._validation.arrays import Matrix, Point, Scalar
 from jaxdrift._validation.failures import stop_gradient_unless
 from jaxdrift._validation.fields import as_parameters
 from jaxdrift._validation.functions import evaluate, hoisted
-from jaxdrift.losses._base import Loss, VouchedLoss, indicator
+from jaxdrift.losses._base import Loss, StructuredLoss, indicator
 from jaxdrift.losses._custom import name_of
 
 _NEWTON_STEPS = 12
@@ -26,7 +26,7 @@ _LONGEST_STEP = 2.0
 _FAR = 8.0
 
 
-class Region(VouchedLoss):
+class Region(StructuredLoss):
     """1 where `level(s, params) > 0` and 0 elsewhere, in any dimension, with gradients in `params`.
 
     `level` is continuous, and has a slope where it is zero. It is static, so it must be pure. Parts of the boundary

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from jaxdrift._validation.arrays import Point, Scalar, as_float
 from jaxdrift._validation.checks import Check
-from jaxdrift.losses._base import VouchedLoss
+from jaxdrift.losses._base import StructuredLoss
 from jaxdrift.losses._jumps import ascending
 
 Knots = Float[Array, " knots"]
@@ -32,7 +32,7 @@ def interpolate(knots: Knots, values: Knots, s: Float[Array, "*shape"]) -> Float
     return values[near] + slopes[piece] * (s - knots[near])
 
 
-class Polyline(VouchedLoss):
+class Polyline(StructuredLoss):
     """A loss that is linear between its `knots`."""
 
     knots: Knots
@@ -65,5 +65,5 @@ class PiecewiseLinear(Polyline):
     def _heights(self) -> Knots:
         return self.values
 
-    def _seen_from(self, origin: Point) -> VouchedLoss:
+    def _seen_from(self, origin: Point) -> StructuredLoss:
         return self._with(knots=self.knots - origin[0])

@@ -9,12 +9,12 @@ from jaxdrift._calculus.kinks import root
 from jaxdrift._calculus.tables import short_sum
 from jaxdrift._validation.arrays import Matrix, Point, Scalar
 from jaxdrift._validation.fields import unchecked
-from jaxdrift.losses._base import Loss, VouchedLoss, vouched
+from jaxdrift.losses._base import Loss, StructuredLoss, structured
 from jaxdrift.losses._custom import as_loss
 from jaxdrift.losses._regions import across_sphere
 
 
-class Radial(VouchedLoss):
+class Radial(StructuredLoss):
     """`profile(‖s‖₂)` in any dimension, for a loss `profile` in one dimension."""
 
     profile: Loss
@@ -23,8 +23,8 @@ class Radial(VouchedLoss):
         self.profile = as_loss(profile, 1)
 
     @property
-    def _inner(self) -> VouchedLoss:
-        return vouched(self.profile)
+    def _inner(self) -> StructuredLoss:
+        return structured(self.profile)
 
     @property
     def _dimension(self) -> None:
@@ -60,7 +60,7 @@ class Radial(VouchedLoss):
         return self._inner._blurred_sample(distance[None, None], width[None, None])[0]
 
     @property
-    def _along_ray(self) -> VouchedLoss:
+    def _along_ray(self) -> StructuredLoss:
         return unchecked(_OnLine, profile=self.profile)
 
     def _without_closure(self, dimension: int) -> Loss:

@@ -15,7 +15,7 @@ from jaxdrift._calculus.tables import short_sum
 from jaxdrift._validation.arrays import Matrix, Point, Scalar, as_float, as_rows, peek, show
 from jaxdrift._validation.checks import Check, require
 from jaxdrift._validation.fields import unchecked
-from jaxdrift.losses._base import Shape, VouchedLoss, indicator
+from jaxdrift.losses._base import Shape, StructuredLoss, indicator
 from jaxdrift.losses._jumps import Interval
 
 
@@ -43,7 +43,7 @@ def _outside_any(chances: Float[Array, " count"]) -> Scalar:
     return outside
 
 
-class Ball(VouchedLoss):
+class Ball(StructuredLoss):
     """1 where the 2-norm of s exceeds the `radius`, in any dimension."""
 
     radius: Scalar
@@ -74,11 +74,11 @@ class Ball(VouchedLoss):
         return _outside_slab(distance, self.radius, width)
 
     @property
-    def _along_ray(self) -> VouchedLoss:
+    def _along_ray(self) -> StructuredLoss:
         return unchecked(Interval, half_width=self.radius, tie=jnp.zeros_like(self.radius))
 
 
-class Box(VouchedLoss):
+class Box(StructuredLoss):
     """1 where any coordinate of s exceeds the `half_width` in size, in any dimension."""
 
     half_width: Scalar
@@ -108,7 +108,7 @@ class Box(VouchedLoss):
         return _outside_any(_outside_slab(point, self.half_width, jnp.linalg.norm(spread, axis=1)))
 
 
-class HalfSpace(VouchedLoss):
+class HalfSpace(StructuredLoss):
     """1 where normal·s < offset."""
 
     normal: Float[Array, "*d"]
@@ -136,7 +136,7 @@ class HalfSpace(VouchedLoss):
     def _rising(self) -> Scalar:
         return -self.normal.sum()
 
-    def _seen_from(self, origin: Point) -> VouchedLoss:
+    def _seen_from(self, origin: Point) -> StructuredLoss:
         return self._with(offset=self.offset - (self.normal.ravel() * origin).sum())
 
     def _shape_parameters(self) -> tuple[Array, ...]:
@@ -146,7 +146,7 @@ class HalfSpace(VouchedLoss):
         return normal_cdf((self.offset - (self.normal * point).sum()) / _widths(self.normal.ravel(), spread))
 
 
-class Plurality(VouchedLoss):
+class Plurality(StructuredLoss):
     """1 unless the first of the `directions`, a row for each class, has the strictly largest inner product with s."""
 
     directions: Float[Array, "classes d"]

@@ -11,11 +11,11 @@ from jaxtyping import Array, ArrayLike, Float
 from jaxdrift._calculus.linear import combine
 from jaxdrift._validation.arrays import Matrix, Point, Scalar, as_float
 from jaxdrift._validation.fields import unchecked
-from jaxdrift.losses._base import Drifts, Loss, Shape, VouchedLoss, vouched
+from jaxdrift.losses._base import Drifts, Loss, Shape, StructuredLoss, structured
 from jaxdrift.losses._custom import as_loss
 
 
-class Sum(VouchedLoss):
+class Sum(StructuredLoss):
     """`constant` plus the `terms` times their `weights`. Arithmetic on losses makes it."""
 
     terms: tuple[Loss, ...]
@@ -37,8 +37,8 @@ class Sum(VouchedLoss):
         return Sum(self.terms, factor * self.weights, factor * self.constant)
 
     @property
-    def _vouched_terms(self) -> list[VouchedLoss]:
-        return [vouched(term) for term in self.terms]
+    def _structured_terms(self) -> list[StructuredLoss]:
+        return [structured(term) for term in self.terms]
 
     @property
     def _dimension(self) -> int | None:
@@ -47,40 +47,40 @@ class Sum(VouchedLoss):
     @property
     def _shape(self) -> Shape:  # type: ignore[override]
         # A weight may have either sign, which only this shape survives.
-        return self._vouched_terms[0]._shape & Shape.MONOTONE if len(self.terms) == 1 else Shape.UNKNOWN
+        return self._structured_terms[0]._shape & Shape.MONOTONE if len(self.terms) == 1 else Shape.UNKNOWN
 
     @property
     def _is_staircase(self) -> bool:  # type: ignore[override]
-        return all(term._is_staircase for term in self._vouched_terms)
+        return all(term._is_staircase for term in self._structured_terms)
 
     @property
     def _may_hide_breaks(self) -> bool:  # type: ignore[override]
-        return any(term._may_hide_breaks for term in self._vouched_terms)
+        return any(term._may_hide_breaks for term in self._structured_terms)
 
     @property
     def _is_flat_far_away(self) -> bool:
-        return all(term._is_flat_far_away for term in self._vouched_terms)
+        return all(term._is_flat_far_away for term in self._structured_terms)
 
     def _flat_radius(self, dimension: int) -> Scalar | None:
-        radii: list[Any] = [term._flat_radius(dimension) for term in self._vouched_terms]
+        radii: list[Any] = [term._flat_radius(dimension) for term in self._structured_terms]
         return functools.reduce(jnp.maximum, radii) if self._is_flat_far_away else None
 
     def _rising(self) -> Scalar:
-        return self.weights[0] * self._vouched_terms[0]._rising()
+        return self.weights[0] * self._structured_terms[0]._rising()
 
     def _breakpoints(self) -> Float[Array, " breaks"]:
-        return jnp.concatenate([term._breakpoints() for term in self._vouched_terms])
+        return jnp.concatenate([term._breakpoints() for term in self._structured_terms])
 
-    def _seen_from(self, origin: Point) -> VouchedLoss | None:
-        terms = tuple(term._seen_from(origin) for term in self._vouched_terms)
+    def _seen_from(self, origin: Point) -> StructuredLoss | None:
+        terms = tuple(term._seen_from(origin) for term in self._structured_terms)
         return None if any(term is None for term in terms) else self._with(terms=terms)
 
     @property
-    def _along_ray(self) -> VouchedLoss | None:
-        terms = tuple(term._along_ray for term in self._vouched_terms)
+    def _along_ray(self) -> StructuredLoss | None:
+        terms = tuple(term._along_ray for term in self._structured_terms)
         return None if any(term is None for term in terms) else self._with(terms=terms)
 
-    def _parts(self) -> list[VouchedLoss]:
+    def _parts(self) -> list[StructuredLoss]:
         constants = [self.constant] + [jnp.zeros_like(self.constant)] * (len(self.terms) - 1)
         return [
             unchecked(Sum, terms=(term,), weights=self.weights[place : place + 1], constant=constants[place])
@@ -88,18 +88,18 @@ class Sum(VouchedLoss):
         ]
 
     def _at(self, point: Point, slack: Scalar | float) -> Scalar:
-        return self.constant + combine(self.weights, [term._at(point, slack) for term in self._vouched_terms])
+        return self.constant + combine(self.weights, [term._at(point, slack) for term in self._structured_terms])
 
     def _blurred_sample(
         self, points: Float[Array, "count d"], spread: Matrix, drifts: Drifts = None
     ) -> Float[Array, " count"]:
-        def blurred(term: VouchedLoss, weight: Scalar) -> Array:
+        def blurred(term: StructuredLoss, weight: Scalar) -> Array:
             # A negative weight turns the term's downhill round.
             return term._blurred_sample(
                 points, spread, None if drifts is None else jnp.where(weight < 0, drifts[::-1], drifts)
             )
 
-        return self.constant + combine(self.weights, list(map(blurred, self._vouched_terms, self.weights)))
+        return self.constant + combine(self.weights, list(map(blurred, self._structured_terms, self.weights)))
 
     def _without_closure(self, dimension: int) -> Loss:
         terms = tuple(term._without_closure(dimension) for term in self.terms)

@@ -1,6 +1,6 @@
-"""The interface of the function ‖w‖ in constraint (1), and what a norm may vouch for beyond it.
+"""The interface of the function ‖w‖ in constraint (1), and the structure that a built-in norm declares.
 
-As with losses, solvers see a norm only as `vouched(norm)`.
+As with losses, solvers see a norm only as `structured(norm)`.
 """
 
 import abc
@@ -55,8 +55,8 @@ class Norm(Printable):
         return self
 
 
-class VouchedNorm(Norm):
-    """A norm that vouches for shortcuts. If `_is_unit_on_line`, it is |w| in one dimension."""
+class StructuredNorm(Norm):
+    """A norm that declares its structure. If `_is_unit_on_line`, it is |w| in one dimension."""
 
     _is_unit_on_line: ClassVar[bool] = False
 
@@ -108,11 +108,11 @@ class VouchedNorm(Norm):
 
 
 @jax.jit
-def _of_rows(norm: VouchedNorm, vectors: Float[Array, "count d"]) -> Float[Array, " count"]:
+def _of_rows(norm: StructuredNorm, vectors: Float[Array, "count d"]) -> Float[Array, " count"]:
     return norm._of(list(vectors.T))
 
 
-class OpaqueNorm(VouchedNorm):
+class OpaqueNorm(StructuredNorm):
     """Any norm, known only by its interface."""
 
     norm: Norm
@@ -170,7 +170,7 @@ def _probe(norm: OpaqueNorm, pairs: Float[Array, "2 count d"]) -> tuple[Array, A
     return jnp.isfinite(values).all(), scales.all(), (values[2] <= values[0] + values[1] + allowance).all()
 
 
-def vouched(norm: Norm) -> VouchedNorm:
-    if isinstance(norm, VouchedNorm) and type(norm).__call__ is VouchedNorm.__call__:
+def structured(norm: Norm) -> StructuredNorm:
+    if isinstance(norm, StructuredNorm) and type(norm).__call__ is StructuredNorm.__call__:
         return norm
     return unchecked(OpaqueNorm, norm=norm)

@@ -17,13 +17,13 @@ from jaxdrift._calculus.linear import combine, dot, total
 from jaxdrift._validation.arrays import Matrix, Point, Scalar, as_rows, epsilon
 from jaxdrift._validation.functions import check_function
 from jaxdrift._validation.status import GameError
-from jaxdrift.norms._base import Components, Norm, VouchedNorm, vouched
+from jaxdrift.norms._base import Components, Norm, StructuredNorm, structured
 
 # Each vertex is a term of the compiled program.
 MOST_VERTICES = 2000
 
 
-class PNorm(VouchedNorm):
+class PNorm(StructuredNorm):
     """The p-norm, for 1 ≤ p ≤ ∞."""
 
     p: float = eqx.field(static=True)
@@ -83,7 +83,7 @@ class PNorm(VouchedNorm):
         return total(softened(value, _largest_magnitude([floor, *changes])) for value, *changes in forms)
 
 
-class Polytope(VouchedNorm):
+class Polytope(StructuredNorm):
     """The maximum of u·w over the `vertices` u, with w = −∇φ.
 
     The sheep's drift is then δ times a point of the polytope. It need not be even: `Polytope([0, 1])` is
@@ -145,7 +145,7 @@ def as_norm(norm: Any, dimension: int) -> Norm:
     if isinstance(norm, Polytope) and norm.vertices.shape[1] != dimension:
         raise GameError(f"norm has vertices of dimension {norm.vertices.shape[1]}, but the game has d={dimension}")
     if isinstance(norm, Norm):
-        if vouched(norm) is not norm:
+        if structured(norm) is not norm:
             check_function("norm", getattr(norm, "_function", norm), (dimension,))
         return norm
     if isinstance(norm, jax.core.Tracer):

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 
 from jaxdrift._design.designing import Design
 from jaxdrift._games.paths import suggestion
-from jaxdrift.losses._base import vouched
+from jaxdrift.losses._base import structured
 from jaxdrift.losses._custom import as_loss
 from jaxdrift.plot._canvas import axes_or_new, shade, styled
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 _MOST_CURVES = 12
 
-_sampled = jax.jit(lambda loss, positions: vouched(loss)._sample(positions[:, None]))
+_sampled = jax.jit(lambda loss, positions: structured(loss)._sample(positions[:, None]))
 
 
 def loss(loss: Any, span: tuple[float, float] = (-3, 3), *, ax: Axes | None = None, **style: Any) -> Axes:

@@ -8,7 +8,7 @@ from jaxtyping import Array, Float, Int
 from jaxdrift._calculus.blocks import beside
 from jaxdrift._calculus.linear import dot, inverse
 from jaxdrift._validation.arrays import Matrix, Point, Scalar, epsilon, namespace, peek, real
-from jaxdrift.norms._base import VouchedNorm
+from jaxdrift.norms._base import StructuredNorm
 from jaxdrift.steps._lattice import Lattice
 
 Steps = Float[Array, "k d"]
@@ -58,7 +58,7 @@ class Frame(eqx.Module):
         typed = jnp.minimum(16 * epsilon() * abs(start).max(), 1e-3 * step)
         return typed + epsilon() * (8 * abs(move).max(-1) + 2 * step * jnp.asarray(rounds, float))
 
-    def drift_limits(self, norm: VouchedNorm) -> tuple[Scalar, Scalar]:
+    def drift_limits(self, norm: StructuredNorm) -> tuple[Scalar, Scalar]:
         """The least and the largest δ for which the convex hull of the steps holds every drift of size δ.
 
         The largest is the exact δ₀. The paper's Theorem 1 gives a bound that holds only for unit regular sets.

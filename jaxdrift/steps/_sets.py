@@ -9,7 +9,7 @@ import numpy as np
 from jaxdrift._validation.arrays import Scalar, as_count, as_float, as_rows, epsilon, known, namespace, peek, show
 from jaxdrift._validation.checks import Check, enforce, finite
 from jaxdrift._validation.status import GameError, Status
-from jaxdrift.norms._base import vouched
+from jaxdrift.norms._base import structured
 from jaxdrift.norms._gauges import as_norm
 from jaxdrift.steps._frame import Frame, Steps
 from jaxdrift.steps._lattice import Lattice, find_lattice, simplex
@@ -41,7 +41,7 @@ def max_delta(steps: Any, norm: Any = 2) -> Scalar:
     Above it the recursion (2) is −∞. A `Game` therefore needs at least (δ/δ₀)² rounds.
     """
     steps = as_steps(steps)
-    norm = vouched(as_norm(norm, steps.shape[1]))
+    norm = structured(as_norm(norm, steps.shape[1]))
     enforce(norm._checks_in(steps.shape[1]))
     _, largest = Frame(lattice_of(steps), steps).drift_limits(norm)
     enforce([Check(peek(largest) >= 0, lambda: surround_message(steps))])

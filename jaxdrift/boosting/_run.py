@@ -27,22 +27,22 @@ class Rules:
     mixes_splits: bool = False
 
 
-class Flock:
-    """Examples with a share of 0 are held out. They follow the trees, but pull on none of them."""
+class Run:
+    """Examples with a weight of 0 are held out. They follow the trees, but pull on none of them."""
 
-    def __init__(self, rules: Rules, dataset: Any, shares: PerSheep, seed: int):
+    def __init__(self, rules: Rules, dataset: Any, sample_weights: PerSheep, seed: int):
         import lightgbm
 
         options = {"objective": "none", "num_class": rules.task.outputs, "seed": seed}
-        self.rules, self.shares, self._random = rules, shares, np.random.default_rng(seed)
+        self.rules, self.sample_weights, self._random = rules, sample_weights, np.random.default_rng(seed)
         self.booster = lightgbm.Booster(dataset.params | rules.trees | options, dataset)
-        self.scores, self.unseen_scores = np.zeros((2, len(shares), rules.task.outputs))
-        self._seen: Bool[np.ndarray, " sheep"] = np.zeros(len(shares), bool)
+        self.scores, self.unseen_scores = np.zeros((2, len(sample_weights), rules.task.outputs))
+        self._seen: Bool[np.ndarray, " sheep"] = np.zeros(len(sample_weights), bool)
         self.clock: list[float] = []
         self.potential: list[float] = []
         self._level = -np.inf
 
-    def play(self, rounds: int) -> "Flock":
+    def play(self, rounds: int) -> "Run":
         """Play this many more rounds. `scores` are then those that the last round began with."""
         for _ in range(rounds):
             spell, into = divmod(len(self.clock), _SPELL)
@@ -52,20 +52,20 @@ class Flock:
         return self
 
     def _gradients(self, scores: np.ndarray, _: Any) -> tuple[Scores, Scores]:
-        rules, table, scores = self.rules, self.rules.table, scores.reshape(len(self.shares), -1)
+        rules, table, scores = self.rules, self.rules.table, scores.reshape(len(self.sample_weights), -1)
         self.unseen_scores += (scores - self.scores) * (~self._seen / (1 - rules.subsample))[:, None]
         self.scores = scores.copy()
         moves, pull = rules.task.place(
             scores + rules.caution * (self.unseen_scores - scores) if rules.caution else scores
         )
         cells = table.locate(moves)
-        means = table.mean_potentials(*cells, self.shares)
+        means = table.mean_potentials(*cells, self.sample_weights)
         # As in BrownBoost, the clock spends what the last tree gained, so the mean potential stays where it began.
         self._level = self._level if self.clock else float(means[0])
         clock, potential = advance(self.clock[-1], means, self._level) if self.clock else (0.0, self._level)
         self.clock.append(clock)
         self.potential.append(potential)
         self._seen = self._random.random(len(scores), np.float32) < rules.subsample
-        pulls = normalised(*pull(table, clock, cells, self.shares * self._seen), rules.subsample * len(scores))
+        pulls = normalised(*pull(table, clock, cells, self.sample_weights * self._seen), rules.subsample * len(scores))
         gradients, hessians = pulls or (np.zeros_like(scores), np.ones_like(scores))
         return (gradients, hessians) if scores.shape[1] > 1 else (gradients[:, 0], hessians[:, 0])
