@@ -7,13 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Shaped
 
+from jaxdrift._validation.arrays import EitherArray
+
 
 def mesh(lines: list[Array]) -> Shaped[Array, "*grid d"]:
     """Every combination of one entry from each line."""
     return jnp.stack(jnp.meshgrid(*lines, indexing="ij"), -1)
 
 
-def beside(vector: Shaped[Any, " d"], vectors: Shaped[Any, "*batch d"]) -> Shaped[Any, "*#batch d"]:
+def beside(vector: Shaped[EitherArray, " d"], vectors: Shaped[EitherArray, "*batch d"]) -> Shaped[Any, "*#batch d"]:
     """One vector with the rank of many, so that they broadcast under strict rank promotion too."""
     return vector.reshape((1,) * (vectors.ndim - 1) + (-1,))
 

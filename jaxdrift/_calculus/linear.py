@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxdrift._validation.arrays import Matrix, float_type, namespace
+from jaxdrift._validation.arrays import EitherArray, Matrix, float_type, namespace
 
 
-def dot(left: Any, right: Any) -> Any:
+def dot(left: EitherArray, right: EitherArray) -> Any:
     """A matrix product in full precision; a GPU's default keeps only three digits of a float32."""
     if namespace(left, right) is np:
         return (left @ right).astype(float_type())
@@ -24,12 +24,12 @@ def dot(left: Any, right: Any) -> Any:
     return jnp.matmul(left, right, precision=jax.lax.Precision.HIGHEST)
 
 
-def inverse(matrix: Any) -> Any:
+def inverse(matrix: EitherArray) -> Any:
     """The inverse. One and two dimensions, the common cases, need no call to LAPACK in each game of a batch."""
     xp = namespace(matrix)
     if len(matrix) == 2:
         # Scaling keeps the determinant in range.
-        size = abs(matrix).max() if xp is np else abs(jax.lax.stop_gradient(matrix)).max()
+        size = xp.abs(matrix if xp is np else jax.lax.stop_gradient(matrix)).max()
         adjugate = matrix[::-1, ::-1].T * np.array([[1, -1], [-1, 1]], matrix.dtype) / size
         return adjugate / (adjugate[0] * matrix[:, 0]).sum()
     return 1 / matrix if len(matrix) == 1 else xp.linalg.inv(matrix)
@@ -52,6 +52,8 @@ def total(terms: Iterable[Array]) -> Array:
     return functools.reduce(operator.add, terms)
 
 
-def combine(coefficients: Any, fields: Sequence[Float[Array, "*grid"]]) -> Float[Array, "*grid"]:
+def combine(
+    coefficients: EitherArray | Sequence[Array | float], fields: Sequence[Float[Array, "*grid"]]
+) -> Float[Array, "*grid"]:
     """Σ coefficients[k]·fields[k], term by term so that the compiler fuses it into a stencil."""
     return total(coefficients[k] * field for k, field in enumerate(fields))

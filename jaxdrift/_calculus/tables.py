@@ -5,8 +5,7 @@ forms here take one.
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +18,7 @@ from jaxdrift._calculus.linear import total
 _SHORT = 32
 # And up to this many, a chain of terms fuses with its neighbours, which a sum along an axis does not.
 _UNROLLED = 4
-_OPERATIONS: dict[str, tuple[Callable[[Any, Any], Any], float]] = {
+_OPERATIONS: dict[str, tuple[Callable[[Array, Array], Array], float]] = {
     "min": (jax.lax.min, np.inf),
     "max": (jax.lax.max, -np.inf),
     "sum": (jax.lax.add, 0),
@@ -31,7 +30,7 @@ def reduce_together(*requests: tuple[str, Array], axis: int | None = None) -> tu
     operations, starts = zip(*(_OPERATIONS[name] for name, _ in requests), strict=True)
     arrays = tuple(jax.lax.stop_gradient(array) for _, array in requests)
 
-    def combine(first: Any, second: Any) -> tuple[Array, ...]:
+    def combine(first: Sequence[Array], second: Sequence[Array]) -> tuple[Array, ...]:
         return tuple(operation(a, b) for operation, a, b in zip(operations, first, second, strict=True))
 
     axes = range(arrays[0].ndim) if axis is None else [axis % arrays[0].ndim]

@@ -1,22 +1,22 @@
 """Printing modules the way that they are constructed."""
 
 import dataclasses
-from typing import Any
 
 import equinox as eqx
 import jax
 import numpy as np
+from jaxtyping import PyTree
 
 from jaxdrift._validation.arrays import show
 
 
-def arguments(module: Any) -> dict[str, Any]:
+def arguments(module: eqx.Module) -> dict[str, PyTree]:
     """A module's public fields, which are the arguments of its constructor."""
     fields = dataclasses.fields(module)
     return {field.name: getattr(module, field.name) for field in fields if not field.name.startswith("_")}
 
 
-def printed(name: str, fields: dict[str, Any]) -> str:
+def printed(name: str, fields: dict[str, PyTree]) -> str:
     """`name(key=value, ...)`, with arrays as numbers and without the fields that are None."""
     texts = (
         f"{key}={show(value) if isinstance(value, jax.Array | np.ndarray) else repr(value)}"

@@ -4,7 +4,10 @@ import contextlib
 import importlib.util
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
 _LONG_SECONDS = 2.0
 
@@ -30,7 +33,7 @@ def progress_bar(label: str, total: int, show: bool | None) -> Iterator[Callable
             bar.stop()
 
 
-def _started_bar(label: str, total: int, began: float) -> Any:
+def _started_bar(label: str, total: int, began: float) -> "Progress":
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 

@@ -1,13 +1,14 @@
 """Converting input to arrays, and reading arrays that may be traced."""
 
 import numbers
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
 from jaxdrift._validation.status import GameError, Status
 
@@ -15,6 +16,12 @@ Shape = tuple[int, ...]
 Scalar = Float[Array, ""]
 Point = Float[Array, " d"]
 Matrix = Float[Array, "d d"]
+Count = int | Int[Array, ""]
+# What is known stays in NumPy, which compiles nothing.
+EitherArray = Array | np.ndarray
+# A number, an array, or nested lists of them, as a user gives it.
+Numbers = ArrayLike | Sequence["Numbers"]
+Tree = TypeVar("Tree")
 
 _MOST_COUNT = 2e9
 
@@ -29,7 +36,7 @@ def epsilon() -> float:
     return float(jnp.finfo(float_type()).eps)
 
 
-def real(count: Any) -> Any:
+def real(count: EitherArray | float) -> Any:
     """A count, or an array of them, as floats; strict promotion does not mix the two."""
     return count.astype(float_type()) if hasattr(count, "astype") else float(count)
 
@@ -39,26 +46,26 @@ def gigabytes_of(numbers: float) -> float:
     return min(numbers, 1e300) * float_type().itemsize / 1e9
 
 
-def known(array: Any) -> np.ndarray | None:
+def known(array: ArrayLike) -> np.ndarray | None:
     """The array's value, or None while it is traced. Differentiation alone does not hide a value."""
     if isinstance(array, jax.core.Tracer):
         array = array.to_concrete_value()
     return None if array is None else np.asarray(array)
 
 
-def all_known(tree: Any) -> Any | None:
+def all_known(tree: Tree) -> Tree | None:
     """The pytree with NumPy leaves, or None if any leaf is traced."""
     leaves, structure = jax.tree.flatten(tree)
     values = [known(leaf) for leaf in leaves]
     return None if any(value is None for value in values) else jax.tree.unflatten(structure, values)
 
 
-def namespace(*arrays: Any) -> Any:
+def namespace(*arrays: ArrayLike) -> ModuleType:
     """NumPy, which compiles nothing, unless one of the arrays is JAX's."""
     return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
 
 
-def eagerly(function: Callable[..., Any], *trees: Any) -> Any:
+def eagerly(function: Callable[..., Tree], *trees: PyTree) -> Tree:
     """`function(*trees)`, computed at once if no leaf is traced, even under `jit`, so that its result is known too."""
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees)):
         return function(*trees)
@@ -66,9 +73,11 @@ def eagerly(function: Callable[..., Any], *trees: Any) -> Any:
         return function(*trees)
 
 
-def rearranged(change: Callable[[Any], Any], array: Any) -> Array:
+def rearranged(change: Callable[[EitherArray], EitherArray], array: EitherArray) -> Array:
     """Slice or reshape an array. Unless it is traced NumPy does it, since JAX would compile for each new shape."""
-    return change(array) if isinstance(array, jax.core.Tracer) else jax.device_put(change(np.asarray(array)))
+    return (
+        jnp.asarray(change(array)) if isinstance(array, jax.core.Tracer) else jax.device_put(change(np.asarray(array)))
+    )
 
 
 def left_to_right(nodes: Float[Array, "count 1"], values: Float[Array, " count"]) -> tuple[Array, Array]:
@@ -80,18 +89,18 @@ def left_to_right(nodes: Float[Array, "count 1"], values: Float[Array, " count"]
     return rearranged(lambda nodes: nodes[::step, 0], nodes), rearranged(lambda values: values[::step], values)
 
 
-def peek(array: Any) -> Any:
+def peek(array: ArrayLike) -> Any:
     """The array for a check to read: NumPy where it is known, so that the verdict is known too."""
     value = known(array)
     return jax.lax.stop_gradient(array) if value is None else value
 
 
 def as_float(
-    value: Any, name: str, *, ndim: tuple[int, ...] | None = None, shape: Callable[[Shape], Shape] | None = None
+    value: Numbers, name: str, *, ndim: tuple[int, ...] | None = None, shape: Callable[[Shape], Shape] | None = None
 ) -> Float[Array, "..."]:
     """Convert the argument `name` to the working precision. What is known stays known, even under `jit`."""
     traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
-    array: Any
+    array: EitherArray
     try:
         array = jnp.asarray(value) if traced else np.asarray(value)
     except (TypeError, ValueError) as error:
@@ -104,10 +113,10 @@ def as_float(
         raise GameError(f"{name} must be {wanted}, but has shape {array.shape}{hint}")
     if shape is not None:
         array = array.reshape(shape(array.shape))
-    return array.astype(float_type()) if traced else eagerly(jax.device_put, array.astype(float_type()))
+    return jnp.asarray(array, float_type()) if traced else eagerly(jax.device_put, array.astype(float_type()))
 
 
-def as_rows(value: Any, name: str) -> Float[Array, "count d"]:
+def as_rows(value: Numbers, name: str) -> Float[Array, "count d"]:
     """Convert the argument `name`, which has a vector in each row, or is a flat list for d = 1."""
     rows = as_float(value, name, ndim=(1, 2), shape=lambda shape: (*shape, 1)[:2])
     if rows.size == 0:
@@ -140,7 +149,7 @@ def as_size(value: Any, name: str, *, zero: bool = False, infinite: bool = False
     return size
 
 
-def show(array: Any) -> str:
+def show(array: ArrayLike) -> str:
     """A short text for a number or an array, for messages and printing."""
     value = known(array)
     if value is None or value.dtype.kind not in "fiub":

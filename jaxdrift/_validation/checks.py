@@ -4,30 +4,30 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Array, ArrayLike, Bool, Int
 
-from jaxdrift._validation.arrays import known, peek, show
+from jaxdrift._validation.arrays import EitherArray, known, peek, show
 from jaxdrift._validation.status import GameError, Status
 
 
 class Check(NamedTuple):
     """A condition. The message is built only on failure, when the values that it quotes are known."""
 
-    passed: Any
+    passed: Bool[ArrayLike, ""]
     message: Callable[[], str]
     status: Status = Status.BAD_INPUT
 
 
-def require(name: str, array: Any, condition: Callable[[Any], Any], wanted: str) -> Check:
+def require(name: str, array: ArrayLike, condition: Callable[..., EitherArray], wanted: str) -> Check:
     """Check that `condition` holds for every entry of the argument `name`."""
     return Check(condition(peek(array)).all(), lambda: f"{name} must be {wanted}, but is {show(array)}")
 
 
-def finite(**arrays: Any) -> Iterator[Check]:
+def finite(**arrays: ArrayLike) -> Iterator[Check]:
     """Check that each named argument is finite."""
     for name, array in arrays.items():
         yield require(name, array, lambda x: abs(x) < np.inf, "finite")

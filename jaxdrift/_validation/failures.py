@@ -5,37 +5,39 @@ every shared parameter, even when the game is masked out. So the inputs are cut 
 `nan_gradient_unless` puts a NaN wherever a non-zero tangent or cotangent reaches a failed game.
 """
 
-from typing import Any
+from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, PyTree
 
-from jaxdrift._validation.arrays import Scalar, float_type
+from jaxdrift._validation.arrays import Scalar, Tree, float_type
 
 Flag = Bool[Array, ""]
 
 
-def stop_gradient_unless(ok: Flag, tree: Any) -> Any:
+def stop_gradient_unless(ok: Flag, tree: Tree) -> Tree:
     """The same pytree, through which no derivative passes unless `ok`."""
     return jax.tree.map(lambda leaf: jnp.where(ok, leaf, jax.lax.stop_gradient(leaf)), tree)
 
 
 @jax.custom_jvp
-def nan_gradient_unless(ok: Flag, tree: Any) -> Scalar:
+def nan_gradient_unless(ok: Flag, tree: PyTree[Array]) -> Scalar:
     """Zero. Its derivative in the pytree is zero if `ok`, and otherwise NaN."""
     # Under vmap, a custom derivative may be batched only where the function is, so the zero mentions every input.
     return jnp.where(ok | True, jnp.zeros((), float_type()), sum(jnp.sum(leaf) for leaf in jax.tree.leaves(tree)))
 
 
 @nan_gradient_unless.defjvp
-def _nan_gradient_tangent(primals: tuple[Flag, Any], tangents: tuple[Any, Any]) -> tuple[Scalar, Scalar]:
+def _nan_gradient_tangent(
+    primals: tuple[Flag, PyTree[Array]], tangents: tuple[Flag, PyTree[Array]]
+) -> tuple[Scalar, Scalar]:
     return nan_gradient_unless(*primals), nan_unless(primals[0], tangents[1])
 
 
-def nan_unless(ok: Flag, tangents: Any) -> Scalar:
+def nan_unless(ok: Flag, tangents: PyTree[Array]) -> Scalar:
     """Zero, as a linear function of the tangents. Unless `ok`, it and its transpose take all but zero to NaN."""
     moved = jnp.concatenate([jnp.zeros(1), *(jnp.ravel(leaf) for leaf in jax.tree.leaves(tangents))])
     # A linear solve is the one public way to give both a map and its transpose, and so to serve both modes.
@@ -60,12 +62,12 @@ def non_negative(mass: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     return straight_through(jnp.maximum(mass, 0), mass)
 
 
-def refuse_reverse_mode(tree: Any, error: Exception) -> Any:
+def refuse_reverse_mode(tree: Tree, error: Exception) -> Tree:
     """The same pytree. Forward mode passes through it, and reverse mode raises the error."""
     return jax.tree.map(lambda leaf: _forward_only.bind(leaf, error=error), tree)
 
 
-def _refuse(*_: Any, error: Exception) -> Any:
+def _refuse(*_: Array, error: Exception) -> NoReturn:
     raise error
 
 

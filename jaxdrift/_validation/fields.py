@@ -2,13 +2,14 @@
 
 import dataclasses
 import numbers
-from collections.abc import Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import equinox as eqx
 import jax
+from jaxtyping import Array, PyTree
 
-from jaxdrift._validation.arrays import as_float
+from jaxdrift._validation.arrays import Numbers, as_float
 from jaxdrift._validation.checks import Check, finite
 
 Module = TypeVar("Module", bound=eqx.Module)
@@ -34,8 +35,8 @@ def convert_fields(module: eqx.Module) -> None:
         object.__setattr__(module, field.name, converted)
 
 
-def as_parameters(tree: Any, name: str) -> Any:
-    def convert(leaf: Any) -> Any:
+def as_parameters(tree: PyTree, name: str) -> PyTree[Array]:
+    def convert(leaf: Numbers | Callable) -> Array | Callable:
         return jax.tree_util.Partial(leaf) if callable(leaf) else as_float(leaf, name)
 
     return jax.tree.map(convert, tree)
@@ -48,7 +49,7 @@ def field_checks(module: eqx.Module) -> Iterator[Check]:
             yield from leaf._checks() if hasattr(leaf, "_checks") else finite(**{field.name: leaf})
 
 
-def unchecked(kind: type[Module], **fields: Any) -> Module:
+def unchecked(kind: type[Module], **fields: PyTree) -> Module:
     """A module made of parts that are converted and checked already."""
     module = object.__new__(kind)
     for name, value in fields.items():

@@ -2,24 +2,24 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, ArrayLike, PyTree
 
 from jaxdrift._validation.arrays import Scalar, Shape, float_type
 
-Function = Callable[[Any, Any], Any]
+Function = Callable[[Array, PyTree], ArrayLike]
 
 
-def evaluate(function: Callable[[Any], Any], point: Any) -> Scalar:
+def evaluate(function: Callable[[Array], ArrayLike], point: Array) -> Scalar:
     """The function at the point, in the working precision. A GPU's products would otherwise keep only three digits."""
     with jax.default_matmul_precision("highest"):
         return jnp.asarray(function(point), float_type())
 
 
-def hoisted(function: Function, shape: Shape, params: Any) -> tuple[Function, Any]:
+def hoisted(function: Function, shape: Shape, params: PyTree) -> tuple[Function, PyTree]:
     """The same `function(x, params)` for an x of this shape, with the traced values that it closes over moved into
     new parameters.
 
@@ -32,7 +32,7 @@ def hoisted(function: Function, shape: Shape, params: Any) -> tuple[Function, An
     return lambda x, params: pure(x, params[0], *params[1]), (params, values)
 
 
-def check_function(name: str, function: Callable[[Any], Any], shape: Shape) -> None:
+def check_function(name: str, function: Callable[..., ArrayLike], shape: Shape) -> None:
     """Refuse the argument `name` unless it takes a point of this shape to a scalar."""
     point = f"an array of shape {shape}" if shape else "a scalar"
     try:

@@ -1,20 +1,20 @@
 """The interface of a loss, and the structure that a built-in loss declares beyond it.
 
-Solvers see a loss only as `structured(loss)`. That is the loss itself if its function is the declared one, and otherwise
-a wrapper that promises nothing, so no shortcut outlives a subclass that changes the function.
+Solvers see a loss only as `structured(loss)`. That is the loss itself if its function is the declared one, and
+otherwise a wrapper that promises nothing, so no shortcut outlives a subclass that changes the function.
 """
 
 import abc
 import enum
-from collections.abc import Iterator
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from jaxdrift._display.printing import Printable
-from jaxdrift._validation.arrays import Matrix, Point, Scalar, as_float, epsilon, float_type
+from jaxdrift._validation.arrays import Matrix, Numbers, Point, Scalar, as_float, epsilon, float_type
 from jaxdrift._validation.checks import Check, enforce
 from jaxdrift._validation.failures import straight_through
 from jaxdrift._validation.fields import convert_fields, field_checks, unchecked
@@ -32,33 +32,35 @@ class Loss(Printable):
 
     # NumPy then leaves `number * loss` to the loss.
     __array_ufunc__: ClassVar[None] = None
+    # The sum of some terms times their factors. A sum is itself a loss, so _sums.py sets this.
+    _combined: ClassVar[Callable[[Sequence["Term"], Sequence[ArrayLike]], "Loss"]]
 
     def __check_init__(self) -> None:
         convert_fields(self)
         enforce(self._checks())
 
     @abc.abstractmethod
-    def __call__(self, s: Any) -> Scalar:
+    def __call__(self, s: Float[Array, "*d"]) -> Scalar:
         """The loss at one point."""
 
-    def breakpoints(self) -> Any:
+    def breakpoints(self) -> Numbers:
         """In d = 1, the positions of the jumps and kinks. A jump has a gradient only if it is listed."""
         return ()
 
-    def __add__(self, other: Any) -> "Loss":
-        return _as_sum(self).plus(_as_sum(other))
+    def __add__(self, other: "Term") -> "Loss":
+        return Loss._combined([self, other], [1, 1])
 
-    def __radd__(self, other: Any) -> "Loss":
-        return _as_sum(other).plus(_as_sum(self))
+    def __radd__(self, other: "Term") -> "Loss":
+        return Loss._combined([other, self], [1, 1])
 
-    def __sub__(self, other: Any) -> "Loss":
-        return self + _as_sum(other) * -1
+    def __sub__(self, other: "Term") -> "Loss":
+        return Loss._combined([self, other], [1, -1])
 
-    def __rsub__(self, other: Any) -> "Loss":
-        return other + self * -1
+    def __rsub__(self, other: "Term") -> "Loss":
+        return Loss._combined([other, self], [1, -1])
 
     def __mul__(self, factor: ArrayLike) -> "Loss":
-        return _as_sum(self).times(as_float(factor, "a loss's factor", ndim=(0,)))
+        return Loss._combined([self], [as_float(factor, "a loss's factor", ndim=(0,))])
 
     __rmul__ = __mul__
 
@@ -76,12 +78,16 @@ class Loss(Printable):
     def _checks(self) -> Iterator[Check]:
         return field_checks(self)
 
-    def _with(self, **fields: Any) -> Any:
+    def _with(self, **fields: PyTree) -> Self:
         return unchecked(type(self), **vars(self) | fields)
 
     def _without_closure(self, dimension: int) -> "Loss":
         """The same loss, with the traced values that its functions close over moved into its fields."""
         return self
+
+
+LossLike = Loss | Callable[[Array], ArrayLike]
+Term = LossLike | ArrayLike
 
 
 class Shape(enum.Flag):
@@ -99,7 +105,7 @@ class Shape(enum.Flag):
 
 
 class StructuredLoss(Loss):
-    """A loss that declares its structure, so that solvers can take shortcuts. Here a point is always a vector, in one dimension too.
+    """A loss that declares its structure, so that solvers can take shortcuts. Here a point is always a vector.
 
     Attributes:
         _is_staircase: Whether it is constant between its jumps, so that `_blurred` serves in one dimension too.
@@ -221,13 +227,7 @@ def structured(loss: Loss) -> StructuredLoss:
 _STRUCTURED_INTERFACE = StructuredLoss.__call__, StructuredLoss.breakpoints
 
 
-def _as_sum(term: Any) -> Any:
-    from jaxdrift.losses._sums import as_sum  # A sum is itself a loss.
-
-    return as_sum(term)
-
-
-def one_point(loss: Loss, s: Any) -> Point:
+def one_point(loss: Loss, s: Numbers) -> Point:
     point = jnp.atleast_1d(as_float(s, "s"))
     if point.ndim > 1 or loss._dimension not in (None, len(point)):
         raise ValueError(f"{type(loss).__name__} takes one point, not shape {point.shape}; use jax.vmap for many")

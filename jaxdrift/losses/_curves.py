@@ -1,7 +1,7 @@
 """Continuous losses given by a formula."""
 
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from jaxdrift._calculus.kinks import magnitude, root
 from jaxdrift._calculus.linear import dot
-from jaxdrift._validation.arrays import Matrix, Point, Scalar, as_float
+from jaxdrift._validation.arrays import Matrix, Numbers, Point, Scalar, as_float
 from jaxdrift._validation.checks import Check, require
 from jaxdrift.losses._base import Shape, StructuredLoss
 
@@ -22,7 +22,7 @@ class Exponential(StructuredLoss):
     rate: Float[Array, "*d"]
     _shape: ClassVar[Shape] = Shape.MONOTONE | Shape.EXPONENTIAL
 
-    def __init__(self, rate: Any):
+    def __init__(self, rate: Numbers):
         self.rate = as_float(rate, "rate", ndim=(0, 1))
 
     @property

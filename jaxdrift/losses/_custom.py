@@ -9,14 +9,14 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from jaxdrift._display.printing import printed
-from jaxdrift._validation.arrays import Scalar, float_type
+from jaxdrift._validation.arrays import Numbers, Scalar, float_type
 from jaxdrift._validation.fields import as_parameters
-from jaxdrift._validation.functions import check_function, hoisted
+from jaxdrift._validation.functions import Function, check_function, hoisted
 from jaxdrift._validation.status import GameError
-from jaxdrift.losses._base import Loss, StructuredLoss, one_point, structured
+from jaxdrift.losses._base import Loss, LossLike, StructuredLoss, one_point, structured
 
 
 class Custom(Loss):
@@ -27,13 +27,11 @@ class Custom(Loss):
     so they must be pure, and a new function compiles again. A module of s alone is taken as `loss=module` would be.
     """
 
-    fn: Callable[[Any, Any], Any] = eqx.field(static=True)
-    params: Any
-    breakpoints: Callable[[Any], Any] | None = eqx.field(static=True)  # type: ignore[assignment]
+    fn: Function = eqx.field(static=True)
+    params: PyTree
+    breakpoints: Callable[[PyTree], Numbers] | None = eqx.field(static=True)  # type: ignore[assignment]
 
-    def __init__(
-        self, fn: Callable[[Any, Any], Any], params: Any = None, breakpoints: Callable[[Any], Any] | None = None
-    ):
+    def __init__(self, fn: Function, params: PyTree = None, breakpoints: Callable[[PyTree], Numbers] | None = None):
         if not callable(fn):
             raise ValueError(f"fn must be a function of (s, params), not {fn!r}")
         if not (breakpoints is None or callable(breakpoints)):
@@ -53,10 +51,10 @@ class Custom(Loss):
         point = one_point(self, s)
         return jnp.asarray(self._function(point[0] if len(point) == 1 else point), float_type())
 
-    def _function(self, s: Any) -> Any:
+    def _function(self, s: Array) -> ArrayLike:
         return self.fn(s, self.params)
 
-    def _declared(self) -> Any:
+    def _declared(self) -> Numbers:
         return () if self.breakpoints is None else self.breakpoints(self.params)
 
     def _without_closure(self, dimension: int) -> Loss:
@@ -64,7 +62,7 @@ class Custom(Loss):
         if self.breakpoints is None:
             return self if fn is self.fn else self._with(fn=fn, params=params)
 
-        def listed(_: Any, params: Any) -> Array:
+        def listed(_: Array, params: PyTree) -> Array:
             return jnp.asarray(self.breakpoints(params), float_type())  # type: ignore[misc]
 
         declare, its_params = hoisted(listed, (), self.params)
@@ -81,22 +79,22 @@ class Custom(Loss):
 class PlainFunction:
     """A function of s alone. Two wrappers of one function are equal, so that they share a compilation."""
 
-    function: Callable[[Any], Any]
+    function: Callable[[Array], ArrayLike]
 
-    def __call__(self, s: Any, params: None) -> Any:
+    def __call__(self, s: Array, params: None) -> ArrayLike:
         return self.function(s)
 
 
 class ModuleSkeleton:
     """All of an Equinox module but its floating arrays. Equal skeletons share a compilation."""
 
-    def __init__(self, skeleton: Any):
+    def __init__(self, skeleton: PyTree):
         self.skeleton = skeleton
         leaves, structure = jax.tree.flatten(skeleton)
         contents = (np.asarray(leaf).tobytes() if eqx.is_array(leaf) else leaf for leaf in leaves)
         self._identity = (structure, *contents)
 
-    def __call__(self, s: Any, params: Any) -> Any:
+    def __call__(self, s: Array, params: PyTree) -> ArrayLike:
         return eqx.combine(params, self.skeleton)(s)
 
     def __eq__(self, other: object) -> bool:
@@ -111,13 +109,13 @@ def _takes_two(module: Any) -> bool:
     return "VAR_POSITIONAL" in kinds or sum(kind.startswith("POSITIONAL") for kind in kinds) > 1
 
 
-def name_of(fn: Callable[..., Any]) -> str:
+def name_of(fn: Callable) -> str:
     """The name of the user's function or module."""
     inner = fn.function if isinstance(fn, PlainFunction) else fn.skeleton if isinstance(fn, ModuleSkeleton) else fn
     return getattr(inner, "__name__", type(inner).__name__)
 
 
-def as_loss(loss: Any, dimension: int | None = None) -> Loss:
+def as_loss(loss: LossLike, dimension: int | None = None) -> Loss:
     """Convert the argument `loss`, and check that it fits the dimension."""
     if isinstance(loss, type):
         raise ValueError(f"loss must be an instance, not a class: call {loss.__name__}(...)")

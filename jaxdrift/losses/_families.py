@@ -4,7 +4,7 @@ Weights that must not be negative are squares. Unlike exponentials, they reach z
 objective is still smooth, so an optimiser gets to the boundary of the family, which is where its optima lie.
 """
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import equinox as eqx
 import jax
@@ -13,7 +13,7 @@ import numpy as np
 from jax.lax import stop_gradient
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxdrift._validation.arrays import Point, Scalar, as_float, eagerly, epsilon
+from jaxdrift._validation.arrays import Numbers, Point, Scalar, as_float, eagerly, epsilon
 from jaxdrift._validation.checks import enforce, require
 from jaxdrift.losses._base import Loss, Shape, StructuredLoss, structured
 from jaxdrift.losses._curves import Absolute, Hinge, Pinball
@@ -26,7 +26,7 @@ Params = Float[Array, " params"]
 _FIXED = {"fixed": True}
 
 
-def _as_params(params: Any, count: int) -> Params:
+def _as_params(params: Numbers, count: int) -> Params:
     array = as_float(params, "params", ndim=(1,))
     if len(array) != count:
         raise ValueError(f"params needs {count} entries for these knots, not {len(array)}")
@@ -56,7 +56,7 @@ class ConvexMajorant(Polyline):
     knots: Knots = eqx.field(metadata=_FIXED)
     params: Params
 
-    def __init__(self, target: Loss, knots: Any, params: Any = None):
+    def __init__(self, target: Loss, knots: Numbers, params: Numbers | None = None):
         if (
             not isinstance(target, Staircase | Polyline | Absolute | Hinge | Pinball)
             or structured(target) is not target
@@ -137,7 +137,7 @@ class Monotone(Polyline):
     params: Params
     _shape: ClassVar[Shape] = Shape.MONOTONE
 
-    def __init__(self, knots: Any, left: ArrayLike = 1.0, right: ArrayLike = 0.0, params: Any = None):
+    def __init__(self, knots: Numbers, left: ArrayLike = 1.0, right: ArrayLike = 0.0, params: Numbers | None = None):
         self.knots = as_knots(knots)
         self.left, self.right = as_float(left, "left", ndim=(0,)), as_float(right, "right", ndim=(0,))
         ramp = eagerly(lambda knots: jnp.sqrt(abs(jnp.diff(stop_gradient(knots)))), self.knots)
@@ -176,7 +176,9 @@ class Lipschitz(Polyline):
     level: Scalar = eqx.field(metadata=_FIXED)
     params: Params
 
-    def __init__(self, knots: Any, constant: ArrayLike = 1.0, level: ArrayLike = 0.0, params: Any = None):
+    def __init__(
+        self, knots: Numbers, constant: ArrayLike = 1.0, level: ArrayLike = 0.0, params: Numbers | None = None
+    ):
         self.knots = as_knots(knots)
         self.constant, self.level = as_float(constant, "constant", ndim=(0,)), as_float(level, "level", ndim=(0,))
         self.params = _as_params(np.zeros(len(self.knots) - 1) if params is None else params, len(self.knots) - 1)

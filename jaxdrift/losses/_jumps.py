@@ -2,14 +2,14 @@
 
 import abc
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxdrift._calculus.gaussian import normal_cdf
 from jaxdrift._calculus.tables import count_below, short_sum, take
-from jaxdrift._validation.arrays import Matrix, Point, Scalar, as_float, peek, show
+from jaxdrift._validation.arrays import Matrix, Numbers, Point, Scalar, as_float, peek, show
 from jaxdrift._validation.checks import Check, require
 from jaxdrift.losses._base import Drifts, Shape, StructuredLoss, indicator
 
@@ -101,7 +101,7 @@ class PiecewiseConstant(Staircase):
     edges: Float[Array, " breaks"]
     values: Float[Array, " levels"]
 
-    def __init__(self, edges: Any, values: Any):
+    def __init__(self, edges: Numbers, values: Numbers):
         self.edges = as_float(edges, "edges", ndim=(1,))
         self.values = as_float(values, "values", ndim=(1,))
         if len(self.values) != len(self.edges) + 1:

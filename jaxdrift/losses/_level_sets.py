@@ -1,11 +1,11 @@
 """A region of the user's own, as the level set of a function."""
 
-from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, PyTree
 
 from jaxdrift._calculus.gaussian import normal_cdf
 from jaxdrift._calculus.kinks import negligible, root
@@ -15,7 +15,7 @@ from jaxdrift._display.printing import printed
 from jaxdrift._validation.arrays import Matrix, Point, Scalar
 from jaxdrift._validation.failures import stop_gradient_unless
 from jaxdrift._validation.fields import as_parameters
-from jaxdrift._validation.functions import evaluate, hoisted
+from jaxdrift._validation.functions import Function, evaluate, hoisted
 from jaxdrift.losses._base import Loss, StructuredLoss, indicator
 from jaxdrift.losses._custom import name_of
 
@@ -33,11 +33,11 @@ class Region(StructuredLoss):
     should lie several of a solver's cells apart.
     """
 
-    level: Callable[[Any, Any], Any] = eqx.field(static=True)
-    params: Any
+    level: Function = eqx.field(static=True)
+    params: PyTree
     _is_staircase: ClassVar[bool] = True
 
-    def __init__(self, level: Callable[[Any, Any], Any], params: Any = None):
+    def __init__(self, level: Function, params: PyTree = None):
         if not callable(level):
             raise ValueError(f"level must be a function of (s, params), not {level!r}")
         self.level, self.params = level, as_parameters(params, "params")
@@ -49,7 +49,7 @@ class Region(StructuredLoss):
     def _dimension(self) -> None:
         return None
 
-    def _function(self, s: Any) -> Any:
+    def _function(self, s: Array) -> ArrayLike:
         return self.level(s, self.params)
 
     def _level(self, point: Point) -> Scalar:

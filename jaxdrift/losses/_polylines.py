@@ -2,13 +2,12 @@
 
 import abc
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxdrift._validation.arrays import Point, Scalar, as_float
+from jaxdrift._validation.arrays import Numbers, Point, Scalar, as_float
 from jaxdrift._validation.checks import Check
 from jaxdrift.losses._base import StructuredLoss
 from jaxdrift.losses._jumps import ascending
@@ -16,7 +15,7 @@ from jaxdrift.losses._jumps import ascending
 Knots = Float[Array, " knots"]
 
 
-def as_knots(knots: Any, least: int = 2) -> Knots:
+def as_knots(knots: Numbers, least: int = 2) -> Knots:
     array = as_float(knots, "knots", ndim=(1,))
     if len(array) < least:
         raise ValueError(f"knots needs at least {least} entries, not {len(array)}")
@@ -56,7 +55,7 @@ class PiecewiseLinear(Polyline):
 
     values: Knots
 
-    def __init__(self, knots: Any, values: Any):
+    def __init__(self, knots: Numbers, values: Numbers):
         self.knots = as_knots(knots)
         self.values = as_float(values, "values", ndim=(1,))
         if len(self.values) != len(self.knots):

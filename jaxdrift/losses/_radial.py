@@ -1,7 +1,5 @@
 """A loss of the distance from the origin."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -9,7 +7,7 @@ from jaxdrift._calculus.kinks import root
 from jaxdrift._calculus.tables import short_sum
 from jaxdrift._validation.arrays import Matrix, Point, Scalar
 from jaxdrift._validation.fields import unchecked
-from jaxdrift.losses._base import Loss, StructuredLoss, structured
+from jaxdrift.losses._base import Loss, LossLike, StructuredLoss, structured
 from jaxdrift.losses._custom import as_loss
 from jaxdrift.losses._regions import across_sphere
 
@@ -19,7 +17,7 @@ class Radial(StructuredLoss):
 
     profile: Loss
 
-    def __init__(self, profile: Any):
+    def __init__(self, profile: LossLike):
         self.profile = as_loss(profile, 1)
 
     @property

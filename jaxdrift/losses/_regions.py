@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +12,7 @@ from jaxdrift._calculus.gaussian import normal_cdf
 from jaxdrift._calculus.kinks import root
 from jaxdrift._calculus.linear import dot
 from jaxdrift._calculus.tables import short_sum
-from jaxdrift._validation.arrays import Matrix, Point, Scalar, as_float, as_rows, peek, show
+from jaxdrift._validation.arrays import Matrix, Numbers, Point, Scalar, as_float, as_rows, peek, show
 from jaxdrift._validation.checks import Check, require
 from jaxdrift._validation.fields import unchecked
 from jaxdrift.losses._base import Shape, StructuredLoss, indicator
@@ -115,7 +115,7 @@ class HalfSpace(StructuredLoss):
     offset: Scalar
     _shape: ClassVar[Shape] = Shape.MONOTONE | Shape.HALF_SPACE
 
-    def __init__(self, normal: Any, offset: ArrayLike = 0.0):
+    def __init__(self, normal: Numbers, offset: ArrayLike = 0.0):
         self.normal = as_float(normal, "normal", ndim=(0, 1))
         self.offset = as_float(offset, "offset", ndim=(0,))
 
@@ -151,7 +151,7 @@ class Plurality(StructuredLoss):
 
     directions: Float[Array, "classes d"]
 
-    def __init__(self, directions: Any):
+    def __init__(self, directions: Numbers):
         self.directions = as_rows(directions, "directions")
         if len(self.directions) < 2:
             raise ValueError("directions needs a row for each of at least 2 classes")

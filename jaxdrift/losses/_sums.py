@@ -2,16 +2,18 @@
 
 import functools
 import operator
-from typing import Any
+from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxdrift._calculus.linear import combine
-from jaxdrift._validation.arrays import Matrix, Point, Scalar, as_float
+from jaxdrift._calculus.linear import combine, total
+from jaxdrift._validation.arrays import Matrix, Numbers, Point, Scalar, as_float, float_type
+from jaxdrift._validation.checks import enforce, finite
 from jaxdrift._validation.fields import unchecked
-from jaxdrift.losses._base import Drifts, Loss, Shape, StructuredLoss, structured
+from jaxdrift.losses._base import Drifts, Loss, Shape, StructuredLoss, Term, structured
 from jaxdrift.losses._custom import as_loss
 
 
@@ -22,19 +24,12 @@ class Sum(StructuredLoss):
     weights: Float[Array, " terms"]
     constant: Scalar
 
-    def __init__(self, terms: Any, weights: Any, constant: ArrayLike = 0.0):
+    def __init__(self, terms: Sequence[Loss], weights: Numbers, constant: ArrayLike = 0.0):
         self.terms = tuple(terms)
         self.weights, self.constant = as_float(weights, "weights", ndim=(1,)), as_float(constant, "constant", ndim=(0,))
         if len(self.weights) != len(self.terms) or not all(isinstance(term, Loss) for term in self.terms):
             raise ValueError("a sum of losses needs a loss for each of its weights")
-        if len({term._dimension for term in self.terms} - {None}) > 1:
-            raise ValueError(f"losses for different dimensions cannot be added: {self.terms}")
-
-    def plus(self, other: "Sum") -> "Sum":
-        return Sum(self.terms + other.terms, [*self.weights, *other.weights], self.constant + other.constant)
-
-    def times(self, factor: Scalar) -> "Sum":
-        return Sum(self.terms, factor * self.weights, factor * self.constant)
+        _check_dimensions(self.terms)
 
     @property
     def _structured_terms(self) -> list[StructuredLoss]:
@@ -62,7 +57,7 @@ class Sum(StructuredLoss):
         return all(term._is_flat_far_away for term in self._structured_terms)
 
     def _flat_radius(self, dimension: int) -> Scalar | None:
-        radii: list[Any] = [term._flat_radius(dimension) for term in self._structured_terms]
+        radii = [radius for term in self._structured_terms if (radius := term._flat_radius(dimension)) is not None]
         return functools.reduce(jnp.maximum, radii) if self._is_flat_far_away else None
 
     def _rising(self) -> Scalar:
@@ -106,7 +101,32 @@ class Sum(StructuredLoss):
         return self if all(map(operator.is_, terms, self.terms)) else self._with(terms=terms)
 
 
-def as_sum(term: Any) -> Sum:
+def _as_sum(term: Term) -> Sum:
     if type(term) is Sum:
         return term
-    return Sum([as_loss(term)], np.ones(1)) if callable(term) else Sum([], [], as_float(term, "a constant", ndim=(0,)))
+    if callable(term):
+        return unchecked(Sum, terms=(as_loss(term),), weights=np.ones(1), constant=np.zeros(()))
+    return unchecked(Sum, terms=(), weights=np.ones(0), constant=as_float(term, "a constant", ndim=(0,)))
+
+
+def _combined(terms: Sequence[Term], factors: Sequence[ArrayLike]) -> Sum:
+    """The terms were checked when they were made, and known weights stay in NumPy. Otherwise each of the additions in a
+    long sum would check and compile anew."""
+    sums = [_as_sum(term) for term in terms]
+    numbers = [(each.weights, each.constant, factor) for each, factor in zip(sums, factors, strict=True)]
+    is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(numbers))
+    xp = jnp if is_traced else np
+    numbers = jax.tree.map(lambda leaf: xp.asarray(leaf, float_type()), numbers)
+    weights = as_float(xp.concatenate([factor * weights for weights, _, factor in numbers]), "weights")
+    constant = as_float(total(factor * constant for _, constant, factor in numbers), "constant")
+    enforce(finite(weights=weights, constant=constant))
+    _check_dimensions(sums)
+    return unchecked(Sum, terms=sum((each.terms for each in sums), ()), weights=weights, constant=constant)
+
+
+def _check_dimensions(terms: Sequence[Loss]) -> None:
+    if len({term._dimension for term in terms} - {None}) > 1:
+        raise ValueError(f"losses for different dimensions cannot be added: {tuple(terms)}")
+
+
+Loss._combined = _combined

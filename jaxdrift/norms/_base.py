@@ -5,7 +5,7 @@ As with losses, solvers see a norm only as `structured(norm)`.
 
 import abc
 from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar
+from typing import ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from jaxdrift._calculus.kinks import largest, magnitude, negligible, softened
 from jaxdrift._calculus.linear import combine
 from jaxdrift._display.printing import Printable
 from jaxdrift._validation.arrays import (
+    EitherArray,
     Matrix,
     Scalar,
     as_float,
@@ -44,7 +45,7 @@ class Norm(Printable):
         enforce(self._checks())
 
     @abc.abstractmethod
-    def __call__(self, w: Any) -> Scalar:
+    def __call__(self, w: Float[Array, " d"]) -> Scalar:
         """The norm of one vector."""
 
     def _checks(self) -> Iterator[Check]:
@@ -53,6 +54,9 @@ class Norm(Printable):
     def _without_closure(self, dimension: int) -> "Norm":
         """The same norm, with the traced values that its functions close over moved into its fields."""
         return self
+
+
+NormLike = Norm | float | Literal["inf"]
 
 
 class StructuredNorm(Norm):
@@ -67,7 +71,7 @@ class StructuredNorm(Norm):
     def _checks_in(self, dimension: int) -> Iterator[Check]:
         return self._checks()
 
-    def _of_rows(self, vectors: Any) -> Any:
+    def _of_rows(self, vectors: EitherArray) -> EitherArray:
         return eagerly(_of_rows, self, vectors)
 
     @abc.abstractmethod

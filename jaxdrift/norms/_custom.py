@@ -1,14 +1,13 @@
 """The user's own function as a norm."""
 
-from collections.abc import Callable
-from typing import Any
-
 import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, PyTree
 
 from jaxdrift._display.printing import printed
-from jaxdrift._validation.arrays import Scalar, as_float
+from jaxdrift._validation.arrays import Numbers, Scalar, as_float
 from jaxdrift._validation.fields import as_parameters, unchecked
-from jaxdrift._validation.functions import hoisted
+from jaxdrift._validation.functions import Function, hoisted
 from jaxdrift.norms._base import Norm
 
 
@@ -18,10 +17,10 @@ class Custom(Norm):
     It must be convex, and scale with w, as for any `Norm`. The function is static, so it must be pure.
     """
 
-    fn: Callable[[Any, Any], Any] = eqx.field(static=True)
-    params: Any
+    fn: Function = eqx.field(static=True)
+    params: PyTree
 
-    def __init__(self, fn: Callable[[Any, Any], Any], params: Any = None):
+    def __init__(self, fn: Function, params: PyTree = None):
         if not callable(fn):
             raise ValueError(f"fn must be a function of (w, params), not {fn!r}")
         self.fn, self.params = fn, as_parameters(params, "params")
@@ -29,10 +28,10 @@ class Custom(Norm):
     def __repr__(self) -> str:
         return printed(f"Custom[{getattr(self.fn, '__name__', type(self.fn).__name__)}]", {"params": self.params})
 
-    def __call__(self, w: Any) -> Scalar:
-        return self._function(as_float(w, "w", ndim=(0, 1), shape=lambda shape: shape or (1,)))
+    def __call__(self, w: Numbers) -> Scalar:
+        return jnp.asarray(self._function(as_float(w, "w", ndim=(0, 1), shape=lambda shape: shape or (1,))))
 
-    def _function(self, w: Any) -> Any:
+    def _function(self, w: Array) -> ArrayLike:
         return self.fn(w, self.params)
 
     def _without_closure(self, dimension: int) -> Norm:

@@ -14,10 +14,10 @@ from jaxtyping import Array, Float
 
 from jaxdrift._calculus.kinks import largest, magnitude, negligible, root, softened, total_magnitude
 from jaxdrift._calculus.linear import combine, dot, total
-from jaxdrift._validation.arrays import Matrix, Point, Scalar, as_rows, epsilon
+from jaxdrift._validation.arrays import EitherArray, Matrix, Numbers, Point, Scalar, as_rows, epsilon
 from jaxdrift._validation.functions import check_function
 from jaxdrift._validation.status import GameError
-from jaxdrift.norms._base import Components, Norm, StructuredNorm, structured
+from jaxdrift.norms._base import Components, Norm, NormLike, StructuredNorm, structured
 
 # Each vertex is a term of the compiled program.
 MOST_VERTICES = 2000
@@ -46,7 +46,7 @@ class PNorm(StructuredNorm):
         powers = total(jnp.maximum(size / jnp.maximum(scale, floor), floor) ** self.p for size in sizes)
         return scale * jnp.where(scale > floor, powers, 1) ** (1 / self.p)
 
-    def _of_rows(self, vectors: Any) -> Any:
+    def _of_rows(self, vectors: EitherArray) -> EitherArray:
         if isinstance(vectors, np.ndarray) and self._kernel:
             return np.linalg.norm(vectors, self.p, axis=-1)
         return super()._of_rows(vectors)
@@ -92,7 +92,7 @@ class Polytope(StructuredNorm):
 
     vertices: Float[Array, "count d"]
 
-    def __init__(self, vertices: Any):
+    def __init__(self, vertices: Numbers):
         self.vertices = as_rows(vertices, "vertices")
         if len(self.vertices) > MOST_VERTICES:
             raise GameError(f"a Polytope has at most {MOST_VERTICES:,} vertices; write a larger one as a norms.Custom")
@@ -140,7 +140,7 @@ def _mean_of_maximum(
     return functools.reduce(maximum, (_with_changes(form, slopes, hessian) for form in forms))[0]
 
 
-def as_norm(norm: Any, dimension: int) -> Norm:
+def as_norm(norm: NormLike, dimension: int) -> Norm:
     """Convert the argument `norm` of a game in this dimension."""
     if isinstance(norm, Polytope) and norm.vertices.shape[1] != dimension:
         raise GameError(f"norm has vertices of dimension {norm.vertices.shape[1]}, but the game has d={dimension}")

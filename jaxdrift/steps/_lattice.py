@@ -19,7 +19,7 @@ MOST_STEPS = 2000
 MOST_PLANES = 5000
 
 
-def _computed_once(compute: Callable[[Any], np.ndarray]) -> Any:
+def _computed_once(compute: Callable[["Lattice"], np.ndarray]) -> Any:
     """A cached property that hands out copies. JAX remembers the precision that it first converted a NumPy array to,
     so an array that outlives a change of the x64 switch would come back in the wrong one."""
     cached = functools.lru_cache(maxsize=64)(compute)

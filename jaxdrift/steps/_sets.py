@@ -2,14 +2,25 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
-from jaxdrift._validation.arrays import Scalar, as_count, as_float, as_rows, epsilon, known, namespace, peek, show
+from jaxdrift._validation.arrays import (
+    EitherArray,
+    Numbers,
+    Scalar,
+    as_count,
+    as_float,
+    as_rows,
+    epsilon,
+    known,
+    namespace,
+    peek,
+    show,
+)
 from jaxdrift._validation.checks import Check, enforce, finite
 from jaxdrift._validation.status import GameError, Status
-from jaxdrift.norms._base import structured
+from jaxdrift.norms._base import NormLike, structured
 from jaxdrift.norms._gauges import as_norm
 from jaxdrift.steps._frame import Frame, Steps
 from jaxdrift.steps._lattice import Lattice, find_lattice, simplex
@@ -35,7 +46,7 @@ def triangle() -> Steps:
     return as_float([[0, 1], [math.sqrt(3) / 2, -0.5], [-math.sqrt(3) / 2, -0.5]], "steps")
 
 
-def max_delta(steps: Any, norm: Any = 2) -> Scalar:
+def max_delta(steps: Numbers, norm: NormLike = 2) -> Scalar:
     """The exact δ₀: the largest drift per round that these steps can always deliver.
 
     Above it the recursion (2) is −∞. A `Game` therefore needs at least (δ/δ₀)² rounds.
@@ -52,7 +63,7 @@ def surround_message(steps: Steps) -> str:
     return f"steps must surround the origin, but the convex hull of {show(steps)} misses it; add an opposing step"
 
 
-def as_steps(steps: Any) -> Steps:
+def as_steps(steps: Numbers) -> Steps:
     """Convert and check the argument `steps`."""
     array = as_rows(steps, "steps")
     count, dimension = array.shape
@@ -74,9 +85,9 @@ def step_checks(steps: Steps) -> Iterator[Check]:
     )
 
 
-def has_full_rank(rows: Any) -> Any:
+def has_full_rank(rows: EitherArray) -> EitherArray:
     """Whether the rows span their space, well clear of rounding, whatever the scale of each coordinate."""
-    scales = abs(rows).max(0)
+    scales = namespace(rows).abs(rows).max(0)
     if rows.shape[1] == 1:
         return scales[0] > 0
     xp = namespace(rows)
