@@ -5,23 +5,28 @@ import dataclasses
 import math
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import numpy.typing as npt
 from jaxtyping import Bool, Int
 from joblib import effective_n_jobs
 from scipy import sparse
 from sklearn.base import BaseEstimator
-from sklearn.utils import check_random_state
+from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from jaxdrift._validation.arrays import as_count
 from jaxdrift._validation.extras import require_extra
 from jaxdrift.boosting._export import plain_model
-from jaxdrift.boosting._frames import encoded, find_categories
+from jaxdrift.boosting._frames import Examples, encoded, find_categories
 from jaxdrift.boosting._run import Rules, Run
 from jaxdrift.boosting._table import PerSheep
 from jaxdrift.boosting._tasks import Scores
+from jaxdrift.losses._base import LossLike
+
+if TYPE_CHECKING:
+    import lightgbm
 
 _INPUT: dict[str, Any] = {"accept_sparse": "csr", "dtype": [np.float64, np.float32], "ensure_all_finite": "allow-nan"}
 _FOLDS = 5
@@ -38,9 +43,9 @@ _ROUNDS_BETWEEN_LOOKS = 10
 
 @dataclasses.dataclass(frozen=True)
 class Training:
-    """The examples that have a weight. `rows` are their places in the user's data, and `sample_weights` have a mean of 1."""
+    """The examples that have a weight. `rows` are their places in the user's data. The weights have a mean of 1."""
 
-    dataset: Any
+    dataset: "lightgbm.Dataset"
     rows: Int[np.ndarray, " sheep"]
     targets: np.ndarray
     sample_weights: PerSheep
@@ -73,7 +78,7 @@ class Training:
 
 @dataclasses.dataclass(frozen=True)
 class Trial:
-    """The best number of rounds, and the held-out examples' loss, scores and sample_weights then. Its `run`, if it has one,
+    """The best number of rounds, and the held-out examples' loss, scores and weights then. Its `run`, if it has one,
     saw nearly all the examples, and serves as the model."""
 
     rounds: int
@@ -87,9 +92,9 @@ class AdaptiveDrift(BaseEstimator):
     def __init__(
         self,
         *,
-        random_state: Any = None,
+        random_state: int | np.random.RandomState | None = None,
         n_jobs: int | None = None,
-        loss: Any = None,
+        loss: LossLike | None = None,
         max_rounds: int = 2000,
         tree_params: dict[str, Any] | None = None,
     ):
@@ -99,12 +104,12 @@ class AdaptiveDrift(BaseEstimator):
         self.max_rounds = max_rounds
         self.tree_params = tree_params
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = tags.input_tags.allow_nan = True
         return tags
 
-    def to_lightgbm(self) -> Any:
+    def to_lightgbm(self) -> "lightgbm.Booster":
         """A plain `lightgbm.Booster` with the same predictions, which are probabilities for a classifier.
 
         Its `save_model` writes a file that needs no jaxdrift. Give it columns of text as the type `category`.
@@ -112,21 +117,23 @@ class AdaptiveDrift(BaseEstimator):
         check_is_fitted(self)
         return copy.deepcopy(self._model)
 
-    def _read(self, X: Any, y: Any, sample_weight: Any, **target: Any) -> tuple[Any, np.ndarray, PerSheep]:
+    def _read(
+        self, X: Examples, y: npt.ArrayLike, sample_weight: npt.ArrayLike | None, **target: bool
+    ) -> tuple[Any, np.ndarray, PerSheep]:
         require_extra("boosting", "lightgbm")
         as_count(self.max_rounds, "max_rounds")
         self._categories = find_categories(X)
-        X, y = validate_data(self, encoded(X, self._categories), y, **_INPUT, **target)
+        X, targets = validate_data(self, encoded(X, self._categories), y, **_INPUT, **target)
         weights = (
-            np.ones(len(y))
+            np.ones(len(targets))
             if sample_weight is None
             else check_array(sample_weight, ensure_2d=False, dtype=float, input_name="sample_weight")
         )
-        if weights.shape != y.shape or (weights < 0).any():
-            raise ValueError(f"sample_weight must be {len(y)} numbers, one for each example, and none negative")
+        if weights.shape != targets.shape or (weights < 0).any():
+            raise ValueError(f"sample_weight must be {len(targets)} numbers, one for each example, and none negative")
         if not weights.any():
             raise ValueError("sample_weight is zero for every example")
-        return X, y, weights
+        return X, targets, weights
 
     def _threads(self, entries: int) -> int:
         return 1 if entries < _WORTH_THREADS else effective_n_jobs(-1 if self.n_jobs is None else self.n_jobs)
@@ -169,7 +176,7 @@ class AdaptiveDrift(BaseEstimator):
         sample_weights = weights[rows] / weights[rows].mean()
         return Training(dataset, rows, targets[rows], sample_weights, [folds == fold for fold in range(used)], seed)
 
-    def _trees(self, **defaults: Any) -> dict[str, Any]:
+    def _trees(self, **defaults: float) -> dict[str, Any]:
         return {"num_leaves": 31, "feature_fraction_bynode": 0.5} | defaults | (self.tree_params or {})
 
     def _keep(self, run: Run, given_up: np.ndarray, objective: str, factor: float, offset: float = 0.0) -> None:
@@ -180,10 +187,9 @@ class AdaptiveDrift(BaseEstimator):
         gains = self._model.feature_importance("gain")
         self.feature_importances_ = gains / (gains.sum() or 1)
 
-    def _scores(self, X: Any) -> np.ndarray:
+    def _scores(self, X: Examples) -> np.ndarray:
         check_is_fitted(self)
         X = validate_data(self, encoded(X, self._categories), reset=False, **_INPUT)
         threads = self._threads(X.shape[0] * self._model.num_trees())
-        return self._model.predict(
-            sparse.csr_matrix(X) if sparse.issparse(X) else X, raw_score=True, num_threads=threads
-        )
+        X = sparse.csr_matrix(X) if sparse.issparse(X) else X
+        return np.asarray(self._model.predict(X, raw_score=True, num_threads=threads))

@@ -1,9 +1,8 @@
 """The adaptive classifier."""
 
-from typing import Any
-
 import jax
 import numpy as np
+import numpy.typing as npt
 from jaxtyping import Float
 from scipy.special import expit, ndtri, softmax
 from sklearn.base import ClassifierMixin
@@ -13,11 +12,13 @@ from jaxdrift._games.continuous import Game
 from jaxdrift._games.schedule import Schedule
 from jaxdrift._solving.driver import value
 from jaxdrift.boosting._adaptive import AdaptiveDrift
+from jaxdrift.boosting._frames import Examples
 from jaxdrift.boosting._label_noise import Leads, label_noise, temperature
 from jaxdrift.boosting._run import Rules
 from jaxdrift.boosting._table import Table, tabulate
 from jaxdrift.boosting._tasks import Margins
 from jaxdrift.losses import ZeroOne
+from jaxdrift.losses._base import LossLike
 
 MOST_CLASSES = 100
 
@@ -50,7 +51,9 @@ class AdaptiveDriftClassifier(ClassifierMixin, AdaptiveDrift):
         potential_: For each round, the examples' mean potential. It stays level while the clock runs.
     """
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "AdaptiveDriftClassifier":
+    def fit(
+        self, X: Examples, y: npt.ArrayLike, sample_weight: npt.ArrayLike | None = None
+    ) -> "AdaptiveDriftClassifier":
         """Fit the trees. A row of weight 0 is as if it were not there."""
         X, y, weights = self._read(X, y, sample_weight)
         check_classification_targets(y)
@@ -84,16 +87,16 @@ class AdaptiveDriftClassifier(ClassifierMixin, AdaptiveDrift):
         self._keep(run, data.rows[order[(replaced > right)[order]]], objective, factor)
         return self
 
-    def decision_function(self, X: Any) -> Float[np.ndarray, "examples *classes"]:
+    def decision_function(self, X: Examples) -> Float[np.ndarray, "examples *classes"]:
         """The log-odds of the second of two classes, or a score for each of more."""
         return self._scores(X)
 
-    def predict_proba(self, X: Any) -> Float[np.ndarray, "examples classes"]:
+    def predict_proba(self, X: Examples) -> Float[np.ndarray, "examples classes"]:
         """The probability of each class, calibrated on held-out training labels."""
         scores = self._scores(X)
         return softmax(scores, 1) if scores.ndim > 1 else expit(np.column_stack([-scores, scores]))
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: Examples) -> np.ndarray:
         """The likeliest class."""
         best = self.predict_proba(X).argmax(1)
         return self.classes_[best]
@@ -108,7 +111,7 @@ def _default_table(allowed: float, margin: float) -> Table:
     return tabulate(game, last_time)
 
 
-def _table_for(loss: Any, allowed: float) -> Table:
+def _table_for(loss: LossLike, allowed: float) -> Table:
     """The game whose drift takes the value as far towards its least as `allowed` is from chance."""
     deltas = np.linspace(0, 4, 17)
     with jax.enable_x64(True):

@@ -1,19 +1,21 @@
 """The adaptive regressor."""
 
 import functools
-from typing import Any
 
 import jax
 import numpy as np
+import numpy.typing as npt
 from jaxtyping import Float
 from sklearn.base import RegressorMixin
 
 from jaxdrift._games.continuous import Game
 from jaxdrift.boosting._adaptive import AdaptiveDrift, Trial
+from jaxdrift.boosting._frames import Examples
 from jaxdrift.boosting._run import Rules
 from jaxdrift.boosting._table import PerSheep, Table, read, tabulate
 from jaxdrift.boosting._tasks import Residuals, Scores, robust_deviation, weighted_median
 from jaxdrift.losses import ClippedSquare
+from jaxdrift.losses._base import LossLike
 
 # These constants were chosen by trials on the data that scripts/benchmarks/real_data.py lists as seen.
 _DELTA, _VARIANCE = 0.5, 1.0
@@ -41,7 +43,9 @@ class AdaptiveDriftRegressor(RegressorMixin, AdaptiveDrift):
         potential_: For each round, the examples' mean potential. It stays level while the clock runs.
     """
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "AdaptiveDriftRegressor":
+    def fit(
+        self, X: Examples, y: npt.ArrayLike, sample_weight: npt.ArrayLike | None = None
+    ) -> "AdaptiveDriftRegressor":
         """Fit the trees. A row of weight 0 is as if it were not there."""
         X, y, weights = self._read(X, y, sample_weight, y_numeric=True)
         data = self._training(X, y.astype(float), weights)
@@ -78,12 +82,12 @@ class AdaptiveDriftRegressor(RegressorMixin, AdaptiveDrift):
         self._keep(run, data.rows[order[is_lost[order]]], "regression", deviation, centre)
         return self
 
-    def predict(self, X: Any) -> Float[np.ndarray, " examples"]:
+    def predict(self, X: Examples) -> Float[np.ndarray, " examples"]:
         """The predicted targets."""
         return self._scores(X)
 
 
-def _table(loss: Any) -> Table:
+def _table(loss: LossLike) -> Table:
     with jax.enable_x64(True):
         return tabulate(Game(loss=loss, delta=_DELTA, diffusion=_VARIANCE))
 

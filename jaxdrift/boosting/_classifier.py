@@ -3,18 +3,21 @@
 import collections
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 from jaxtyping import Float, Int
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import check_array, check_consistent_length, check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, has_fit_parameter, validate_data
 
+from jaxdrift.boosting._frames import Examples
 from jaxdrift.boosting._learners import estimator_learner, stump_learner
 from jaxdrift.boosting._rounds import Run, TrainingSet, boost
 from jaxdrift.boosting._settings import Settings, candidates, choose
+from jaxdrift.boosting._shepherds import Shepherd
+from jaxdrift.losses._base import LossLike
 
 
 class DriftingBoostClassifier(ClassifierMixin, BaseEstimator):
@@ -51,15 +54,15 @@ class DriftingBoostClassifier(ClassifierMixin, BaseEstimator):
 
     def __init__(
         self,
-        estimator: Any = None,
+        estimator: BaseEstimator | None = None,
         *,
-        loss: Any = None,
+        loss: LossLike | None = None,
         delta: float | None = None,
         rounds: int | None = None,
         margin: float | None = None,
         variance: float | None = None,
         subsample: float | None = None,
-        random_state: Any = None,
+        random_state: int | np.random.RandomState | None = None,
     ):
         self.estimator = estimator
         self.loss = loss
@@ -70,7 +73,9 @@ class DriftingBoostClassifier(ClassifierMixin, BaseEstimator):
         self.subsample = subsample
         self.random_state = random_state
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "DriftingBoostClassifier":
+    def fit(
+        self, X: Examples, y: npt.ArrayLike, sample_weight: npt.ArrayLike | None = None
+    ) -> "DriftingBoostClassifier":
         """Choose the settings that were left open, and play the game on all the examples."""
         X, y = validate_data(self, X, y)
         check_classification_targets(y)
@@ -95,7 +100,7 @@ class DriftingBoostClassifier(ClassifierMixin, BaseEstimator):
         self._report(run, shepherd, training.weights)
         return self
 
-    def _report(self, run: Run, shepherd: Any, weights: Float[np.ndarray, " examples"]) -> None:
+    def _report(self, run: Run, shepherd: Shepherd, weights: Float[np.ndarray, " examples"]) -> None:
         self.edges_, self.required_edge_ = np.array(run.edges), shepherd.delta / math.sqrt(shepherd.rounds)
         self.constraint_held_ = self.edges_ >= self.required_edge_
         self.training_loss_ = float(np.average(shepherd.losses(run.margins), weights=weights))
@@ -105,7 +110,7 @@ class DriftingBoostClassifier(ClassifierMixin, BaseEstimator):
         finished = run.stopped == "rounds" or decided
         self.bound_ = self.value_ if shepherd.is_exact and finished and self.constraint_held_.all() else None
 
-    def _staged_votes(self, X: Any) -> Iterator[Float[np.ndarray, "examples classes"]]:
+    def _staged_votes(self, X: Examples) -> Iterator[Float[np.ndarray, "examples classes"]]:
         """Each class's share of the votes, before any round and after each."""
         check_is_fitted(self)
         X = validate_data(self, X, reset=False)
@@ -115,22 +120,22 @@ class DriftingBoostClassifier(ClassifierMixin, BaseEstimator):
             votes[np.arange(len(X)), np.asarray(learner.predict(X), int)] += 1
             yield votes / count
 
-    def decision_function(self, X: Any) -> np.ndarray:
+    def decision_function(self, X: Examples) -> np.ndarray:
         """Each class's share of the votes; for two classes, the second's share less the first's."""
         return _decision(collections.deque(self._staged_votes(X), maxlen=1).pop())
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: Examples) -> np.ndarray:
         """The class with the most votes."""
         winners = _winners(self.decision_function(X))
         return self.classes_[winners]
 
-    def staged_decision_function(self, X: Any) -> Iterator[np.ndarray]:
+    def staged_decision_function(self, X: Examples) -> Iterator[np.ndarray]:
         """`decision_function` after each round."""
         stages = self._staged_votes(X)
         next(stages)
         return map(_decision, stages)
 
-    def staged_predict(self, X: Any) -> Iterator[np.ndarray]:
+    def staged_predict(self, X: Examples) -> Iterator[np.ndarray]:
         """`predict` after each round."""
         return (self.classes_[_winners(decision)] for decision in self.staged_decision_function(X))
 
@@ -143,7 +148,7 @@ def _winners(decision: np.ndarray) -> Int[np.ndarray, " examples"]:
     return (decision > 0).astype(int) if decision.ndim == 1 else decision.argmax(1)
 
 
-def _as_weights(sample_weight: Any, labels: np.ndarray) -> Float[np.ndarray, " examples"]:
+def _as_weights(sample_weight: npt.ArrayLike | None, labels: np.ndarray) -> Float[np.ndarray, " examples"]:
     if sample_weight is None:
         return np.ones(len(labels))
     weights = check_array(sample_weight, ensure_2d=False, dtype=float, input_name="sample_weight")

@@ -1,10 +1,13 @@
 """Turning a run's trees into a plain LightGBM model."""
 
 import re
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import lightgbm
 
 
-def plain_model(booster: Any, objective: str, factor: float, offset: float = 0.0) -> Any:
+def plain_model(booster: "lightgbm.Booster", objective: str, factor: float, offset: float = 0.0) -> "lightgbm.Booster":
     """The same trees under one of LightGBM's own objectives, with scores of `factor` × theirs + `offset`.
 
     LightGBM can set leaves only one call at a time, so this edits the model's text.

@@ -1,15 +1,19 @@
 """Data frames with categories, as the numbers that the trees split on."""
 
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
+import numpy.typing as npt
 import pandas as pd
+from scipy import sparse
 
+# Examples in rows, and their targets or weights, as scikit-learn takes them.
+Examples: TypeAlias = npt.ArrayLike | pd.DataFrame | sparse.spmatrix | sparse.sparray
 # The categories of each column that has them, by the column's place.
 Categories = dict[int, pd.CategoricalDtype]
 
 
-def find_categories(X: Any) -> Categories:
+def find_categories(X: Examples) -> Categories:
     """Columns of text count as categories too."""
     if not isinstance(X, pd.DataFrame):
         return {}
@@ -22,17 +26,17 @@ def find_categories(X: Any) -> Categories:
     return found
 
 
-def encoded(X: Any, categories: Categories) -> Any:
+def encoded(X: Examples, categories: Categories) -> Examples:
     """Categories become their codes, and one that was not seen in fitting becomes missing."""
     if not isinstance(X, pd.DataFrame):
         if categories:
             raise ValueError("the model was fitted on a data frame with categories, so X must be a data frame too")
         return X
-    X = X.copy(deep=False)
-    for place, (_, column) in enumerate(list(X.items())):
+    frame = X.copy(deep=False)
+    for place, (_, column) in enumerate(list(frame.items())):
         if place in categories:
             codes = categories[place].categories.get_indexer(column.astype(object))
-            X.isetitem(place, np.where(codes < 0, np.nan, codes))
+            frame.isetitem(place, np.where(codes < 0, np.nan, codes))
         else:
-            X.isetitem(place, column.to_numpy(float, na_value=np.nan))
-    return X
+            frame.isetitem(place, column.to_numpy(float, na_value=np.nan))
+    return frame

@@ -1,16 +1,22 @@
 """Weak learners. Each is handed the gain w·z of voting for each class on each example, and returns a fitted rule."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from jaxtyping import Float, Int
 from scipy import sparse
-from sklearn.base import clone
+from sklearn.base import BaseEstimator, clone
 
 Features = Float[np.ndarray, "examples features"]
 Gains = Float[np.ndarray, "examples classes"]
-Learner = Callable[[Gains, np.random.RandomState], Any]
+
+
+class Voter(Protocol):
+    def predict(self, X: Features) -> Int[np.ndarray, " examples"]: ...
+
+
+Learner = Callable[[Gains, np.random.RandomState], Voter]
 
 # Cuts at evenly spaced ranks, and as many again at the ends of the longest runs of one class.
 _RANKS = 64
@@ -67,10 +73,10 @@ def stump_learner(X: Features, labels: Int[np.ndarray, " examples"]) -> Learner:
     return fit
 
 
-def estimator_learner(estimator: Any, X: Features) -> Learner:
+def estimator_learner(estimator: BaseEstimator, X: Features) -> Learner:
     """A scikit-learn classifier, taught each example's best class with the weight that separates it from the worst."""
 
-    def fit(gains: Gains, random: np.random.RandomState) -> Any:
+    def fit(gains: Gains, random: np.random.RandomState) -> Voter:
         learner = clone(estimator)
         seeds = [name for name in learner.get_params() if name.endswith("random_state")]
         learner.set_params(**{name: random.randint(2**31 - 1) for name in seeds})

@@ -4,7 +4,9 @@ import dataclasses
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
+from jaxdrift._games.common import AbstractGame
 from jaxdrift._validation.arrays import as_size
 from jaxdrift.boosting._table import PerSheep, Table, advance, tabulate
 from jaxdrift.boosting._tasks import Margins, Residuals, Scores, normalised, robust_deviation
@@ -12,7 +14,9 @@ from jaxdrift.boosting._tasks import Margins, Residuals, Scores, normalised, rob
 _TASKS = ("auto", "classification", "regression")
 
 
-def objective(game: Any, *, task: str = "auto", scale: float | None = None, clock: float | None = None) -> Any:
+def objective(
+    game: AbstractGame, *, task: str = "auto", scale: float | None = None, clock: float | None = None
+) -> "_Objective":
     """An objective for `lightgbm.train` and `xgboost.train`, and their scikit-learn classes, from a game in d = 1.
 
     The gradients are the game's weights. The model's predictions are then raw scores: take their sign, or the largest.
@@ -42,14 +46,18 @@ class _Objective:
     clock: float | None
     __name__ = "jaxdrift"
 
-    def __call__(self, first: Any, second: Any, sample_weight: Any = None) -> tuple[np.ndarray, np.ndarray]:
+    def __call__(
+        self, first: Any, second: Any, sample_weight: npt.ArrayLike | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
         # `train` passes the scores and the data; the scikit-learn classes pass the labels, the scores and the weights.
         is_native = hasattr(second, "get_label")
         scores, labels, weights = (
             (first, second.get_label(), second.get_weight()) if is_native else (second, first, sample_weight)
         )
         labels = np.asarray(labels, float).ravel()
-        sample_weights = np.asarray(weights, float) if weights is not None and len(weights) else np.ones(len(labels))
+        sample_weights = (
+            np.asarray(weights, float) if weights is not None and np.size(weights) else np.ones(len(labels))
+        )
         columns = np.asarray(scores, float).reshape(len(labels), -1)
         moves, pull = self._task_for(labels, columns, sample_weights).place(columns)
         cells, clock = self.table.locate(moves), self.clock

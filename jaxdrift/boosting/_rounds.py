@@ -1,12 +1,12 @@
 """Playing a game against a weak learner: examples are the sheep, and the learner's votes move them."""
 
 import dataclasses
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxdrift.boosting._learners import Features, Learner
+from jaxdrift.boosting._learners import Features, Learner, Voter
 from jaxdrift.boosting._shepherds import Margins, Shepherd
 
 # A learner that sees only some examples can miss by chance, so it gets this many tries at a round.
@@ -27,7 +27,7 @@ class TrainingSet(NamedTuple):
 class Run:
     """`margins` are those of every example, whatever its weight."""
 
-    learners: list[Any]
+    learners: list[Voter]
     edges: list[float]
     margins: Margins
     stopped: Literal["rounds", "weights vanished", "no edge"] = "rounds"

@@ -1,13 +1,16 @@
 """One run of adaptive boosting. LightGBM grows the trees, and a game's table weighs the examples."""
 
 import dataclasses
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jaxtyping import Bool
 
 from jaxdrift.boosting._table import PerSheep, Table, advance
 from jaxdrift.boosting._tasks import Margins, Residuals, Scores, normalised
+
+if TYPE_CHECKING:
+    import lightgbm
 
 # Changing one of LightGBM's settings costs about as much as a small tree.
 _SPELL = 5
@@ -30,12 +33,12 @@ class Rules:
 class Run:
     """Examples with a weight of 0 are held out. They follow the trees, but pull on none of them."""
 
-    def __init__(self, rules: Rules, dataset: Any, sample_weights: PerSheep, seed: int):
+    def __init__(self, rules: Rules, dataset: "lightgbm.Dataset", sample_weights: PerSheep, seed: int):
         import lightgbm
 
         options = {"objective": "none", "num_class": rules.task.outputs, "seed": seed}
         self.rules, self.sample_weights, self._random = rules, sample_weights, np.random.default_rng(seed)
-        self.booster = lightgbm.Booster(dataset.params | rules.trees | options, dataset)
+        self.booster = lightgbm.Booster((dataset.params or {}) | rules.trees | options, dataset)
         self.scores, self.unseen_scores = np.zeros((2, len(sample_weights), rules.task.outputs))
         self._seen: Bool[np.ndarray, " sheep"] = np.zeros(len(sample_weights), bool)
         self.clock: list[float] = []
@@ -51,7 +54,7 @@ class Run:
             self.booster.update(fobj=self._gradients)
         return self
 
-    def _gradients(self, scores: np.ndarray, _: Any) -> tuple[Scores, Scores]:
+    def _gradients(self, scores: np.ndarray, _: "lightgbm.Dataset") -> tuple[Scores, Scores]:
         rules, table, scores = self.rules, self.rules.table, scores.reshape(len(self.sample_weights), -1)
         self.unseen_scores += (scores - self.scores) * (~self._seen / (1 - rules.subsample))[:, None]
         self.scores = scores.copy()

@@ -10,6 +10,7 @@ from jaxdrift._validation.arrays import as_count, as_float, as_size
 from jaxdrift._validation.checks import enforce, finite
 from jaxdrift.boosting._rounds import TrainingSet, boost
 from jaxdrift.boosting._shepherds import Pairwise, Plurality, Shepherd, delta_for_value, majority
+from jaxdrift.losses._base import LossLike
 
 
 class Settings(NamedTuple):
@@ -41,7 +42,7 @@ _ENOUGH_HELD_OUT = 2000
 _FEWEST_TO_CHOOSE_BY = 100
 
 
-def candidates(given: Settings, loss: Any, classes: int, *, cheap: bool) -> list[Candidate]:
+def candidates(given: Settings, loss: LossLike | None, classes: int, *, cheap: bool) -> list[Candidate]:
     fixed = _checked(given, loss)
     found: dict[Settings, Callable[[], Shepherd]] = {}
     for usual in _FOR_ANY_LOSS if loss is not None else _FOR_CHEAP_LEARNERS if cheap else _FOR_THE_DEFAULT_LOSS:
@@ -56,7 +57,7 @@ def candidates(given: Settings, loss: Any, classes: int, *, cheap: bool) -> list
     return list(found.items())
 
 
-def _checked(given: Settings, loss: Any) -> dict[str, Any]:
+def _checked(given: Settings, loss: LossLike | None) -> dict[str, Any]:
     fixed = {name: value for name, value in given._asdict().items() if value is not None}
     if loss is not None and fixed.keys() & {"margin", "variance"}:
         raise ValueError("margin and variance shape the default loss; leave them out when you give a loss")
@@ -71,7 +72,7 @@ def _checked(given: Settings, loss: Any) -> dict[str, Any]:
     return fixed
 
 
-def _shepherd(settings: Settings, loss: Any, classes: int) -> Shepherd:
+def _shepherd(settings: Settings, loss: LossLike | None, classes: int) -> Shepherd:
     rounds, delta, margin, variance, _ = settings
     if loss is not None:
         return Pairwise(loss, delta, rounds, classes)

@@ -6,7 +6,6 @@ A margin is an example's votes for its label less its votes for one rival class.
 import abc
 import functools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +16,10 @@ from scipy import optimize, special
 
 from jaxdrift._games.discrete import DiscreteGame
 from jaxdrift._lattice.window import sampled_loss
+from jaxdrift._schemes.solution import Solution
 from jaxdrift._solving.driver import solve
 from jaxdrift.losses import Custom
+from jaxdrift.losses._base import LossLike
 from jaxdrift.solvers import Recursion
 
 Margins = Int[np.ndarray, "examples rivals"]
@@ -45,7 +46,7 @@ class Pairwise(Shepherd):
 
     is_exact = True
 
-    def __init__(self, loss: Any, delta: float, rounds: int, classes: int):
+    def __init__(self, loss: LossLike, delta: float, rounds: int, classes: int):
         self.rounds, self.delta = rounds, delta
         steps = np.array([-1, 1] if classes == 2 else [-1, 0, 1]) / math.sqrt(rounds)
         # Weights span hundreds of orders of magnitude, whatever precision the user works in.
@@ -53,7 +54,7 @@ class Pairwise(Shepherd):
             game = DiscreteGame(loss=loss, delta=delta / rounds, rounds=rounds, steps=steps)
             solution = solve(game, Recursion(math.inf), times="all", region=0)
             self.value = float(solution.value)
-            self._weights, self._losses = map(np.asarray, _tabulate(solution))
+            self._weights, self._losses = map(np.asarray, _tabulate(game, solution))
 
     def weights(self, margins: Margins, played: int) -> Weights:
         return self._weights[played][margins + self.rounds]
@@ -63,9 +64,8 @@ class Pairwise(Shepherd):
 
 
 @jax.jit
-def _tabulate(solution: Any) -> tuple[jax.Array, jax.Array]:
+def _tabulate(game: DiscreteGame, solution: Solution) -> tuple[jax.Array, jax.Array]:
     """The weight of every margin in every round, NaN where no sheep can be, and the loss of every margin."""
-    game = solution._game
     positions = jnp.arange(-game.rounds, game.rounds + 1.0) / math.sqrt(game.rounds)
     weights = jax.lax.map(lambda played: solution.weights(positions, played), jnp.arange(game.rounds))
     return weights, sampled_loss(game, positions[:, None])

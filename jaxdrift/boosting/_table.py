@@ -1,17 +1,17 @@
 """A solved game in one dimension as a table, so that a learner's loop runs no JAX."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from jaxdrift._games.common import AbstractGame
+from jaxdrift._games.conversion import as_game
 from jaxdrift._games.discrete import DiscreteGame
-from jaxdrift._solving.arguments import as_game
+from jaxdrift._schemes.solution import Solution
 from jaxdrift._solving.driver import solve
-from jaxdrift._solving.solution import Solution
 
 PerSheep = Float[np.ndarray, " sheep"]
 
@@ -78,16 +78,17 @@ def advance(clock: float, means: Float[np.ndarray, " times"], level: float) -> t
     return max(clock, float(crossing)), level
 
 
-def tabulate(game: Any, last_time: float = _LAST_TIME) -> Table:
+def tabulate(game: AbstractGame, last_time: float = _LAST_TIME) -> Table:
     """The clock reads 1 at `last_time`, which is a share of a discrete game's rounds."""
     with jax.enable_x64(True):
         game = as_game(game)
         if game.dimension != 1:
             raise ValueError(f"a learner needs a game in one dimension, not d={game.dimension}")
-        times, kept = np.linspace(0, last_time, _TIMES), "all"
+        times = np.linspace(0, last_time, _TIMES)
         if isinstance(game, DiscreteGame):
-            kept = times = np.floor(times * game.rounds)  # type: ignore[assignment]
-        positions, *columns = map(np.asarray, _columns(solve(game, times=kept, region=_REGION), times))
+            times = np.floor(times * game.rounds)
+        solution = solve(game, times=times if isinstance(game, DiscreteGame) else "all", region=_REGION)
+        positions, *columns = map(np.asarray, _columns(solution, times))
     if not np.isfinite(columns).all():
         raise ValueError(f"the potential of the loss {game.loss!r} is not finite near the start")
     return Table(positions, *columns)

@@ -9,7 +9,7 @@ from jaxtyping import Float, Int
 from jaxdrift.boosting._table import PerSheep, Table, read
 
 Scores = Float[np.ndarray, "sheep outputs"]
-# From a table, the clock, the sheep's cells and their places in them, and their sample_weights, to gradients and Hessians.
+# From a table, the clock, the sheep's cells and their places in them, and their weights, to gradients and Hessians.
 Pull = Callable[[Table, float, tuple[np.ndarray, np.ndarray], PerSheep], tuple[Scores, Scores]]
 
 # The rivals' scores are merged by a soft maximum of this sharpness.
