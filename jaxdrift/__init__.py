@@ -1,15 +1,15 @@
 """Drifting games in JAX: the exact recursion and its PDE, batched and differentiable."""
 
-from jaxdrift import _interrupts, _renamed, losses, norms, solvers, steps  # noqa: F401
+from jaxdrift import _compatibility, losses, norms, solvers, steps  # noqa: F401
 from jaxdrift._design.calibration import calibrate
 from jaxdrift._design.designing import Design, design
 from jaxdrift._games.continuous import Game
 from jaxdrift._games.discrete import DiscreteGame
 from jaxdrift._games.schedule import Schedule
 from jaxdrift._play.playing import Play, play
+from jaxdrift._schemes.solution import Solution
 from jaxdrift._solving.density import Density, density
 from jaxdrift._solving.driver import solve, value
-from jaxdrift._solving.solution import Solution
 from jaxdrift._storage.files import load, save
 from jaxdrift._sweeps.sweeping import sweep
 from jaxdrift._tuning.tuning import tune

@@ -14,14 +14,15 @@ from jaxtyping import Array, Float
 from jaxdrift._games.continuous import Game
 from jaxdrift._games.discrete import DiscreteGame
 from jaxdrift._games.hamiltonian import Hamiltonian
-from jaxdrift._lattice.backward import play_back, play_back_natively
+from jaxdrift._games.rounds import LineRound, Round
+from jaxdrift._lattice.backward import play_back
 from jaxdrift._lattice.window import Layout, Window
 from jaxdrift._native.library import Target
 from jaxdrift._pde.choice_stencil import choice_stencil
 from jaxdrift._pde.directions import LONGEST
 from jaxdrift._pde.euler import euler_steps
 from jaxdrift._pde.stencil import Stencil, softened_stencil, upwind_stencil
-from jaxdrift._pde.timetable import timetable
+from jaxdrift._schemes.timetable import timetable
 from jaxdrift._validation.arrays import Scalar
 from jaxdrift.losses import Square
 from jaxdrift.norms import Norm, Polytope
@@ -52,18 +53,15 @@ def _norm(dimension: int, p: float) -> Norm | float:
 
 
 def _rounds(dimension: int, p: float, width: int, count: int) -> Case:
-    steps = [-1, 2] if dimension == 1 else [[1, 0], [0.5, 1.5], [-1.5, -1.4]]
+    steps = np.array([-1, 2] if dimension == 1 else [[1, 0], [0.5, 1.5], [-1.5, -1.4]])
     game = DiscreteGame(loss=Square(), delta=0, rounds=count, steps=steps, norm=_norm(dimension, p))
     layout = Layout(game._lattice, count, math.inf, max(width - count, 1) / math.sqrt(count))
     ends, keep = np.array([1, count // 3, count]), np.array([0, count // 5 + 1, count // 5 + 2, count - 1])
 
     def loop(target: Target | None, losses: Array, rules: eqx.Module) -> Array:
-        final, velocity = Window(losses, jnp.asarray(-layout.margin)), game._frame.zero_step
-        if target is None:
-            windows = play_back(layout, final, rules, ends, velocity, keep)
-        else:
-            cones = jnp.stack([velocity, layout.margin.astype(float), *np.full((2, dimension), np.inf)], 1)
-            windows = play_back_natively(layout, final, rules, ends, cones, keep, target=target, reversible=True)
+        assert isinstance(rules, Round | LineRound)
+        cones = jnp.stack([game._frame.zero_step, layout.margin.astype(float), *np.full((2, dimension), np.inf)], 1)
+        windows = play_back(layout, Window(losses, jnp.asarray(-layout.margin)), rules, ends, cones, keep, target)
         exact = (tuple(map(slice, layout.exact_shape(count - done))) for done in keep)
         return jnp.concatenate([windows.values[slot][cells].ravel() for slot, cells in enumerate(exact)])
 
@@ -78,7 +76,7 @@ def _stencils(make: Callable[[Hamiltonian, Scalar], Stencil], dimension: int, p:
     def loop(target: Target | None, losses: Array, stencils: eqx.Module) -> Array:
         assert isinstance(stencils, Stencil)
         times = timetable(game.delta, jnp.ones(counts.shape), counts)
-        return euler_steps(stencils, losses, sizes, times, target=target, reversible=True).ravel()
+        return euler_steps(stencils, losses, sizes, times, target).ravel()
 
     def rules(deltas: Array) -> Stencil:
         def stencil(spacing: Scalar, delta: Scalar) -> Stencil:
@@ -99,12 +97,12 @@ def _choice_of(count: int, hamiltonian: Hamiltonian, duration: Scalar) -> Stenci
 
 
 def _families() -> dict[str, Family]:
-    families = {}
+    families: dict[str, Family] = {}
     for dimension, p in ((1, 2), (2, 1), (2, 2), (2, math.inf)):
         shape, norm = ("line", "") if dimension == 1 else ("plane", f" {p}")
         # JAX takes a few choices in one formula, and more in a loop.
         choice = functools.partial(_choice_of, 5 if p == 2 else 2)
-        cases = {
+        cases: dict[str, Callable[..., Case]] = {
             f"{shape} round{norm}": _rounds,
             f"{shape} stencil{norm}": functools.partial(_stencils, upwind_stencil),
             f"softened {shape} stencil{norm}": functools.partial(_stencils, softened_stencil),

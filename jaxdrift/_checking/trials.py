@@ -8,10 +8,11 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Float
 
 from jaxdrift._checking.cases import KERNELS, PERIODS, Case
 from jaxdrift._native.library import Target
@@ -19,7 +20,8 @@ from jaxdrift._native.record import Machine, Trial, as_record, recorded_trials
 from jaxdrift._storage.atomic import replacing
 from jaxdrift._validation.arrays import float_type
 
-Inputs = PyTree[Float[Array, "games ..."]]
+# The losses, and the rules.
+Inputs = tuple[Float[Array, "games *window"], eqx.Module]
 
 # By platform and dimension: the games in a batch, and the width of their window. The first is cut into tiles on a CPU,
 # and on a GPU it is too large for a multiprocessor's own memory if it is a plane.

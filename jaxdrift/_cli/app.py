@@ -7,7 +7,6 @@ from typing import Annotated
 
 import typer
 
-from jaxdrift import _interrupts
 from jaxdrift._cli.check import check
 from jaxdrift._cli.figures import figures
 from jaxdrift._cli.one_game import play, solve
@@ -51,7 +50,6 @@ def _about(
 
 def main(arguments: list[str] | None = None) -> None:
     """Bad input gets one short message. Any other error is in our code or the user's, and keeps its traceback."""
-    _interrupts.imports_are_done()
     if arguments is None:
         # Searching JAX's modules and traces for cycles, as it runs and as it exits, took a tenth of a short sweep.
         gc.freeze()

@@ -18,6 +18,7 @@ from jaxdrift import losses, norms, solvers, steps
 from jaxdrift._games.paths import suggestion
 from jaxdrift._games.schedule import Schedule
 from jaxdrift._native.library import Backend
+from jaxdrift._schemes.solver import Solver
 from jaxdrift._storage.files import load
 from jaxdrift._storage.plain import call
 from jaxdrift._sweeps.axes import MOST_GAMES
@@ -41,7 +42,7 @@ def _evenly(first: float, last: float, count: int) -> np.ndarray:
 LOSSES: Names = {name: getattr(losses, name) for name in losses.__all__ if name not in ("Custom", "Loss", "Region")}
 STEPS: Names = {"regular": steps.regular, "triangle": steps.triangle}
 NORMS: Names = {"Polytope": norms.Polytope}
-SOLVERS: Names = {name: getattr(solvers, name) for name in solvers.__all__}
+SOLVERS: Names = {name: getattr(solvers, name) for name in solvers.__all__ if name != "Solver"}
 _ARGUMENTS: Names = {**LOSSES, **STEPS, "linspace": _evenly}
 _CONSTANTS: dict[str, Any] = {"inf": math.inf, "infinity": math.inf, "nan": math.nan, "true": True, "false": False}
 _CONSTANTS |= {backend: backend for backend in get_args(Backend)}
@@ -163,6 +164,13 @@ def read_norm(value: Any) -> Any:
     if isinstance(value, str) and _IMPORT_PATH.fullmatch(value.strip()):
         return _imported("norm", value.strip(), Path())
     return read(value, "norm", NORMS)
+
+
+def read_solver(value: Any) -> Solver | None:
+    if isinstance(value, str) and _IMPORT_PATH.fullmatch(value.strip()):
+        own = _imported("solver", value.strip(), Path())
+        return own() if isinstance(own, type) else own
+    return read(value, "solver", SOLVERS)
 
 
 def _imported(what: str, path: str, folder: Path) -> Any:

@@ -1,18 +1,25 @@
 """The commands `solve` and `play`."""
 
 import math
-from typing import Annotated, Any
+from pathlib import Path
+from typing import Annotated
 
 import jax
+from jaxtyping import Array
 from typer import Option
 
 import jaxdrift as jd
 from jaxdrift._cli import options
+from jaxdrift._cli.notation import read_solver
 from jaxdrift._cli.output import check_picture, picture, report
 from jaxdrift._display.printing import arguments
 from jaxdrift._games import paths
-from jaxdrift._solving.arguments import choose_solver
+from jaxdrift._games.common import AbstractGame
+from jaxdrift._schemes.solver import Solver
 from jaxdrift._storage.plain import is_own
+from jaxdrift._validation.arrays import Scalar
+from jaxdrift.losses._base import Loss
+from jaxdrift.solvers._auto import choose_solver
 
 
 def solve(
@@ -49,7 +56,7 @@ def solve(
         *(["delta.times", "delta.values"] if isinstance(game.delta, jd.Schedule) else ["delta"]),
         *_loss_paths(game.loss),
     ]
-    chosen = choose_solver(played, options.read_solver(solver))
+    chosen = choose_solver(played, read_solver(solver))
     if tolerance is not None:
         chosen = jd.tune(played, chosen, atol=tolerance)
     solution = jd.solve(played, chosen, region=0)
@@ -66,24 +73,24 @@ def solve(
         json,
     )
     if plot is not None:
-        _draw_solution(played, options.read_solver(solver), plot, overwrite)
+        _draw_solution(played, read_solver(solver), plot, overwrite)
 
 
-def _loss_paths(loss: Any) -> list[str]:
+def _loss_paths(loss: Loss) -> list[str]:
     if is_own(loss):
         return []
     free = {name: value for name, value in arguments(loss).items() if name not in paths.fixed_fields(loss)}
     return [f"loss.{name}" for name, value in free.items() if isinstance(value, jax.Array)]
 
 
-def _sensitivities(game: Any, wanted: list[str], rounds: float, solver: Any) -> dict[str, Any]:
-    def value_after(moves: list[Any]) -> Any:
+def _sensitivities(game: AbstractGame, wanted: list[str], rounds: float, solver: Solver) -> dict[str, Array]:
+    def value_after(moves: list[Array]) -> Scalar:
         return jd.value(options.as_played(paths.nudged(game, wanted, moves), rounds), solver)
 
     return dict(zip(wanted, jax.grad(value_after)([0 * paths.read(game, path) for path in wanted]), strict=True))
 
 
-def _draw_solution(game: Any, solver: Any, path: Any, overwrite: bool) -> None:
+def _draw_solution(game: AbstractGame, solver: Solver | None, path: Path, overwrite: bool) -> None:
     from jaxdrift import plot
 
     fractions = [0, 0.5, 0.9] if game.dimension == 1 else [0]
@@ -124,9 +131,9 @@ def play(
     options.prepare_jax(float32)
     check_picture(plot, overwrite)
     game = options.read_game(loss, delta, rounds, norm, steps, diffusion, start, unscaled)
-    if rounds == math.inf:
+    played, chosen = options.as_played(game, rounds), read_solver(solver)
+    if not isinstance(played, jd.DiscreteGame):
         raise ValueError("sheep play a finite number of rounds")
-    played, chosen = options.as_played(game, rounds), options.read_solver(solver)
     result = jd.play(played, sheep=sheep, key=jax.random.key(seed), trajectories=plot is not None, solver=chosen)
     facts = {"loss": result.loss, "bound": result.bound, "least_surplus": result.surplus.min()}
     report({"game": game, "rounds": played.rounds, "sheep": sheep} | facts, json)

@@ -8,15 +8,18 @@ import jax
 from typer import Option
 
 from jaxdrift._cli.cache import use_compilation_cache
-from jaxdrift._cli.notation import SOLVERS, STEPS, read, read_delta, read_loss, read_norm
+from jaxdrift._cli.notation import STEPS, read, read_delta, read_loss, read_norm
+from jaxdrift._games.common import AbstractGame
 from jaxdrift._games.continuous import Game
 from jaxdrift._games.discrete import DiscreteGame
+from jaxdrift._games.schedule import Schedule
+from jaxdrift._validation.arrays import Numbers, as_count
 
 LOSS_HELP = "A call such as 'Interval(half_width=1)', a saved FILE.json, or your own MODULE:NAME."
 NORM_HELP = "The norm of the weights: any p ≥ 1, inf, 'Polytope([0,1])' or your own MODULE:NAME.  [default: 2]"
 STEPS_HELP = "The steps: -1,1 (the default), '[[0,1],[1,0],[-1,-1]]', triangle or 'regular(3)'."
 DIFFUSION_HELP = "The matrix D, in place of steps: '[[1,0.3],[0.3,1]]'; or a list that the adversary picks from."
-SOLVER_HELP = "Such as 'HighOrder(points=201)' or 'Recursion(memory_limit=16)'.  [default: by the game]"
+SOLVER_HELP = "Such as 'HighOrder(points=201)', 'Recursion(memory_limit=16)' or your own MODULE:NAME.  [default: Auto]"
 
 Loss = Annotated[str, Option("--loss", metavar="LOSS", help=LOSS_HELP)]
 Delta = Annotated[str, Option("--delta", metavar="DELTA", help="The drift δ: a number, or 'Schedule([0.5], [2, 0])'.")]
@@ -39,21 +42,28 @@ def prepare_jax(float32: bool) -> None:
     use_compilation_cache()
 
 
-def make_game(*, unscaled: bool, rounds: Any, diffusion: Any, **fields: Any) -> Game | DiscreteGame:
+def make_game(*, unscaled: bool, rounds: float, diffusion: Numbers | None, **fields: Any) -> Game | DiscreteGame:
     """The game before it is discretized, from values that have been read."""
     if not unscaled:
         return Game(diffusion=diffusion, **fields)
     if diffusion is not None or rounds == math.inf:
         raise ValueError("an unscaled game needs a finite number of rounds, and steps rather than a diffusion")
-    return DiscreteGame(rounds=rounds, **fields)
+    return DiscreteGame(rounds=as_count(rounds, "rounds"), **fields)
 
 
 def read_game(
-    loss: Any, delta: Any, rounds: float, norm: str, steps: Any, diffusion: Any, start: Any, unscaled: bool
-) -> Any:
+    loss: str,
+    delta: str | float | Schedule,
+    rounds: float,
+    norm: str,
+    steps: str | None,
+    diffusion: str | None,
+    start: str | None,
+    unscaled: bool,
+) -> Game | DiscreteGame:
     """The game before it is discretized, from the text of the flags."""
     return make_game(
-        loss=read_loss(loss)[1] if isinstance(loss, str) else loss,
+        loss=read_loss(loss)[1],
         delta=read_delta(delta) if isinstance(delta, str) else delta,
         rounds=rounds,
         norm=read_norm(norm),
@@ -64,9 +74,5 @@ def read_game(
     )
 
 
-def as_played(game: Any, rounds: Any) -> Any:
-    return game.discretize(rounds) if isinstance(game, Game) and rounds != math.inf else game
-
-
-def read_solver(text: Any) -> Any:
-    return read(text, "solver", SOLVERS)
+def as_played(game: AbstractGame, rounds: float) -> AbstractGame:
+    return game.discretize(as_count(rounds, "rounds")) if isinstance(game, Game) and rounds != math.inf else game

@@ -3,8 +3,9 @@
 import dataclasses
 import math
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import equinox as eqx
 import jax
@@ -14,10 +15,13 @@ from typer import Argument, Option
 
 import jaxdrift as jd
 from jaxdrift._cli import options
-from jaxdrift._cli.notation import read_deltas, read_numbers
+from jaxdrift._cli.notation import read_deltas, read_numbers, read_solver
 from jaxdrift._cli.output import check_picture, picture, report
+from jaxdrift._games.schedule import Delta
 from jaxdrift._storage.atomic import refuse_to_replace
 from jaxdrift._storage.files import loss_path
+from jaxdrift._validation.arrays import Scalar
+from jaxdrift.losses._base import Loss
 
 
 def design(
@@ -53,7 +57,7 @@ def design(
     check_picture(plot, overwrite)
     if output is not None:
         refuse_to_replace(loss_path(output), overwrite)
-    deltas, chosen = read_deltas(delta), options.read_solver(solver)
+    deltas, chosen = read_deltas(delta), read_solver(solver)
     if isinstance(deltas, list) and len(deltas) > 1:
         raise ValueError("design takes one Schedule, or several numbers, as --delta")
     games = [options.read_game(loss, each, rounds, norm, steps, diffusion, start, unscaled) for each in deltas]
@@ -61,11 +65,11 @@ def design(
     if plot is not None and games[0].dimension > 1:
         raise ValueError("only a loss in d=1 can be plotted")
 
-    def value(loss: Any, delta: Any) -> Any:
+    def value(loss: Loss, delta: Delta) -> Scalar:
         game = eqx.tree_at(lambda game: (game.loss, game.delta), games[0], (loss, delta))
         return jd.value(options.as_played(game, rounds), chosen)
 
-    def minimise(objective: Any, delta: Any) -> Any:
+    def minimise(objective: Callable[..., Scalar], delta: Delta | np.ndarray) -> jd.Design:
         # With δ held, rather than closed over, each design finds the last one's program in the compilation cache.
         held = ["delta", *(f"loss.{path.removeprefix('loss.')}" for path in fixed or ())]
         found = jd.design(
@@ -80,7 +84,9 @@ def design(
     if len(games) > 1:
         if not (least > 0).all():
             raise ValueError(f"ratios need positive values, but the least for each delta are {least}")
-        result = minimise(lambda loss, delta: (jax.vmap(value, (None, 0))(loss, delta) / least).max(), deltas)
+        result = minimise(
+            lambda loss, delta: (jax.vmap(value, (None, 0))(loss, delta) / least).max(), np.asarray(deltas)
+        )
     converged = all(each.converged for each in [*optima, result])
     if not converged:
         print("Warning: the objective had not settled; raise --iterations, or constrain the loss", file=sys.stderr)
@@ -94,7 +100,7 @@ def design(
         _draw_design(initial, result, plot, overwrite)
 
 
-def _draw_design(initial: Any, result: Any, path: Path, overwrite: bool) -> None:
+def _draw_design(initial: Loss, result: jd.Design, path: Path, overwrite: bool) -> None:
     from jaxdrift import plot
 
     with picture(path, overwrite, panels=2) as (left, right):
@@ -132,10 +138,10 @@ def calibrate(
     options.prepare_jax(float32)
     check_picture(plot, overwrite)
     game = options.read_game(loss, 0 if path == "delta" else delta, rounds, norm, steps, diffusion, start, unscaled)
-    ends, chosen = read_numbers(bracket, "bracket"), options.read_solver(solver)
+    ends, chosen = read_numbers(bracket, "bracket"), read_solver(solver)
     discretize = None if unscaled or rounds == math.inf else rounds
 
-    def root_at(delta: Any) -> Any:
+    def root_at(delta: Delta) -> Scalar:
         changed = game._with_delta(delta)
         return jd.calibrate(changed, path, target=target, bracket=ends, rounds=discretize, solver=chosen)  # type: ignore[arg-type]
 

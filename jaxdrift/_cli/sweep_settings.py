@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxdrift._cli.notation import STEPS, folded, read, read_deltas, read_loss, read_norm, read_numbers
-from jaxdrift._cli.options import make_game, read_solver
+from jaxdrift._cli.notation import STEPS, folded, read, read_deltas, read_loss, read_norm, read_numbers, read_solver
+from jaxdrift._cli.options import make_game
 from jaxdrift._games.paths import suggestion
 from jaxdrift._sweeps.axes import Typed
 from jaxdrift._validation.arrays import show

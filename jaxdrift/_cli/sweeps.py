@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import jax
 import numpy as np
@@ -17,11 +17,14 @@ from typer import Argument, Option
 
 import jaxdrift as jd
 from jaxdrift._cli import options
-from jaxdrift._cli.notation import read_loss, read_norm
+from jaxdrift._cli.notation import read_loss, read_norm, read_solver
 from jaxdrift._cli.output import check_picture, picture, report
 from jaxdrift._cli.sweep_settings import Settings, read_file, sweep_arguments
 from jaxdrift._storage.plain import is_own
 from jaxdrift._sweeps.record import recorded_call, recorded_precision
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 _MOST_ROWS = 40
 
@@ -154,14 +157,14 @@ def _split_axes(texts: list[str] | None) -> dict[str, str]:
 
 def _arguments(file: Path | None, flags: Settings) -> tuple[Settings, dict[str, Any]]:
     if file is not None and file.suffix.lower() in (".nc", ".csv"):
-        if changes := sorted(flags.keys() - {"loss", "norm"}):
+        if changes := sorted(flags.keys() - {"loss", "norm", "solver"}):
             raise ValueError(f"a saved sweep is repeated as it was, so it takes no --{changes[0]}")
         saved = jd.load(file)
         options.prepare_jax(recorded_precision(saved) == "float32")
-        norms = [read_norm(text) for text in flags.get("norm", [])]
-        if not all(map(is_own, norms)):
-            raise ValueError("a saved sweep is repeated as it was, so it takes no --norm but your own")
-        return {}, recorded_call(saved, [read_loss(text)[1] for text in flags.get("loss", [])] + norms)
+        own: list[Any] = [*map(read_norm, flags.get("norm", [])), *map(read_solver, flags.get("solver", []))]
+        if not all(map(is_own, own)):
+            raise ValueError("a saved sweep is repeated as it was, so it takes no --norm or --solver but your own")
+        return {}, recorded_call(saved, [*(read_loss(text)[1] for text in flags.get("loss", [])), *own])
     settings = {} if file is None else read_file(file)
     folder = Path() if file is None or "loss" in flags else file.parent
     settings |= flags | {"axis": settings.get("axis", {}) | flags.get("axis", {})}
@@ -169,11 +172,11 @@ def _arguments(file: Path | None, flags: Settings) -> tuple[Settings, dict[str, 
     return settings, sweep_arguments(settings, folder)
 
 
-def _summarise(result: Any, seconds: float, output: Path | None) -> None:
+def _summarise(result: "xr.Dataset", seconds: float, output: Path | None) -> None:
     """A row for each game of a small sweep; otherwise the range of values along its longest axes."""
     kept = list(result["value"].dims)
     while np.prod([result.sizes[name] for name in kept]) > _MOST_ROWS:
-        kept.remove(max(kept, key=result.sizes.get))
+        kept.remove(max(kept, key=result.sizes.__getitem__))
     merged = [name for name in result["value"].dims if name not in kept]
     columns = {name: result[name] for name in result.data_vars if name != "status" and result[name].ndim == len(kept)}
     if merged:
@@ -185,7 +188,7 @@ def _summarise(result: Any, seconds: float, output: Path | None) -> None:
         columns["failed"] = failed.sum(merged)
     table = Table(box=None, header_style="bold", pad_edge=False)
     for name in (*kept, *columns):
-        table.add_column(name, overflow="fold", no_wrap=name in columns)
+        table.add_column(str(name), overflow="fold", no_wrap=name in columns)
     for index in np.ndindex(*(result.sizes[name] for name in kept)):
         labels = [result[name].values[entry] for name, entry in zip(kept, index, strict=True)]
         cells = [*labels, *(column.values[index] for column in columns.values())]

@@ -24,6 +24,7 @@ Formula = Callable[[Game, Point, Scalar], Scalar]
 _DEVIATIONS = 12
 _PANELS = 16
 _ORDER = 10
+QUADRATURE_NODES = _PANELS * _ORDER
 
 
 def formula_for(game: Game) -> Formula | None:

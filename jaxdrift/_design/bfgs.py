@@ -5,13 +5,13 @@ limited memory stalls. The BFGS of optimistix stalls too: on the worst case over
 stops at 2.08, where this reaches the linear program's 1.0712.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from jaxdrift._calculus.linear import dot
 from jaxdrift._validation.arrays import Scalar
@@ -73,18 +73,20 @@ def _cross_kink(search: Search, point: Vector, value: Scalar, gradient: Vector) 
 def bfgs() -> optax.GradientTransformationExtraArgs:
     """Each update leads to the next trial point. A trial that is not finite only shortens the step."""
 
-    def init(params: Any) -> Search:
+    def init(params: PyTree) -> Search:
         point = ravel_pytree(params)[0]
         return _begin(point, jnp.array(jnp.inf, point.dtype), jnp.zeros_like(point), jnp.eye(len(point)))
 
-    def update(gradients: Any, search: Search, params: Any, *, value: Scalar, **_: Any) -> tuple[Any, Search]:
+    def update(
+        gradients: PyTree, search: Search, params: PyTree, *, value: Scalar, **_: PyTree
+    ) -> tuple[PyTree, Search]:
         (point, unravel), gradient = ravel_pytree(params), ravel_pytree(gradients)[0]
         slope = dot(search.gradient, search.direction)
         is_finite = jnp.isfinite(value) & jnp.isfinite(gradient).all()
         too_long = ~(is_finite & (value <= search.value + _SUFFICIENT_DECREASE * search.step * slope))
         too_short = dot(gradient, search.direction) < _SUFFICIENT_CURVATURE * slope
 
-        def try_again(search: Search, *_: Any) -> Search:
+        def try_again(search: Search, *_: Array) -> Search:
             low, high = jnp.where(too_long, search.low, search.step), jnp.where(too_long, search.step, search.high)
             return search._replace(low=low, high=high, step=jnp.where(high < jnp.inf, (low + high) / 2, 4 * low))
 

@@ -1,7 +1,6 @@
 """The `calibrate` function."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +10,11 @@ from jaxdrift._design.roots import Bracket, Pair, narrow
 from jaxdrift._games import paths
 from jaxdrift._games.common import AbstractGame
 from jaxdrift._games.continuous import Game
+from jaxdrift._games.conversion import as_game
 from jaxdrift._games.paths import Recipe
-from jaxdrift._schemes.interface import Solver
-from jaxdrift._solving.arguments import as_game
+from jaxdrift._schemes.solver import Solver
 from jaxdrift._solving.driver import value
-from jaxdrift._validation.arrays import Scalar, all_known, as_count, as_float, epsilon, show
+from jaxdrift._validation.arrays import Numbers, Scalar, all_known, as_count, as_float, epsilon, show
 from jaxdrift._validation.checks import Check, enforce, finite, first_failure
 from jaxdrift._validation.failures import nan_gradient_unless, stop_gradient_unless, unless_failed
 from jaxdrift._validation.status import Status
@@ -26,7 +25,7 @@ def calibrate(
     path: str,
     *,
     target: ArrayLike,
-    bracket: Any,
+    bracket: Numbers,
     rounds: int | None = None,
     solver: Solver | None = None,
 ) -> Scalar:
@@ -56,13 +55,15 @@ def calibrate(
     return root
 
 
-def _with(game: Any, recipe: Recipe, number: Scalar) -> Any:
+def _with(game: AbstractGame, recipe: Recipe, number: Scalar) -> AbstractGame:
     return recipe.finish(recipe.fill(game, [number.reshape(paths.read(game, recipe.paths[0]).shape)]))
 
 
 @jax.jit(static_argnums=(1, 4))
-def _calibrate(game: Any, recipe: Recipe, target: Scalar, ends: Pair, solver: Any) -> tuple[Scalar, Bracket]:
-    def excess_of(game: Any, target: Scalar) -> Any:
+def _calibrate(
+    game: AbstractGame, recipe: Recipe, target: Scalar, ends: Pair, solver: Solver | None
+) -> tuple[Scalar, Bracket]:
+    def excess_of(game: AbstractGame, target: Scalar) -> Callable[[Scalar], Scalar]:
         return lambda number: value(_with(game, recipe, number), solver) - target
 
     found = narrow(excess_of(*jax.lax.stop_gradient((game, target))), jax.lax.stop_gradient(ends))

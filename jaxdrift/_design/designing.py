@@ -2,25 +2,32 @@
 
 import dataclasses
 import functools
+import inspect
 import numbers
 import time
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jaxdrift._display.printing import printed
 from jaxdrift._display.progress import progress_bar
 from jaxdrift._games import paths
 from jaxdrift._validation.arrays import Scalar, all_known, as_count, as_float, as_size, epsilon, float_type
 
+if TYPE_CHECKING:
+    import optax
+
+Objective = Callable[[PyTree], Scalar]
+
 # BFGS keeps a square matrix of this many rows.
 _MOST_FOR_BFGS = 2000
+_EXTRAS = "design can give it params, value, grad, value_fn, obj_fn and grad_fn; bind any other with functools.partial"
 _WINDOW = 20
 _CHUNK = 1024
 _SECONDS_PER_CHUNK = 0.25
@@ -39,14 +46,11 @@ class Design:
         converged: Whether the objective settled, rather than the iterations running out or a failure ending them.
     """
 
-    params: Any
+    params: PyTree
     objective: Scalar
     history: Float[np.ndarray, " iterations"]
     converged: bool
     objectives: Float[np.ndarray, " iterations"] = dataclasses.field(default_factory=lambda: np.zeros(0))
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"objectives": state["history"]} | state)  # Release 1 kept no `objectives`.
 
     def __repr__(self) -> str:
         fields = {"objective": self.objective, "iterations": len(self.history), "converged": self.converged}
@@ -54,9 +58,9 @@ class Design:
 
 
 class _Descent(NamedTuple):
-    free: Any
-    optimizer_state: Any
-    best: Any
+    free: PyTree
+    optimizer_state: PyTree
+    best: PyTree
     least: Scalar
     recent: Float[Array, " window"]
     converged: Bool[Array, ""]
@@ -64,10 +68,10 @@ class _Descent(NamedTuple):
 
 
 def design(
-    objective: Callable[[Any], Any],
-    initial: Any,
+    objective: Objective,
+    initial: PyTree,
     *,
-    optimizer: Any = None,
+    optimizer: "optax.GradientTransformation | None" = None,
     iterations: int = 1000,
     fixed: str | Sequence[str] = (),
     tolerance: float = 1e-6,
@@ -102,7 +106,7 @@ def design(
     if not isinstance(optimizer, optax.GradientTransformation):
         raise ValueError(f"optimizer must be an optax optimiser, such as optax.adam(0.01), not {optimizer!r}")
 
-    def of_parts(free: Any, held: Any) -> Scalar:
+    def of_parts(free: PyTree, held: PyTree) -> Scalar:
         result = jnp.asarray(objective(eqx.combine(free, held)), float_type())
         if result.shape != ():
             raise ValueError(f"objective must return a scalar, but returned shape {result.shape}")
@@ -138,15 +142,15 @@ def design(
     )
 
 
-def _split(initial: Any, fixed: Sequence[str]) -> tuple[Any, Any]:
+def _split(initial: PyTree, fixed: Sequence[str]) -> tuple[PyTree, PyTree]:
     """The leaves to train, in the working precision, and the rest."""
 
-    def trainable(node: Any) -> Any:
+    def trainable(node: PyTree) -> PyTree:
         if not isinstance(node, eqx.Module):
             return eqx.is_inexact_array(node) or (isinstance(node, numbers.Real) and not isinstance(node, bool))
         held = [getattr(node, name) for name in paths.fixed_fields(node)]
 
-        def inside(child: Any) -> Any:
+        def inside(child: PyTree) -> PyTree:
             if isinstance(child, numbers.Real) or any(child is part for part in held):
                 return jax.tree.map(lambda _: False, child)
             return trainable(child)
@@ -165,39 +169,46 @@ def _split(initial: Any, fixed: Sequence[str]) -> tuple[Any, Any]:
     return jax.tree.map(lambda leaf: as_float(leaf, "initial"), free), held
 
 
-def _largest(tree: Any) -> Scalar:
+def _largest(tree: PyTree) -> Scalar:
     return jnp.stack([abs(leaf).max(initial=0) for leaf in jax.tree.leaves(tree)]).max()
 
 
-def _update(optimizer: Any, state: _Descent, objective: Callable[[Any], Scalar], value: Scalar, gradient: Any) -> Any:
-    """Optimisers want different extra arguments, and some that claim to ignore the others do not."""
+def _extra_arguments(
+    optimizer: "optax.GradientTransformation", state: PyTree, objective: Objective, value: Scalar, gradient: PyTree
+) -> dict[str, Callable[..., PyTree] | PyTree]:
+    """What the optimiser's update wants besides the parameters. A line search refuses what it has no use for, and a
+    chain hides its parts' signatures, so two of optax's optimisers are known by their states."""
+    from optax.contrib import HutchinsonState, SAMState
+
+    kinds = set(map(type, jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, SAMState | HutchinsonState))))
     usual = {"value": value, "grad": gradient, "value_fn": objective}
-    by_sophia, by_sam = {"obj_fn": objective}, {"grad_fn": lambda free, _: jax.grad(objective)(free)}
-    errors = []
-    for extras in (usual, {}, by_sophia, by_sam, usual | by_sophia | by_sam):
-        try:
-            # optax's own arithmetic mixes integers and floats.
-            with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-                return optimizer.update(gradient, state.optimizer_state, state.free, **extras)
-        except (TypeError, ValueError, AssertionError) as error:
-            errors.append(error)
-    raise ValueError(
-        f"the optimizer's update failed with: {errors[1]}. design can give it params, and value, grad, value_fn, "
-        "obj_fn and grad_fn; bind any other argument with functools.partial"
-    ) from errors[1]
+    rare = {"obj_fn": objective, "grad_fn": lambda free, _: jax.grad(objective)(free)}
+    parameters = inspect.signature(optimizer.update).parameters
+    wanted = {*parameters, *["grad_fn"] * (SAMState in kinds), *["obj_fn"] * (HutchinsonState in kinds)}
+    if SAMState not in kinds and any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+        wanted |= usual.keys()
+    return {name: argument for name, argument in (usual | rare).items() if name in wanted}
 
 
-def _compiled_loop(of_parts: Callable[..., Scalar], optimizer: Any, tolerance: float) -> Callable[..., Any]:
+def _compiled_loop(
+    of_parts: Callable[..., Scalar], optimizer: "optax.GradientTransformation", tolerance: float
+) -> Callable[..., tuple[_Descent, Array, Array]]:
     from jaxdrift._design.bfgs import Search
 
-    def iterate(state: _Descent, held: Any) -> tuple[_Descent, Float[Array, " 2"]]:
+    def iterate(state: _Descent, held: PyTree) -> tuple[_Descent, Float[Array, " 2"]]:
         objective = functools.partial(of_parts, held=held)
         value, gradient = jax.value_and_grad(objective)(state.free)
         sound = jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves((value, gradient))]).all()
         better = sound & (value < state.least)
         best = jax.tree.map(lambda new, old: jnp.where(better, new, old), state.free, state.best)
         least = jnp.where(better, value, state.least)
-        updates, optimizer_state = _update(optimizer, state, objective, value, gradient)
+        extras = _extra_arguments(optimizer, state.optimizer_state, objective, value, gradient)
+        # optax's own arithmetic mixes integers and floats.
+        with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+            try:
+                updates, optimizer_state = optimizer.update(gradient, state.optimizer_state, state.free, **extras)
+            except TypeError as error:
+                raise ValueError(f"the optimizer's update failed with: {error}. {_EXTRAS}") from error
         evaluated, moves = value, _largest(updates) > 0
         if isinstance(optimizer_state, Search):
             # Its evaluations include trials that it rejects.
@@ -211,13 +222,13 @@ def _compiled_loop(of_parts: Callable[..., Scalar], optimizer: Any, tolerance: f
 
     @eqx.filter_jit
     def descend(
-        state: _Descent, held: Any, count: Int[Array, ""]
+        state: _Descent, held: PyTree, count: Int[Array, ""]
     ) -> tuple[_Descent, Float[Array, "chunk 2"], Int[Array, ""]]:
-        def step(carry: Any) -> Any:
+        def step(carry: tuple[_Descent, Array, Array]) -> tuple[_Descent, Array, Array]:
             state, values = iterate(carry[0], held)
             return state, carry[1].at[carry[2]].set(values), carry[2] + 1
 
-        def go_on(carry: Any) -> Bool[Array, ""]:
+        def go_on(carry: tuple[_Descent, Array, Array]) -> Bool[Array, ""]:
             return (carry[2] < count) & ~carry[0].converged & ~carry[0].failed
 
         return jax.lax.while_loop(go_on, step, (state, jnp.zeros((_CHUNK, 2)), jnp.zeros_like(count)))

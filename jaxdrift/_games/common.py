@@ -2,21 +2,23 @@
 
 import abc
 from collections.abc import Iterator
-from typing import Any
+from typing import Self
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
 from jaxdrift._display.printing import Printable
 from jaxdrift._games.schedule import Delta, Schedule, as_delta, batch_shape
-from jaxdrift._validation.arrays import Point, Scalar, as_float
+from jaxdrift._validation.arrays import Numbers, Point, Scalar, as_float
 from jaxdrift._validation.checks import Check, finite, require
 from jaxdrift._validation.fields import unchecked
 from jaxdrift._validation.status import GameError
 from jaxdrift.losses import _base as losses
+from jaxdrift.losses._base import LossLike
 from jaxdrift.losses._custom import as_loss
 from jaxdrift.norms import _base as norms
+from jaxdrift.norms._base import NormLike
 from jaxdrift.norms._gauges import as_norm
 
 UNIT_STEPS = [-1.0, 1.0]
@@ -30,7 +32,9 @@ class AbstractGame(Printable):
     norm: norms.Norm
     start: Float[Array, "*d"]
 
-    def _convert(self, dimension: int, *, loss: Any, delta: Any, norm: Any, start: Any) -> None:
+    def _convert(
+        self, dimension: int, *, loss: LossLike, delta: Schedule | ArrayLike, norm: NormLike, start: Numbers | None
+    ) -> None:
         self.loss = as_loss(loss, dimension)
         self.delta = as_delta(delta)
         self.norm = as_norm(norm, dimension)
@@ -47,6 +51,11 @@ class AbstractGame(Printable):
     @property
     def _origin(self) -> Point:
         return self.start.reshape(-1)
+
+    @property
+    @abc.abstractmethod
+    def _noise(self) -> Float[Array, "..."]:
+        """The steps or the diffusion, as they were given."""
 
     @property
     def _loss(self) -> losses.StructuredLoss:
@@ -67,12 +76,12 @@ class AbstractGame(Printable):
     def _has_derivative_in_delta(self) -> bool:
         return True
 
-    def _with_delta(self, delta: Any) -> Any:
+    def _with_delta(self, delta: Schedule | ArrayLike) -> Self:
         """The same game with another δ, which is checked when the game is solved."""
         return unchecked(type(self), **vars(self) | {"delta": delta})
 
     @abc.abstractmethod
-    def _lasting(self, rounds: int, horizon: Scalar | None = None) -> Any:
+    def _lasting(self, rounds: int, horizon: Scalar | None = None) -> "AbstractGame":
         """The discrete game of this many rounds; or, if `horizon` is given, a `ShortenedGame` of that many."""
 
     def _checks(self) -> Iterator[Check]:

@@ -9,7 +9,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from jaxdrift._calculus.linear import cholesky, dot, inverse
 from jaxdrift._games import noise
@@ -19,6 +19,7 @@ from jaxdrift._games.hamiltonian import Hamiltonian
 from jaxdrift._games.schedule import Schedule, at_time, peak, stretched
 from jaxdrift._validation.arrays import (
     Matrix,
+    Numbers,
     Point,
     Scalar,
     as_count,
@@ -33,9 +34,11 @@ from jaxdrift._validation.checks import Check, enforce, require
 from jaxdrift._validation.failures import nan_gradient_unless, stop_gradient_unless, straight_through, unless_failed
 from jaxdrift._validation.fields import unchecked
 from jaxdrift._validation.status import GameError, Status
+from jaxdrift.losses._base import LossLike
+from jaxdrift.norms._base import NormLike
 from jaxdrift.steps._draws import Choices
 from jaxdrift.steps._frame import Steps
-from jaxdrift.steps._lattice import Lattice, simplex
+from jaxdrift.steps._lattice import Lattice
 from jaxdrift.steps._sets import as_steps, lattice_of, regular
 
 
@@ -53,7 +56,14 @@ class Game(AbstractGame):
     _lattice: Lattice | None = eqx.field(static=True)
 
     def __init__(
-        self, *, loss: Any, delta: Any, steps: Any = None, diffusion: Any = None, norm: Any = 2, start: Any = None
+        self,
+        *,
+        loss: LossLike,
+        delta: Schedule | ArrayLike,
+        steps: Numbers | None = None,
+        diffusion: Numbers | None = None,
+        norm: NormLike = 2,
+        start: Numbers | None = None,
     ):
         if diffusion is None:
             self.steps, self.diffusion = as_steps(UNIT_STEPS if steps is None else steps), None
@@ -66,12 +76,6 @@ class Game(AbstractGame):
         self._convert(dimension, loss=loss, delta=delta, norm=norm, start=start)
         enforce(self._checks())
         self._lattice = noise.lattice_for(self.steps, self.diffusion)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Every game of release 1 had d + 1 steps, and its pickles lack the fields that came later."""
-        vars(self).update(state)
-        if "_lattice" not in state:
-            vars(self).update(_choices=None, _lattice=simplex(self.dimension))
 
     def discretize(self, rounds: int) -> DiscreteGame:
         """The game of this many rounds that tends to this one: its steps are divided by √T, and each round gets its
@@ -88,7 +92,7 @@ class Game(AbstractGame):
         else:
             sound = [check.passed for check in self._noise_checks()]
             steps, scaled = eagerly(
-                functools.partial(_steps, lattice), self.steps, self.diffusion, sound, math.sqrt(rounds)
+                functools.partial(_steps, lattice, self.steps is not None), self._noise, sound, math.sqrt(rounds)
             )
         delta = jax.tree.map(lambda leaf: leaf if isinstance(leaf, jax.core.Tracer) else np.asarray(leaf), self.delta)
         parts = jax.tree.map(lambda leaf: as_float(leaf, "delta"), {"delta": stretched(delta, rounds), "steps": scaled})
@@ -124,19 +128,21 @@ class Game(AbstractGame):
         return Hamiltonian(spacing**-2 / 2, delta, self._norm, -inverse(self._spread).T / spacing[None])
 
     @property
+    def _noise(self) -> Float[Array, "..."]:
+        given = self.diffusion if self.steps is None else self.steps
+        assert given is not None
+        return given
+
+    @property
     def _picks_variance(self) -> bool:
-        if self.steps is not None:
-            return len(self.steps) > self.dimension + 1
-        assert self.diffusion is not None
-        return self.diffusion.size > self.dimension**2
+        return self._noise.size > self.dimension * (self.dimension + (self.steps is not None))
 
     @property
     def _diffusions(self) -> noise.Diffusions:
         """The matrices among which the adversary picks."""
         if self.steps is not None:
             return noise.diffusions_of(self.steps, self._choices)
-        assert self.diffusion is not None
-        matrices = jnp.reshape(self.diffusion, (-1, self.dimension, self.dimension))
+        matrices = jnp.reshape(self._noise, (-1, self.dimension, self.dimension))
         return matrices if self.dimension == 1 else (matrices + matrices.mT) / 2
 
     @property
@@ -162,14 +168,14 @@ class Game(AbstractGame):
         )
 
     @property
-    def _discrete_fields(self) -> dict[str, Any]:
+    def _discrete_fields(self) -> dict[str, PyTree]:
         return {"loss": self.loss, "norm": self.norm, "start": self.start, "_lattice": self._round_lattice}
 
     def _lasting(self, rounds: int, horizon: Scalar | None = None) -> DiscreteGame:
         if horizon is None:
             return self.discretize(rounds)
         sound = [check.passed for check in self._noise_checks()]
-        _, steps = _steps(self._round_lattice, self.steps, self.diffusion, sound, jnp.sqrt(horizon))
+        _, steps = _steps(self._round_lattice, self.steps is not None, self._noise, sound, jnp.sqrt(horizon))
         delta = stretched(self.delta, horizon)
         return ShortenedGame(horizon, rounds=rounds, delta=delta, steps=steps, **self._discrete_fields)
 
@@ -196,17 +202,18 @@ class Game(AbstractGame):
     def _noise_checks(self) -> Iterator[Check]:
         if self.steps is not None:
             return noise.steps_checks(self.steps, self._choices)
-        assert self.diffusion is not None
-        return noise.diffusion_checks(self.diffusion)
+        return noise.diffusion_checks(self._noise)
 
 
-@jax.jit(static_argnums=0)
-def _steps(lattice: Lattice, steps: Steps | None, diffusion: Any, sound: list[Any], root: float) -> tuple[Steps, Steps]:
+@jax.jit(static_argnums=(0, 1))
+def _steps(
+    lattice: Lattice, is_steps: bool, noise_given: Array, sound: list[ArrayLike], root: float
+) -> tuple[Steps, Steps]:
     """The steps, and the same divided by `root`. Unless all is `sound` they are NaN, so that no fault is hidden."""
     ok = jnp.stack(sound).all()
-    nan_gradient = nan_gradient_unless(ok, (steps, diffusion))
-    given = stop_gradient_unless(ok, diffusion if steps is None else steps)
-    if steps is not None:
+    nan_gradient = nan_gradient_unless(ok, noise_given)
+    given = stop_gradient_unless(ok, noise_given)
+    if is_steps:
         made = straight_through(_centred(given), given)
     elif lattice.is_simplex:
         made = dot(regular(d := lattice.dimension), cholesky(d * given.reshape(d, d)).T)

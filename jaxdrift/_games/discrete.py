@@ -1,22 +1,33 @@
 """The game of T rounds."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
 from jaxdrift._display.printing import arguments
 from jaxdrift._games.common import UNIT_STEPS, AbstractGame
 from jaxdrift._games.rounds import Round, takes_drift
 from jaxdrift._games.schedule import Periods, Schedule, backwards, periods_of, step_means
-from jaxdrift._validation.arrays import Scalar, as_count, eagerly, epsilon, peek, real, show
+from jaxdrift._validation.arrays import (
+    Count,
+    EitherArray,
+    Numbers,
+    Scalar,
+    as_count,
+    eagerly,
+    epsilon,
+    peek,
+    real,
+    show,
+)
 from jaxdrift._validation.checks import Check, enforce
 from jaxdrift._validation.status import Status
-from jaxdrift.norms._base import StructuredNorm
+from jaxdrift.losses._base import LossLike
+from jaxdrift.norms._base import NormLike, StructuredNorm
 from jaxdrift.steps._frame import Frame, Steps
 from jaxdrift.steps._lattice import MOST_PLANES, Lattice
 from jaxdrift.steps._sets import as_steps, lattice_of, step_checks, surround_message
@@ -33,12 +44,25 @@ class DiscreteGame(AbstractGame):
     steps: Steps
     _lattice: Lattice = eqx.field(static=True)
 
-    def __init__(self, *, loss: Any, delta: Any, rounds: int, steps: Any = None, norm: Any = 2, start: Any = None):
+    def __init__(
+        self,
+        *,
+        loss: LossLike,
+        delta: Schedule | ArrayLike,
+        rounds: int,
+        steps: Numbers | None = None,
+        norm: NormLike = 2,
+        start: Numbers | None = None,
+    ):
         self.rounds = as_count(rounds, "rounds")
         self.steps = as_steps(UNIT_STEPS if steps is None else steps)
         self._lattice = lattice_of(self.steps)
         self._convert(self.steps.shape[1], loss=loss, delta=delta, norm=norm, start=start)
         enforce(self._checks())
+
+    @property
+    def _noise(self) -> Steps:
+        return self.steps
 
     @property
     def _frame(self) -> Frame:
@@ -49,7 +73,7 @@ class DiscreteGame(AbstractGame):
         """The number of rounds that are played."""
         return self.rounds
 
-    def _round(self, played: Any) -> Round:
+    def _round(self, played: Count) -> Round:
         """The local rule of the round after this many."""
         return self._round_with(step_means(self.delta, played))
 
@@ -67,7 +91,7 @@ class DiscreteGame(AbstractGame):
         return Periods(end, self.delta[None])
 
     @property
-    def _delta_range(self) -> tuple[Any, Any]:
+    def _delta_range(self) -> tuple[EitherArray, EitherArray]:
         """The least and the largest δ of any round; in NumPy if they are known."""
         if not isinstance(self.delta, Schedule):
             return peek(self.delta), peek(self.delta)
@@ -112,7 +136,7 @@ class DiscreteGame(AbstractGame):
 
 
 @jax.jit
-def _played_deltas(schedule: Schedule, rounds: Any) -> Float[Array, " periods"]:
+def _played_deltas(schedule: Schedule, rounds: Count) -> Float[Array, " periods"]:
     return periods_of(schedule, jnp.reshape(rounds, 1)).deltas
 
 
@@ -122,7 +146,7 @@ class ShortenedGame(DiscreteGame):
 
     horizon: Scalar | None
 
-    def __init__(self, horizon: Scalar | None, **fields: Any):
+    def __init__(self, horizon: Scalar | None, **fields: PyTree):
         self.horizon = horizon
         for name, value in fields.items():
             setattr(self, name, value)
@@ -132,12 +156,14 @@ class ShortenedGame(DiscreteGame):
         return self.rounds if self.horizon is None else self.horizon.astype(int)
 
 
-def within_limit(delta: Any, limit: Any) -> Any:
+def within_limit(delta: EitherArray, limit: EitherArray) -> EitherArray:
     """δ = δ₀ is a game, and rounding must not make it otherwise."""
     return delta <= limit * (1 + 16 * epsilon())
 
 
-def measure_steps(lattice: Lattice, steps: Steps, norm: StructuredNorm) -> tuple[Any, ...]:
+def measure_steps(
+    lattice: Lattice, steps: Steps, norm: StructuredNorm
+) -> tuple[EitherArray, EitherArray, EitherArray | float]:
     """The least and largest δ, and how far the steps are from their lattice; in NumPy if they are known."""
     with np.errstate(all="ignore"):
         frame = Frame(lattice, steps := peek(steps))

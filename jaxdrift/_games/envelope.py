@@ -2,7 +2,7 @@
 mean potential. Its value is the concave envelope of the potential."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,10 @@ from jaxdrift.steps._lattice import Lattice
 _NUMBERS_AT_ONCE = 2**17
 # Up to this many vertices, a formula with a term for each compiles quickly, and fuses into one pass.
 _UNROLLED = 64
+
+
+# The subset, its inverse, the step to enter, whether any should, and the number of pivots.
+_Simplex = tuple[Array, Array, Array, Array, Array]
 
 
 class Support(NamedTuple):
@@ -67,7 +71,7 @@ def _by_simplex(lattice: Lattice, potentials: Float[Array, " k"], mean: Point) -
         excess = rises - times(jnp.asarray(affine), plane(subset, inverse))
         return excess.argmax(), excess.max() > enough
 
-    def pivot(state: Any) -> Any:
+    def pivot(state: _Simplex) -> _Simplex:
         subset, inverse, step, _, count = state
         column = times(inverse, jnp.asarray(affine)[step])
         ratios, nudged = (

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxdrift._calculus.linear import dot, inverse
-from jaxdrift._validation.arrays import Matrix, as_float, epsilon, known, namespace, peek, show
+from jaxdrift._validation.arrays import EitherArray, Matrix, Numbers, as_float, epsilon, known, namespace, peek, show
 from jaxdrift._validation.checks import Check, finite
 from jaxdrift._validation.status import GameError, Status
 from jaxdrift.steps._draws import Choices, find_choices
@@ -25,7 +25,7 @@ TYPING_ERROR = 1e-6
 MOST_CHOICES = 1000
 
 
-def as_diffusion(diffusion: Any) -> Float[Array, "*choices d d"]:
+def as_diffusion(diffusion: Numbers) -> Float[Array, "*choices d d"]:
     array = as_float(diffusion, "diffusion", shape=lambda shape: shape or (1, 1))
     if array.size == 0 or array.ndim not in (2, 3) or array.shape[-2] != array.shape[-1]:
         raise GameError(
@@ -79,18 +79,18 @@ def line_steps(diffusion: Diffusions, lattice: Lattice) -> Steps:
     return jnp.stack([-back, least / back, most / back])[:, None]
 
 
-def chances(steps: Any) -> Float[Array, " k"]:
+def chances(steps: EitherArray) -> Float[Array, " k"]:
     """The one distribution of mean zero on d + 1 steps."""
     rest = -dot(steps[:1], inverse(steps[1:] - steps[:1]))[0]
     return namespace(steps).concatenate([1 - rest.sum(keepdims=True), rest])
 
 
-def step_basis(steps: Any, choices: Choices) -> Matrix:
+def step_basis(steps: EitherArray, choices: Choices) -> Matrix:
     """Solvers read the steps only through this, which projects their gradient on linear maps of the set."""
     return dot(np.linalg.pinv(choices.coordinates), steps)
 
 
-def diffusions_of(steps: Float[Any, "k d"], choices: Choices | None) -> Diffusions:
+def diffusions_of(steps: Float[EitherArray, "k d"], choices: Choices | None) -> Diffusions:
     """The second moments of the vertices of the distributions of mean zero."""
     if choices is not None:
         basis = step_basis(steps, choices)

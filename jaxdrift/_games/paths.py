@@ -3,12 +3,14 @@
 import dataclasses
 import difflib
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float, PyTree
+
+from jaxdrift._games.common import AbstractGame
+from jaxdrift._validation.arrays import Tree
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
@@ -22,12 +24,12 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     )
 
 
-def fixed_fields(node: Any) -> list[str]:
+def fixed_fields(node: PyTree) -> list[str]:
     """The fields that define a family of losses. They get zero gradient."""
     return [field.name for field in dataclasses.fields(node) if field.metadata.get("fixed")]
 
 
-def _children(node: Any) -> dict[str, Any]:
+def _children(node: PyTree) -> dict[str, PyTree]:
     if dataclasses.is_dataclass(node):
         fields = (field for field in dataclasses.fields(node) if not field.metadata.get("static"))
         named = {field.name: getattr(node, field.name) for field in fields}
@@ -40,7 +42,7 @@ def _children(node: Any) -> dict[str, Any]:
     return {name: child for name, child in named.items() if child is not None}
 
 
-def _walk(tree: Any, path: str) -> tuple[Any, list[str]]:
+def _walk(tree: PyTree, path: str) -> tuple[PyTree, list[str]]:
     """The node that the path leads to, and the parts that remain once it reaches an array."""
     if not isinstance(path, str):
         raise ValueError(f"a path must be a string such as 'loss.half_width', not {path!r}")
@@ -55,7 +57,7 @@ def _walk(tree: Any, path: str) -> tuple[Any, list[str]]:
     return node, parts
 
 
-def _entry(tree: Any, path: str) -> tuple[Array, tuple[int, ...]]:
+def _entry(tree: PyTree, path: str) -> tuple[Array, tuple[int, ...]]:
     array, parts = _walk(tree, path)
     if not hasattr(array, "shape"):
         inner = ", ".join(f"{path}.{name}" for name in _children(array))
@@ -67,7 +69,7 @@ def _entry(tree: Any, path: str) -> tuple[Array, tuple[int, ...]]:
     return array, tuple(map(int, parts))
 
 
-def subtree(tree: Any, path: str) -> Any:
+def subtree(tree: PyTree, path: str) -> PyTree:
     """The array or the whole branch at the path."""
     node, parts = _walk(tree, path)
     if parts:
@@ -75,20 +77,20 @@ def subtree(tree: Any, path: str) -> Any:
     return node
 
 
-def read(tree: Any, path: str) -> Float[Array, "..."]:
+def read(tree: PyTree, path: str) -> Float[Array, "..."]:
     """The array, or the entry of one, at the path."""
     array, index = _entry(tree, path)
     return array[index] if index else array
 
 
-def write(tree: Any, path: str, value: Float[jax.typing.ArrayLike, "..."]) -> Any:
+def write(tree: Tree, path: str, value: Float[jax.typing.ArrayLike, "..."]) -> Tree:
     """A copy of the pytree with this value at the path. The value is checked when the game is solved."""
     array, index = _entry(tree, path)
     updated = jnp.asarray(array).at[index].set(value) if index else value
     return eqx.tree_at(lambda root: _walk(root, path.rsplit(".", len(index))[0])[0], tree, updated)
 
 
-def nudged(tree: Any, paths: Sequence[str], moves: Sequence[Float[Array, "..."]]) -> Any:
+def nudged(tree: Tree, paths: Sequence[str], moves: Sequence[Float[Array, "..."]]) -> Tree:
     """The pytree with a move added at each path. Adding lets an array and one of its entries both be differentiated."""
     for path, move in zip(paths, moves, strict=True):
         tree = write(tree, path, read(tree, path) + move)
@@ -102,11 +104,11 @@ class Recipe:
     paths: tuple[str, ...]
     rounds: int | None
 
-    def fill(self, template: Any, values: Sequence[Any]) -> Any:
+    def fill(self, template: Tree, values: Sequence[ArrayLike]) -> Tree:
         for path, value in zip(self.paths, values, strict=True):
             template = write(template, path, value)
         return template
 
-    def finish(self, game: Any, horizon: Float[Array, ""] | None = None) -> Any:
+    def finish(self, game: AbstractGame, horizon: Float[Array, ""] | None = None) -> AbstractGame:
         """`horizon` is a traced number of rounds, of which `rounds` is then the most."""
         return game if self.rounds is None else game._lasting(self.rounds, horizon)

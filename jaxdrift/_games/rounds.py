@@ -4,7 +4,6 @@ Each takes `following`, the potential after the round at s + z for each step z, 
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -16,7 +15,7 @@ from jaxdrift._calculus.blocks import shifted
 from jaxdrift._calculus.kinks import magnitude
 from jaxdrift._calculus.linear import combine, inverse, total
 from jaxdrift._games.envelope import Support, best_fair_draw, support
-from jaxdrift._validation.arrays import Matrix, Point, Scalar, epsilon, real
+from jaxdrift._validation.arrays import Matrix, Point, Scalar, Tree, epsilon, real
 from jaxdrift._validation.failures import non_negative
 from jaxdrift.norms._base import Components, StructuredNorm
 from jaxdrift.steps._draws import MOST_SUBSETS
@@ -186,8 +185,8 @@ def _least_bound(rule: Round, following: list[Values]) -> Values:
     return _for_any_steps(rule, following, lambda potentials: potentials)
 
 
-def _for_any_steps(rule: Round, potentials: Any, following: Callable[[Any], PerStep]) -> Values:
-    def general(potentials: Any) -> Values:
+def _for_any_steps(rule: Round, potentials: Tree, following: Callable[[Tree], PerStep]) -> Values:
+    def general(potentials: Tree) -> Values:
         if rule._has_many_steps:
             return rule._worst_support(following(potentials), rule.delta).height
         return _over_planes(rule, following(potentials))
@@ -222,12 +221,14 @@ def _least_bounds(rule: Round, potential: Float[Array, "*outer"]) -> Float[Array
 
 
 @_least_bounds.defjvp
-def _least_bounds_tangent(primals: tuple[Round, Array], tangents: Any) -> tuple[Array, Array]:
+def _least_bounds_tangent(primals: tuple[Round, Array], tangents: tuple[Round, Array]) -> tuple[Array, Array]:
     return _least_bounds(*primals), jax.jvp(lambda rule, block: rule.value(rule.following(block)), primals, tangents)[1]
 
 
 @_least_bound.defjvp
-def _least_bound_tangent(primals: tuple[Round, list[Values]], tangents: Any) -> tuple[Values, Values]:
+def _least_bound_tangent(
+    primals: tuple[Round, list[Values]], tangents: tuple[Round, list[Values]]
+) -> tuple[Values, Values]:
     # The envelope theorem. Differentiating the winning plane would, at a tie, weigh the steps with negative
     # "probabilities", and those grow exponentially over the rounds.
     rule, following = primals

@@ -1,16 +1,16 @@
 """A drift δ that changes with time."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxdrift._calculus.tables import count_below
 from jaxdrift._display.printing import Printable
-from jaxdrift._validation.arrays import Scalar, as_float, peek, real, show
+from jaxdrift._validation.arrays import Numbers, Scalar, as_float, peek, real, show
 from jaxdrift._validation.checks import Check, enforce, finite, require
 from jaxdrift._validation.fields import unchecked
 from jaxdrift._validation.status import GameError, Status
@@ -27,7 +27,7 @@ class Schedule(Printable):
     times: Float[Array, " switches"]
     values: Float[Array, " periods"]
 
-    def __init__(self, times: Any, values: Any):
+    def __init__(self, times: Numbers, values: Numbers):
         self.times = as_float(times, "times", ndim=(0, 1), shape=lambda shape: shape or (1,))
         self.values = as_float(values, "values", ndim=(1,))
         if len(self.values) != len(self.times) + 1:
@@ -47,7 +47,7 @@ class Schedule(Printable):
 Delta = Scalar | Schedule
 
 
-def as_delta(delta: Any) -> Delta:
+def as_delta(delta: Schedule | ArrayLike) -> Delta:
     return delta if isinstance(delta, Schedule) else as_float(delta, "delta", ndim=(0,))
 
 
@@ -55,30 +55,30 @@ def values_of(delta: Delta) -> Float[Array, "*periods"]:
     return delta.values if isinstance(delta, Schedule) else delta
 
 
-def batch_shape(delta: Any) -> tuple[int, ...]:
+def batch_shape(delta: Delta) -> tuple[int, ...]:
     """The leading axes that `vmap` has given δ."""
     return np.shape(delta.values)[:-1] if isinstance(delta, Schedule) else np.shape(delta)
 
 
-def peak(delta: Any) -> Any:
+def peak(delta: Delta) -> Scalar:
     """The largest δ."""
     return delta.values.max() if isinstance(delta, Schedule) else delta
 
 
-def without_drift(delta: Delta) -> Any:
+def without_drift(delta: Delta) -> Schedule | np.ndarray:
     """A δ of 0 with the same structure."""
     zero = np.zeros_like(values_of(delta))
     return unchecked(Schedule, times=delta.times, values=zero) if isinstance(delta, Schedule) else zero
 
 
-def stretched(delta: Any, factor: Any) -> Any:
+def stretched(delta: Delta, factor: Scalar | int) -> Delta:
     """The same drift in all, over a time that is `factor` times as long."""
     if isinstance(delta, Schedule):
         return unchecked(Schedule, times=delta.times * factor, values=delta.values / factor)
     return delta / factor
 
 
-def backwards(schedule: Schedule, end: Any) -> Schedule:
+def backwards(schedule: Schedule, end: Scalar | float) -> Schedule:
     """The schedule in the time that is left until `end`."""
     return unchecked(Schedule, times=end - schedule.times[::-1], values=schedule.values[::-1])
 
@@ -99,7 +99,7 @@ def drift_to_go(delta: Delta, theta: Scalar) -> Scalar:
     )
 
 
-def step_means(delta: Delta, steps: Int[Any, "*steps"]) -> Float[Array, "*steps"]:
+def step_means(delta: Delta, steps: Int[ArrayLike, "*steps"]) -> Float[Array, "*steps"]:
     """The mean of δ from each of these whole times to the next."""
     if not isinstance(delta, Schedule):
         return delta
@@ -113,7 +113,7 @@ def step_means(delta: Delta, steps: Int[Any, "*steps"]) -> Float[Array, "*steps"
 class Periods(NamedTuple):
     """Runs of steps, some of them empty, with one δ each. `ends` counts the steps up to the end of each."""
 
-    ends: Int[Any, " periods"]
+    ends: Int[Array, " periods"]
     deltas: Float[Array, " periods"]
 
     @property
@@ -121,7 +121,7 @@ class Periods(NamedTuple):
         return jnp.concatenate([jnp.zeros(1, self.ends.dtype), self.ends[:-1]])
 
 
-def periods_of(schedule: Schedule, stops: Int[Any, " stops"]) -> Periods:
+def periods_of(schedule: Schedule, stops: Int[ArrayLike, " stops"]) -> Periods:
     """For a schedule whose times count steps. A period also ends at each of the `stops`, and the last is the end."""
     stops = jnp.asarray(stops, int)
     whole = jnp.clip(jnp.floor(jax.lax.stop_gradient(schedule.times)), -1, real(stops[-1])).astype(int)

@@ -1,56 +1,52 @@
 """Playing the rounds from the last to the first, on a window that follows the sheep."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
+from jaxdrift._games.rounds import LineRound, Round
 from jaxdrift._lattice.window import Layout, Window, moved
 from jaxdrift._native.library import Target
 from jaxdrift._native.primitive import LoopBounds
-from jaxdrift._schemes.loop import march, march_natively, rule_at
-from jaxdrift._validation.arrays import Point
+from jaxdrift._schemes.loop import march, rule_at, run_loop
+from jaxdrift._validation.arrays import EitherArray
 
 
-def play_back(layout: Layout, final: Window, rules: Any, ends: Any, velocity: Point, keep: np.ndarray) -> Window:
-    """The window after each number of rounds in `keep`, counted from the last. `rules` has one for each period."""
-    span = layout.lattice.span
-
-    def play_round(window: Window, done: Array) -> Window:
-        wanted = layout.corner(velocity, layout.rounds - 1 - done)
-        shift = 0 * span if layout.is_whole else jnp.clip(window.corner - wanted, 0, span)
-        # The cells at the edge that no step fills keep their values, which is as good a boundary as any.
-        earlier = rule_at(rules, ends, done).back(window.values)
-        return Window(jax.lax.dynamic_update_slice(window.values, earlier, list(shift)), window.corner - shift)
-
-    return march(play_round, final, keep.tolist())
-
-
-def play_back_natively(
+def play_back(
     layout: Layout,
     final: Window,
-    rules: Any,
-    ends: Any,
+    rules: Round | LineRound,
+    ends: Int[EitherArray, " periods"],
     cones: Float[Array, "d 4"],
-    keep: np.ndarray,
-    *,
-    target: Target,
-    reversible: bool,
+    keep: Int[np.ndarray, " slots"],
+    target: Target | None,
 ) -> Window:
-    """`play_back` on just the cells in the `cones`. The game may end sooner than the layout does, at `ends[-1]`."""
-    played = layout.rounds - keep
+    """The window after each number of rounds in `keep`, counted from the last. `rules` has one for each period.
+
+    A kernel works on just the cells in the `cones`, and can end a game sooner than the layout does, at `ends[-1]`.
+    """
+    played, span = layout.rounds - keep, layout.lattice.span
     corners = jax.vmap(layout.corner, (None, 0))(cones[:, 0], played)
+    bounds = LoopBounds(ends, jnp.asarray(ends)[-1] - played, jnp.concatenate([final.corner[None], corners]), cones)
 
-    def definition(bounds: LoopBounds, values: Array, rules: Any) -> Array:
-        windows = play_back(
-            layout, Window(values, bounds.corners[0].astype(int)), rules, bounds.ends, bounds.cones[:, 0], keep
-        )
-        return jax.vmap(lambda window, corner: moved(window, corner.astype(int), layout.shape).values)(
-            windows, bounds.corners[1:]
+    def in_jax(bounds: LoopBounds, values: Array, rules: Round | LineRound) -> Window:
+        def play_round(window: Window, done: Array) -> Window:
+            wanted = layout.corner(jnp.asarray(bounds.cones)[:, 0], layout.rounds - 1 - done)
+            shift = 0 * span if layout.is_whole else jnp.clip(window.corner - wanted, 0, span)
+            # The cells at the edge that no step fills keep their values, which is as good a boundary as any.
+            earlier = rule_at(rules, bounds.ends, done).back(window.values)
+            return Window(jax.lax.dynamic_update_slice(window.values, earlier, list(shift)), window.corner - shift)
+
+        return march(play_round, Window(values, jnp.asarray(bounds.corners, int)[0]), keep.tolist())
+
+    def definition(bounds: LoopBounds, values: Array, rules: Round | LineRound) -> Array:
+        listed = jnp.asarray(bounds.corners, int)[1:]
+        return jax.vmap(lambda window, corner: moved(window, corner, layout.shape).values)(
+            in_jax(bounds, values, rules), listed
         )
 
-    bounds = LoopBounds(ends, ends[-1] - played, jnp.concatenate([final.corner[None], corners]), cones)
-    options: dict[str, Any] = {"target": target, "steps": layout.rounds, "reversible": reversible}
-    return Window(march_natively(definition, bounds, final.values, rules, **options), corners)
+    if target is None:
+        # Moving its windows to the listed corners would copy them all.
+        return in_jax(bounds, final.values, rules)
+    return Window(run_loop(definition, bounds, final.values, rules, target, layout.rounds), corners)

@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Iterator
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -11,10 +10,11 @@ from jaxtyping import Array, Float, Int
 
 from jaxdrift._games.discrete import DiscreteGame
 from jaxdrift._lattice.field import LatticeField
+from jaxdrift._lattice.plan import RecursionPlan
 from jaxdrift._lattice.window import Window, displacements, from_start, moved, sampled_loss
-from jaxdrift._schemes.interface import Flow
+from jaxdrift._schemes.field import Flow
 from jaxdrift._schemes.loop import march
-from jaxdrift._validation.arrays import Scalar, epsilon, rearranged
+from jaxdrift._validation.arrays import Count, Scalar, epsilon, rearranged
 from jaxdrift._validation.checks import Check
 from jaxdrift._validation.failures import non_negative
 from jaxdrift._validation.status import Status
@@ -47,13 +47,15 @@ class LatticeFlow(Flow):
 
 
 @jax.jit
-def _at(flow: LatticeFlow, slot: Any) -> tuple[Float[Array, "*grid d"], Float[Array, "*grid d"], Float[Array, "*grid"]]:
+def _at(
+    flow: LatticeFlow, slot: Count
+) -> tuple[Float[Array, "*grid d"], Float[Array, "*grid d"], Float[Array, "*grid"]]:
     mass, played = flow.masses.values[slot], jnp.asarray(flow.rounds)[slot]
     moves = displacements(flow.game, flow.masses.corner[slot], mass.shape, played)
     return moves, from_start(flow.game, moves), mass
 
 
-def lattice_flow(plan: Any, field: LatticeField, rounds: tuple[int, ...]) -> LatticeFlow:
+def lattice_flow(plan: RecursionPlan, field: LatticeField, rounds: tuple[int, ...]) -> LatticeFlow:
     """The exact distribution after each of these numbers of rounds."""
     shape = field.layout.shape
 

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +13,9 @@ from jaxtyping import Array, Bool, Float
 from jaxdrift._calculus.linear import dot
 from jaxdrift._calculus.tables import reduce_together
 from jaxdrift._games.discrete import DiscreteGame
-from jaxdrift._lattice.backward import play_back, play_back_natively
+from jaxdrift._lattice.backward import play_back
 from jaxdrift._lattice.field import LatticeField
 from jaxdrift._lattice.window import (
-    Cell,
     Layout,
     Window,
     cells_per_deviation,
@@ -27,10 +26,11 @@ from jaxdrift._lattice.window import (
 )
 from jaxdrift._native.library import Target
 from jaxdrift._schemes.baseline import Range, is_finite, measure_baseline
-from jaxdrift._schemes.interface import Plan
+from jaxdrift._schemes.discrete_field import Cell
+from jaxdrift._schemes.plan import LoopPlan
 from jaxdrift._schemes.reach import Reach, finite_loss
 from jaxdrift._schemes.rounding import Rounding, after_rounds
-from jaxdrift._validation.arrays import Point, real
+from jaxdrift._validation.arrays import EitherArray, Point, real
 from jaxdrift._validation.checks import Check
 from jaxdrift._validation.status import Status
 
@@ -48,7 +48,7 @@ def rounded_up(band: float) -> float:
 
 
 @dataclasses.dataclass(frozen=True)
-class RecursionPlan(Plan):
+class RecursionPlan(LoopPlan[DiscreteGame, Survey]):
     """`kept_rounds` is None for all of them. `may_narrow` says that the user chose no band, so a kernel may."""
 
     layout: Layout
@@ -79,10 +79,6 @@ class RecursionPlan(Plan):
         kept = self.layout.rounds if self.kept_rounds is None else 2 * len(self.kept_rounds)
         lattice = self.layout.lattice
         return 3 + lattice.dimension + kept + (0 if lattice.is_simplex else 2 * len(lattice.offsets))
-
-    @property
-    def is_native(self) -> bool:
-        return self.target is not None
 
     @property
     def relative_rounding(self) -> float:
@@ -117,31 +113,17 @@ class RecursionPlan(Plan):
 
         final, (ends, deltas) = Window(baseline.remove(losses), corner), game._periods
         rules = jax.vmap(lambda delta: game._round_with(delta).simplified())(deltas)
-        if self.target is None:
-            windows = play_back(layout, final, rules, ends, survey.velocity, self.keep)
-        else:
-            windows = play_back_natively(
-                layout,
-                final,
-                rules,
-                ends,
-                self._cones(game, survey),
-                self.keep,
-                target=self.target,
-                reversible=self.gradient_gigabytes <= self.memory_limit,
-            )
-        defined, rounding = is_finite(loss_range), _position_rounding(game, moves, central_range)
         return LatticeField(
-            game,
-            windows,
-            baseline,
-            survey.reach,
-            survey.velocity,
-            defined,
-            rounding,
-            layout,
-            self.kept_rounds,
-            self.region,
+            game=game,
+            kept_rounds=self.kept_rounds,
+            region=self.region,
+            windows=play_back(layout, final, rules, ends, self._cones(game, survey), self.keep, self.kernels),
+            baseline=baseline,
+            reach=survey.reach,
+            velocity=survey.velocity,
+            loss_is_finite=is_finite(loss_range),
+            rounding=_position_rounding(game, moves, central_range),
+            layout=layout,
         )
 
     def _masks(self, game: DiscreteGame, velocity: Point, corner: Cell) -> tuple[Bool[Array, "*block"], ...]:
@@ -162,7 +144,7 @@ class RecursionPlan(Plan):
         """The cells that a kernel works on, as `LoopBounds` describes them."""
         layout, reach = self.layout, survey.reach
         half_width = layout.half_width(layout.band, layout.unit)
-        spread: Any = np.full(len(layout.unit), np.inf)
+        spread: EitherArray = np.full(len(layout.unit), np.inf)
         # If only the start is asked about, early rounds matter only as far out as its sheep have got by then.
         if self.kept_rounds == (0,) and not layout.is_whole:
             spread = reach.furthest() * (layout.lattice.span / 2)

@@ -2,22 +2,23 @@
 
 import dataclasses
 import math
-from typing import Any, ClassVar
+from typing import ClassVar, Self
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxdrift._games.common import AbstractGame
 from jaxdrift._games.discrete import DiscreteGame
 from jaxdrift._lattice.density import lattice_flow
 from jaxdrift._lattice.plan import RecursionPlan, rounded_up
 from jaxdrift._lattice.window import Layout, measure_lattice_reach
 from jaxdrift._native.library import Backend, Target, as_backend, choose_target
-from jaxdrift._schemes.interface import DEFAULT_MEMORY_LIMIT, DensityPlan, Flock, Request, Solver, check_size
+from jaxdrift._schemes.plan import DEFAULT_MEMORY_LIMIT, Batch, DensityPlan, Plan, Request, Times
 from jaxdrift._schemes.reach import ROUNDING_DEVIATIONS
 from jaxdrift._schemes.rounding import warn_of_rounds
-from jaxdrift._validation.arrays import Scalar, all_known, as_size, eagerly, known, real
+from jaxdrift._schemes.solver import Scheme
+from jaxdrift._validation.arrays import Scalar, as_size, known, real
 from jaxdrift._validation.checks import first_failure
 from jaxdrift._validation.status import Status
 
@@ -28,7 +29,7 @@ _SMALL_WINDOW = 2**18
 _REMEDY = "use fewer rounds or times, or a smaller region"
 
 
-class Recursion(Solver):
+class Recursion(Scheme):
     """Recursion (2) on the lattice of a `DiscreteGame`, exact to rounding. For a normal set it is (5).
 
     `band` is the half-width of the lattice that is kept, in standard deviations of the final position; `inf` keeps it
@@ -43,7 +44,8 @@ class Recursion(Solver):
     fused: bool = eqx.field(static=True)
     memory_limit: float = eqx.field(static=True)
     backend: Backend = eqx.field(static=True, default="auto")
-    _solves: ClassVar = DiscreteGame
+    solves: ClassVar = DiscreteGame
+    _is_exact: ClassVar = True
 
     def __init__(
         self,
@@ -57,26 +59,21 @@ class Recursion(Solver):
         self.band = None if band is None else as_size(band, "band", infinite=True)
         self.memory_limit = as_size(memory_limit, "memory_limit", infinite=True)
 
-    def _plan(self, game: DiscreteGame, request: Request) -> RecursionPlan:
-        values = all_known(game)
-        alone = None if values is None else Flock(1, lambda function: np.array([eagerly(_measure, function, values)]))
-        return self._plan_for_all(game, request, alone)
-
-    def _plan_for_all(self, game: DiscreteGame, request: Request, games: Flock | None) -> RecursionPlan:
-        """`games` is None where their values are traced."""
-        bands = [self.band] if self.band is not None else self._bands(game, request, games)
+    def _fit(self, game: AbstractGame, request: Request, batch: Batch) -> RecursionPlan:
+        assert isinstance(game, DiscreteGame)
+        bands = [self.band] if self.band is not None else self._bands(game, request, batch)
         plans = [self._with_band(game, request, band) for band in bands]
         # Games that need a wider band than there is memory for fail, and leave the rest to be solved.
         plan = next((plan for plan in plans if plan.gigabytes <= self.memory_limit), plans[-1])
-        check_size(plan, _REMEDY)
+        plan.check_size(game, _REMEDY)
         warn_of_rounds(game.rounds)
         return plan
 
-    def _bands(self, game: DiscreteGame, request: Request, games: Flock | None) -> list[float]:
+    def _bands(self, game: DiscreteGame, request: Request, batch: Batch) -> list[float]:
         """The bands that the games need, from the widest."""
 
         def is_cheap(plan: RecursionPlan) -> bool:
-            updates = plan.cells * plan.time_steps * (games.size if games else 1)
+            updates = plan.updates(game) * batch.size
             return updates <= _CHEAP and plan.gigabytes <= self.memory_limit
 
         # Later rounds are asked about wherever sheep are, which can be a band's width from the start.
@@ -84,10 +81,11 @@ class Recursion(Solver):
         traced = self._with_band(game, request, region + _traced_band(game) * (2 if later else 1))
         if (later or traced.layout.is_whole) and is_cheap(self._with_band(game, request, math.inf)):
             return [math.inf]
-        if games is None:
+        narrowest = region + ROUNDING_DEVIATIONS / 2
+        self._with_band(game, request, narrowest).check_size(game, _REMEDY)
+        if (measured := batch.measure(_NeededBand(region, later))) is None:
             return [traced.layout.band]
-        check_size(self._with_band(game, request, narrowest := region + ROUNDING_DEVIATIONS / 2), _REMEDY)
-        needed = np.unique(np.ceil(8 * games.measure(_NeededBand(region, later))) / 8)
+        needed = np.unique(np.ceil(8 * measured) / 8)
         if needed[-1] <= traced.layout.band and is_cheap(traced):
             return [traced.layout.band]
         return [rounded_up(band) for band in needed[::-1] if band > 0] or [narrowest]
@@ -105,16 +103,19 @@ class Recursion(Solver):
             obstacle = f"its norm is {game.norm!r}, and not 1, 2 or inf"
         return choose_target(self.backend, obstacle, unchecked=self.fused)
 
-    def _shares_rounds(self, game: DiscreteGame) -> bool:
+    def _serves_fewer_rounds(self, game: DiscreteGame) -> bool:
+        """Whether shorter games can use this game's plan at little cost, as `ShortenedGame`s."""
         plan = self._with_band(game, Request(), self.band or _traced_band(game))
         # Only a kernel can end a game early, so it must be sure to run.
         is_native = plan.target is not None and plan.target.trials is None
-        return is_native and plan.cells <= _SMALL_WINDOW and plan.gradient_gigabytes <= self.memory_limit
+        return is_native and plan.cells <= _SMALL_WINDOW and plan.is_reversible
 
-    def _pinned(self, plan: RecursionPlan) -> "Recursion":
+    def _pinned(self, plan: Plan) -> Self:
+        assert isinstance(plan, RecursionPlan)
         return dataclasses.replace(self, band=plan.layout.band)
 
-    def _density_plan(self, game: DiscreteGame, times: Any) -> DensityPlan:
+    def _density_plan(self, game: AbstractGame, times: Times) -> DensityPlan:
+        assert isinstance(game, DiscreteGame)
         kept = tuple(range(game.rounds + 1) if times == "all" else sorted({*times, game.rounds}))
         return DensityPlan(self._plan(game, Request("all")), kept, lattice_flow)
 
@@ -153,8 +154,3 @@ class _NeededBand:
         band = reach.half_width(self.region + (reach.drift + ROUNDING_DEVIATIONS if self.later else 0)).max()
         band *= (real(game._horizon) / game.rounds) ** 0.5
         return jnp.where((first_failure(game._checks()) == Status.OK) & ~jnp.isnan(band), band, 0)
-
-
-@jax.jit(static_argnums=0)
-def _measure(function: _NeededBand, game: DiscreteGame) -> Scalar:
-    return function(game)

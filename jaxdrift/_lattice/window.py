@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,21 +11,21 @@ from jaxtyping import Array, Float, Int
 from jaxdrift._calculus.blocks import beside, mesh
 from jaxdrift._calculus.linear import dot
 from jaxdrift._games.discrete import DiscreteGame
+from jaxdrift._schemes.discrete_field import Cell
 from jaxdrift._schemes.reach import ROUNDING_DEVIATIONS, Reach, measure_reach
-from jaxdrift._validation.arrays import Point, real
+from jaxdrift._validation.arrays import Count, EitherArray, Point, real
+from jaxdrift.losses._base import StructuredLoss
 from jaxdrift.steps._lattice import Lattice
-
-Cell = Int[Array, " d"]
 
 
 class Window(NamedTuple):
-    """The potential, or the mass, on a block of cells. A cell sums the lattice coordinates of a sheep's steps."""
+    """The potential, or the mass, on a block of cells."""
 
     values: Float[Array, "*block"]
     corner: Cell
 
 
-def cells_per_deviation(lattice: Lattice, rounds: Any) -> Any:
+def cells_per_deviation(lattice: Lattice, rounds: Count) -> EitherArray:
     """The largest standard deviation of the final cell that any adversary can bring about, as in Hoeffding's bound."""
     return lattice.span / 2 * real(rounds) ** 0.5
 
@@ -58,7 +58,9 @@ def from_start(game: DiscreteGame, moves: Float[Array, "*block d"]) -> Float[Arr
     return moves + beside(game._origin, moves)
 
 
-def sampled_loss(game: DiscreteGame, moves: Float[Array, "*block d"], loss: Any = None) -> Float[Array, "*block"]:
+def sampled_loss(
+    game: DiscreteGame, moves: Float[Array, "*block d"], loss: StructuredLoss | None = None
+) -> Float[Array, "*block"]:
     """The game's loss, or another, this far from the start. A position within rounding of a jump is on it."""
     loss, origin = game._near_start(game._loss if loss is None else loss)
     offset = game._origin if origin is None else game._origin - origin
@@ -76,7 +78,7 @@ class Layout:
     region: float
 
     @property
-    def unit(self) -> np.ndarray:
+    def unit(self) -> EitherArray:
         return cells_per_deviation(self.lattice, self.rounds)
 
     @property
@@ -84,11 +86,11 @@ class Layout:
         """The cells beyond those that sheep can reach, on each side, that the region needs."""
         return np.ceil(self.region * self.unit).astype(int)
 
-    def exact_shape(self, played: Any) -> Any:
+    def exact_shape(self, played: Count) -> EitherArray:
         """The cells that the start and the region depend on, after this many rounds."""
         return played * self.lattice.span + 1 + 2 * self.margin
 
-    def half_width(self, band: Any, unit: Any) -> Any:
+    def half_width(self, band: float | Array, unit: EitherArray) -> EitherArray:
         """The cells on each side of the centre that hold a band, with a step to spare."""
         xp = unit.__array_namespace__() if np.isscalar(band) else jnp
         return xp.maximum(xp.ceil(band * unit), real(self.lattice.span)) + real(self.lattice.span)

@@ -22,12 +22,14 @@ _UNCHECKED = "jaxdrift runs on JAX until its CUDA kernels have been checked on t
 
 class Target(NamedTuple):
     """A library of kernels that XLA knows by this name, on this platform. If it has `trials`, a kernel runs only where
-    they show it to be right and faster."""
+    they show it to be right and faster. Unless it is `reversible`, no checkpoints are kept for the adjoint, and the
+    caller must refuse reverse mode."""
 
     name: str
     platform: str
     file: Path
     trials: tuple[Trial, ...] | None = None
+    reversible: bool = True
 
     def fields(self, kernel: str) -> list[str]:
         """The names of a kernel's fields, in the order in which it reads them; none if the library lacks it."""

@@ -5,18 +5,21 @@ import enum
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
+from jax.extend.mlir import ir
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import PartitionSpec
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, Float, Int
 
 from jaxdrift._native.library import Target
 from jaxdrift._native.sharding import batch_attributes, batch_first
+from jaxdrift._validation.arrays import EitherArray
 
 
 class LoopBounds(NamedTuple):
@@ -30,10 +33,10 @@ class LoopBounds(NamedTuple):
             cells within margin + spread·√t, and within the half-width, of velocity·t. Their edge reflects.
     """
 
-    ends: Int[ArrayLike, "*loops periods"]
-    keep: Int[ArrayLike, "*loops slots"]
-    corners: Int[ArrayLike, "*loops 1+slots d"]
-    cones: Float[ArrayLike, "*loops d 4"]
+    ends: Int[EitherArray, "*loops periods"]
+    keep: Int[EitherArray, "*loops slots"]
+    corners: Int[EitherArray, "*loops 1+slots d"]
+    cones: Float[EitherArray, "*loops d 4"]
 
 
 Definition = Callable[[LoopBounds, Array, Array], Array]
@@ -41,15 +44,11 @@ Definition = Callable[[LoopBounds, Array, Array], Array]
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
-    """`definition(bounds, initial, coefficients)` is the same loop in JAX, and `steps` bounds the number of steps.
-
-    Without `reversible`, no checkpoints are kept for the adjoint, and the caller must refuse reverse mode.
-    """
+    """`definition(bounds, initial, coefficients)` is the same loop in JAX, and `steps` bounds the number of steps."""
 
     target: Target
     rule: str
     steps: int
-    reversible: bool
     definition: Definition
 
     @property
@@ -59,7 +58,7 @@ class Kernel:
 
     @property
     def stages(self) -> int:
-        return math.ceil(self.steps / self.stage_length) if self.reversible else 0
+        return math.ceil(self.steps / self.stage_length) if self.target.reversible else 0
 
 
 class _Mode(enum.IntEnum):
@@ -88,10 +87,11 @@ def native_march(
 
 
 @_march.def_abstract_eval
-def _result_types(ends: Any, keep: Any, *operands: Any, mode: _Mode, stages: int, **_: Any) -> list[Any]:
-    initial, coefficients, loops = operands[2], operands[3], ends.ndim - 1
+def _result_types(*operands: ShapedArray, mode: _Mode, stages: int, **unused: Kernel | int) -> list[ShapedArray]:
+    ends, keep, _, _, initial, coefficients = operands[: _FIRST + 2]
+    loops = ends.ndim - 1
 
-    def stack(count: int) -> Any:
+    def stack(count: int) -> ShapedArray:
         shape, spec = initial.shape, initial.sharding.spec
         sharding = initial.sharding.update(spec=PartitionSpec(*spec[:loops], None, *spec[loops:]))
         return initial.update(shape=(*shape[:loops], count, *shape[loops:]), sharding=sharding, weak_type=False)
@@ -101,21 +101,23 @@ def _result_types(ends: Any, keep: Any, *operands: Any, mode: _Mode, stages: int
 
 
 @_march.def_impl
-def _eagerly(*operands: Any, **settings: Any) -> Any:
+def _eagerly(*operands: Array, **settings: Kernel | int) -> list[Array]:
     with jax.disable_jit(False):
         return jax.jit(functools.partial(_march.bind, **settings))(*operands)
 
 
-def _by_kernel(context: Any, *operands: Any, kernel: Kernel, mode: _Mode, stages: int, vmaps: int) -> Any:
+def _by_kernel(
+    context: Any, *operands: ir.Value, kernel: Kernel, mode: _Mode, stages: int, vmaps: int
+) -> Sequence[ir.Value]:
     results = _result_types(*context.avals_in, mode=mode, stages=stages)
     attributes = batch_attributes(context.avals_in, results, vmaps) if vmaps else None
     levels = math.prod(context.avals_in[0].shape[vmaps:-1])
     numbers = {"mode": np.int32(mode), "stage_length": np.int32(kernel.stage_length), "levels": np.int32(levels)}
     call = jax.ffi.ffi_lowering(kernel.target.name, extra_attributes=attributes)
-    return call(context.replace(avals_out=results), *operands, rule=kernel.rule, **numbers)
+    return cast(Sequence[ir.Value], call(context.replace(avals_out=results), *operands, rule=kernel.rule, **numbers))
 
 
-def _by_jax(*operands: Any, kernel: Kernel, mode: _Mode, stages: int, vmaps: int) -> Sequence[Array]:
+def _by_jax(*operands: Array, kernel: Kernel, mode: _Mode, stages: int, vmaps: int) -> Sequence[Array]:
     bounds, primals, rest = LoopBounds(*operands[:_FIRST]), operands[_FIRST : _FIRST + 2], operands[_FIRST + 2 :]
     definition = kernel.definition
     for _ in range(vmaps):
@@ -127,7 +129,14 @@ def _by_jax(*operands: Any, kernel: Kernel, mode: _Mode, stages: int, vmaps: int
     return [jax.jvp(loop, primals, rest[:2])[1]] if mode is _Mode.TANGENT else jax.vjp(loop, *primals)[1](rest[1])
 
 
-def _lower(platform: str | None, context: Any, *operands: Any, kernel: Kernel, mode: _Mode, **settings: Any) -> Any:
+def _lower(
+    platform: str | None,
+    context: Any,
+    *operands: ir.Value,
+    kernel: Kernel,
+    mode: _Mode,
+    **settings: int,
+) -> Sequence[ir.Value]:
     # Only here, after every `vmap`, is the size of the batch known.
     ends, initial, vmaps = context.avals_in[0], context.avals_in[_FIRST], settings["vmaps"]
     games = math.ceil(math.prod(ends.shape[:vmaps]) / getattr(context.module_context.axis_context, "num_devices", 1))
@@ -145,12 +154,22 @@ def _lower(platform: str | None, context: Any, *operands: Any, kernel: Kernel, m
     return _by_kernel(context, *operands, kernel=kernel, mode=mode, **settings)
 
 
-def _batch(operands: Sequence[Array], axes: Sequence[int | None], *, vmaps: int, **settings: Any) -> Any:
+def _batch(
+    operands: Sequence[Array], axes: Sequence[int | None], *, vmaps: int, **settings: Kernel | int
+) -> tuple[list[Array], list[int]]:
     results = _march.bind(*batch_first(operands, axes), vmaps=vmaps + 1, **settings)
     return results, [0] * len(results)
 
 
-def _differentiate(primals: Any, tangents: Any, *, kernel: Kernel, mode: _Mode, stages: int, vmaps: int) -> Any:
+def _differentiate(
+    primals: Sequence[Array],
+    tangents: Sequence[Array | ad.Zero],
+    *,
+    kernel: Kernel,
+    mode: _Mode,
+    stages: int,
+    vmaps: int,
+) -> tuple[list[Array], list[Array | ad.Zero]]:
     changes = [ad.instantiate_zeros(tangent) for tangent in tangents[_FIRST:]]
     if mode is not _Mode.VALUE:
         function = functools.partial(_by_jax, *primals[:_FIRST], kernel=kernel, mode=mode, stages=stages, vmaps=vmaps)
@@ -161,7 +180,9 @@ def _differentiate(primals: Any, tangents: Any, *, kernel: Kernel, mode: _Mode, 
     return [snapshots, checkpoints], [change, ad.Zero(jax.typeof(checkpoints).to_tangent_aval())]
 
 
-def _transpose(cotangents: Any, *operands: Any, mode: _Mode, **settings: Any) -> list[Array | None]:
+def _transpose(
+    cotangents: Sequence[Array | ad.Zero], *operands: Array, mode: _Mode, **settings: Kernel | int
+) -> list[Array | None]:
     assert mode is _Mode.TANGENT
     *primals, _, _, checkpoints = operands
     gradients = _march.bind(*primals, checkpoints, ad.instantiate_zeros(cotangents[0]), mode=_Mode.ADJOINT, **settings)

@@ -7,25 +7,26 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
+from jaxdrift._calculus.extrapolation import second_order_weights
 from jaxdrift._calculus.linear import dot
 from jaxdrift._games.continuous import Game
 from jaxdrift._native.library import Backend
 from jaxdrift._pde.averaging import averages
-from jaxdrift._pde.euler import Snapshots, stencils_for
+from jaxdrift._pde.euler import Snapshots, euler_steps, stencils_for
 from jaxdrift._pde.field import GridField
 from jaxdrift._pde.grid import Domain, Grid
-from jaxdrift._pde.plan import GridPlan, Stack, always_converged, default_half_cells, euler_target
+from jaxdrift._pde.plan import GridPlan, Stack, default_half_cells, euler_target, summarise_loss
 from jaxdrift._pde.stencil import Inner, centred_stencil, softened_stencil
-from jaxdrift._pde.timetable import Timetable, timetable
-from jaxdrift._schemes.interface import DensityPlan, Flow, Request, check_size
+from jaxdrift._schemes.field import Flow
+from jaxdrift._schemes.plan import DensityPlan, Request, Times
 from jaxdrift._schemes.reach import Reach
+from jaxdrift._schemes.timetable import Timetable, timetable
 from jaxdrift._validation.arrays import Scalar, all_known, eagerly, epsilon
 from jaxdrift._validation.checks import Check
 from jaxdrift._validation.failures import nan_gradient_unless, non_negative, straight_through
@@ -36,6 +37,10 @@ from jaxdrift.losses._base import StructuredLoss
 _STEP_SHARE = 2 / 3
 # With times="all", this many equal intervals are kept.
 _INTERVALS = 50
+_LEVELS = (1, 2)
+# By dimension: how far the domain reaches, and the finer grid's cells to a deviation.
+_DEVIATIONS = {1: 6.5, 2: 4.5, 3: 4.0}
+_PER_DEVIATION = {1: 80, 2: 14, 3: 6}
 
 
 class GridFlow(Flow):
@@ -47,7 +52,7 @@ class GridFlow(Flow):
 
     def expect(self, loss: StructuredLoss, slot: Int[Array, ""]) -> Scalar:
         losses, has_jump = averages(self.game, loss, self.grids)
-        mean = dot(np.array(MonotonePlan.shares), (self.masses[slot] * losses).reshape(2, -1).sum(1))
+        mean = dot(second_order_weights(_LEVELS, 2), (self.masses[slot] * losses).reshape(2, -1).sum(1))
         mean = straight_through(jnp.clip(mean, losses[1].min(), losses[1].max()), mean)
         mean = jnp.where(slot == 0, loss._sample(self.game._origin), mean)
         return mean + nan_gradient_unless(~has_jump, loss) if loss._may_hide_breaks else mean
@@ -63,12 +68,6 @@ class MonotonePlan(GridPlan):
 
     The time between the request's times is cut into segments of equally many steps, with a snapshot at each end.
     """
-
-    shares = (-1 / 3, 4 / 3)
-
-    @property
-    def sizes(self) -> tuple[int, ...]:
-        return self.half_cells // 2, self.half_cells
 
     @property
     def time_steps(self) -> int:
@@ -112,33 +111,35 @@ class MonotonePlan(GridPlan):
     def steps(self, game: Game, grids: Grid, potentials: Stack, times: Timetable) -> Snapshots:
         # A softened kink takes in the diagonal neighbours when d ≥ 2, and is then not monotone.
         make = softened_stencil if self.dimension == 1 else centred_stencil
-        return self.euler(stencils_for(game, grids, times, make), potentials, times)
+        return euler_steps(stencils_for(game, grids, times, make), potentials, self.sizes, times, self.kernels)
 
-    def evolve(self, game: Game, grids: Grid, losses: Stack) -> tuple[Snapshots, Bool[Array, ""]]:
-        counts = self.steps_per_segment * (np.array(self.thetas) > 0)
-        final = jax.vmap(_with_ties_broken)(losses, grids)
-        return always_converged(
-            self.steps(game, grids, final, timetable(game.delta, self.step_durations(counts), counts))
-        )
+    def run(self, game: Game, survey: Reach) -> GridField:
+        grids = self.grids(game, survey)
+        losses, has_jump = averages(game, game._loss, grids)
+        loss = summarise_loss(game, losses, has_jump)
+        final = jax.vmap(_with_ties_broken)(loss.baseline.remove(losses), grids)
+        times = self.timetable(game, self.steps_per_segment * (np.array(self.thetas) > 0))
+        weights = tuple(second_order_weights(_LEVELS, 2).tolist())
+        return self.field(game, grids, self.steps(game, grids, final, times), loss, weights)
 
 
-def plan_density(game: Game, times: Any, points: int | None, backend: Backend, memory_limit: float) -> DensityPlan:
+def plan_density(game: Game, times: Times, points: int | None, backend: Backend, memory_limit: float) -> DensityPlan:
     if game.dimension > 3:
         raise ValueError(f"a Game has a density in d = 1, 2 or 3, not d={game.dimension}; try game.discretize(rounds)")
     if game._picks_variance:
         raise ValueError("density does not follow an adversary who picks the variance; call game.discretize(rounds)")
     kept = tuple((np.arange(_INTERVALS + 1) / _INTERVALS).tolist() if times == "all" else sorted({*times, 1.0}))
-    domain = Domain(0.0, {1: 6.5, 2: 4.5, 3: 4.0}[game.dimension], flat=False)
-    cells = (
-        4 * math.ceil((points - 1) / 8) if points else default_half_cells(domain, {1: 80, 2: 14, 3: 6}[game.dimension])
+    domain = Domain(0.0, _DEVIATIONS[game.dimension], flat=False)
+    cells = 4 * math.ceil((points - 1) / 8) if points else default_half_cells(domain, _PER_DEVIATION[game.dimension])
+    plan = MonotonePlan(
+        Request(kept), game.dimension, _LEVELS, cells, euler_target(game, backend), memory_limit, domain
     )
-    plan = MonotonePlan(Request(kept), game.dimension, cells, domain, euler_target(game, backend), memory_limit)
     if points is None and (values := all_known(game)) is not None:
         least = float(eagerly(functools.partial(_least_half_cells, plan), values))
         plan = dataclasses.replace(
             plan, half_cells=max(cells, 4 * math.ceil(least / 4 + 0.01) if least < np.inf else 0)
         )
-    check_size(plan, "use fewer points or times")
+    plan.check_size(game, "use fewer points or times")
     return DensityPlan(plan, kept, _flow)
 
 

@@ -51,7 +51,7 @@ def find_directions(game: Game) -> Directions:
     whitening = cholesky(diffusions.mean(0))
     candidates = [jnp.eye(d), whitening, dot(whitening, _along_principal(in_axes_of(whitening, diffusions)))]
     if game._choices is not None:
-        candidates.append(step_basis(game.steps, game._choices).T)
+        candidates.append(step_basis(game._noise, game._choices).T)
 
     def judged(axes: Matrix) -> tuple[Scalar, Directions]:
         axes = axes * jnp.sqrt(jnp.diagonal(in_axes_of(axes, diffusions), axis1=1, axis2=2).max())

@@ -13,9 +13,9 @@ from jaxdrift._native.library import Target
 from jaxdrift._native.primitive import LoopBounds
 from jaxdrift._pde.grid import Grid, with_ghosts, without_ghosts
 from jaxdrift._pde.stencil import Inner, Padded, Stencil
-from jaxdrift._pde.timetable import Timetable
-from jaxdrift._schemes.loop import march, march_natively, rule_at
-from jaxdrift._validation.arrays import Scalar
+from jaxdrift._schemes.loop import march, rule_at, run_loop
+from jaxdrift._schemes.timetable import Timetable
+from jaxdrift._validation.arrays import EitherArray, Scalar
 
 Snapshots = Float[Array, "levels times *grid"]
 
@@ -34,10 +34,8 @@ def euler_steps(
     potentials: Float[Array, "levels *grid"],
     sizes: tuple[int, ...],
     times: Timetable,
-    *,
     target: Target | None,
-    reversible: bool,
-    cones: Float[ArrayLike, "levels d 4"] | None = None,
+    cones: Float[EitherArray, "levels d 4"] | None = None,
 ) -> Snapshots:
     """The potential at each snapshot. `sizes` are the cells that the levels use, from the centre to the edge.
 
@@ -55,11 +53,7 @@ def euler_steps(
     corners = np.full((len(sizes), 1 + keep.shape[1], dimension), -centre)
     cones = np.array([[[0, size, size, 0]] * dimension for size in sizes]) if cones is None else cones
     bounds = LoopBounds(times.ends, keep, corners, cones)
-    if target is None:
-        return definition(bounds, potentials, stencils)
-    return march_natively(
-        definition, bounds, potentials, stencils, target=target, steps=int(keep.max()), reversible=reversible
-    )
+    return run_loop(definition, bounds, potentials, stencils, target, int(keep.max()))
 
 
 def _on_level(

@@ -1,23 +1,28 @@
 """The explicit monotone scheme."""
 
 import dataclasses
+from typing import ClassVar
 
 import equinox as eqx
-from jaxtyping import Array, Bool
 
 from jaxdrift._games.continuous import Game
 from jaxdrift._native.library import Backend, as_backend
-from jaxdrift._pde.euler import Snapshots, stencils_for
-from jaxdrift._pde.grid import Grid
-from jaxdrift._pde.plan import GridPlan, Stack, always_converged, default_half_cells, euler_target
+from jaxdrift._pde.averaging import averages
+from jaxdrift._pde.euler import euler_steps, stencils_for
+from jaxdrift._pde.field import GridField
+from jaxdrift._pde.grid import upwind_domain
+from jaxdrift._pde.plan import GridPlan, StackPlan, default_half_cells, euler_target, summarise_loss
+from jaxdrift._pde.solver import GridSolver
 from jaxdrift._pde.stencil import upwind_stencil
-from jaxdrift._pde.timetable import timetable
-from jaxdrift._pde.upwind import UpwindSolver, monotone_domain
 from jaxdrift._pde.variances import plan_variances
-from jaxdrift._schemes.interface import DEFAULT_MEMORY_LIMIT, Request
+from jaxdrift._schemes.plan import DEFAULT_MEMORY_LIMIT, Batch, Request
+from jaxdrift._schemes.reach import Reach
+
+# The grid's cells to a deviation, by dimension.
+_PER_DEVIATION = {1: 100, 2: 16, 3: 6}
 
 
-class ExplicitUpwind(UpwindSolver):
+class ExplicitUpwind(GridSolver):
     """PDE (12) by upwind differences and Euler steps: monotone for any δ, D and norm, and of first order.
 
     `points` is per axis, and is rounded up to an odd number. The domain and a stable time step are chosen for you.
@@ -26,6 +31,8 @@ class ExplicitUpwind(UpwindSolver):
     """
 
     backend: Backend = eqx.field(static=True, default="auto")
+    _best_order: ClassVar = 1.0
+    _remedy: ClassVar = "use solvers.HighOrder()"
 
     def __init__(
         self, points: int | None = None, *, memory_limit: float = DEFAULT_MEMORY_LIMIT, backend: Backend = "auto"
@@ -33,13 +40,13 @@ class ExplicitUpwind(UpwindSolver):
         self._convert(points, memory_limit)
         self.backend = as_backend(backend)
 
-    def _fit(self, game: Game, request: Request) -> GridPlan:
+    def _on_grids(self, game: Game, request: Request, batch: Batch) -> StackPlan:
         if game._picks_variance:
             return plan_variances(game, request, self.points, self.backend, self.memory_limit, extrapolates=False)
-        domain = monotone_domain(request)
-        default = default_half_cells(domain, {1: 100, 2: 16, 3: 6}[game.dimension])
+        domain = upwind_domain(request.region)
+        default = default_half_cells(domain, _PER_DEVIATION[game.dimension])
         cells, target = self.points // 2 if self.points else default, euler_target(game, self.backend)
-        return ExplicitPlan(request, game.dimension, cells, domain, target, self.memory_limit)
+        return ExplicitPlan(request, game.dimension, (1,), cells, target, self.memory_limit, domain)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +56,9 @@ class ExplicitPlan(GridPlan):
         # Monotone needs dt·Σ(1/h² + δ/h) ≤ 1. The half-width exceeds δ, so δ/h is at most the number of cells.
         return round(self.dimension * ((self.half_cells / self.domain.least_half_width) ** 2 + self.half_cells) + 1)
 
-    def evolve(self, game: Game, grids: Grid, losses: Stack) -> tuple[Snapshots, Bool[Array, ""]]:
-        counts = self.step_counts(self.time_steps)[None]
-        times = timetable(game.delta, self.step_durations(counts), counts)
-        return always_converged(self.euler(stencils_for(game, grids, times, upwind_stencil), losses, times))
+    def run(self, game: Game, survey: Reach) -> GridField:
+        grids, times = self.grids(game, survey), self.timetable(game, self.step_counts(self.time_steps)[None])
+        losses, has_jump = averages(game, game._loss, grids)
+        loss, stencils = summarise_loss(game, losses, has_jump), stencils_for(game, grids, times, upwind_stencil)
+        snapshots = euler_steps(stencils, loss.baseline.remove(losses), self.sizes, times, self.kernels)
+        return self.field(game, grids, snapshots, loss)

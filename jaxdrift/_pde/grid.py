@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -57,10 +56,10 @@ def stacked_grids(centre: Point, spread: Matrix, half_width: Point, sizes: tuple
     """A grid with each of these numbers of cells from the centre to the edge. `half_width` is in columns of
     `spread`."""
 
-    def grid(used: Any) -> Grid:
+    def grid(used: Scalar) -> Grid:
         return Grid(max(sizes), used, centre, half_width / used, spread * (half_width / used)[None])
 
-    return jax.vmap(grid)(np.array(sizes, float_type()))
+    return jax.vmap(grid)(jnp.asarray(sizes, float_type()))
 
 
 def with_ghosts(values: Float[Array, "*inner"], count: int = 1) -> Float[Array, "*outer"]:
@@ -103,6 +102,11 @@ class Domain:
         """The half-width of the region, in columns of `spread`."""
         spread, deviations = jax.lax.stop_gradient((spread, game._deviations))
         return self.region * dot(abs(inverse(spread)), deviations)
+
+
+def upwind_domain(region: float) -> Domain:
+    """Always wider than the drift, which bounds the upwind viscosity, and so the stable time step."""
+    return Domain(region, deviations=5.0, flat=False)
 
 
 def in_steps(width: Float[Array, "*axes"], least: float) -> Float[Array, "*axes"]:

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Iterator
-from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -11,36 +10,43 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from jaxdrift._calculus.extrapolation import ANSWER_LEVELS, second_order_weights, stacked_levels
 from jaxdrift._calculus.tables import reduce_together
+from jaxdrift._games.common import AbstractGame
 from jaxdrift._games.continuous import Game
-from jaxdrift._games.schedule import drift_to_go
+from jaxdrift._games.schedule import drift_to_go, values_of
 from jaxdrift._native.library import Backend, as_backend
 from jaxdrift._pde.averaging import LINE_BLUR, averages
 from jaxdrift._pde.density import plan_density
-from jaxdrift._pde.error_estimate import LEVELS, HighOrderField, extrapolation
-from jaxdrift._pde.euler import Snapshots, stencils_for
-from jaxdrift._pde.field import GridField
+from jaxdrift._pde.error_estimate import KnownOrders
+from jaxdrift._pde.euler import Snapshots, euler_steps, stencils_for
+from jaxdrift._pde.field import GridField, LossSummary
 from jaxdrift._pde.grid import Domain, Grid
-from jaxdrift._pde.plan import GridPlan, Stack, always_converged, default_half_cells, euler_target
+from jaxdrift._pde.plan import GridPlan, Stack, StackPlan, default_half_cells, euler_target, summarise_loss
 from jaxdrift._pde.solver import GridSolver
 from jaxdrift._pde.stencil import softened_stencil
-from jaxdrift._pde.timetable import Timetable, timetable
 from jaxdrift._pde.variances import plan_variances
-from jaxdrift._schemes.interface import DEFAULT_MEMORY_LIMIT, DensityPlan, Request
 from jaxdrift._schemes.loop import staged
+from jaxdrift._schemes.plan import DEFAULT_MEMORY_LIMIT, Batch, DensityPlan, Request, Times
 from jaxdrift._schemes.reach import Reach
+from jaxdrift._schemes.solver import EstimatingScheme
+from jaxdrift._schemes.timetable import Timetable, timetable
 from jaxdrift._validation.arrays import Scalar, epsilon
 from jaxdrift._validation.checks import Check
 from jaxdrift._validation.failures import stop_gradient_unless
 from jaxdrift._validation.status import Status
 
+# The finest grid's cells to a deviation, by dimension. A loss that is flat far away needs a narrower domain, and can
+# afford more.
+_PER_DEVIATION = {1: 60, 2: 12, 3: 6}
+_PER_DEVIATION_IF_FLAT = {1: 64, 2: 16, 3: 8}
 _REFINEMENT = 4
 # Euler steps are stable while dt·Σ1/h² ≤ 1. The margin damps the sawtooth, which is neutral at that limit.
 _MARGIN = 1.08
 
 
-class HighOrder(GridSolver):
-    """PDE (12) by centred differences on three grids, extrapolated; the default for a `Game` with no closed form.
+class HighOrder(GridSolver, EstimatingScheme):
+    """PDE (12) by centred differences on three grids, extrapolated.
 
     The grid's error falls like h⁶ where the weights keep their sign, and like h³ to h⁴ where they do not; the
     boundary's falls like h⁴. The solution has an `error_estimate`, and second derivatives are right. Where the
@@ -53,9 +59,6 @@ class HighOrder(GridSolver):
     """
 
     backend: Backend = eqx.field(static=True, default="auto")
-    _best_order: ClassVar = 6.0
-    _remedy: ClassVar = "declare any jumps in the loss"
-    _estimates_error: ClassVar = True
 
     def __init__(
         self, points: int | None = None, *, memory_limit: float = DEFAULT_MEMORY_LIMIT, backend: Backend = "auto"
@@ -63,53 +66,76 @@ class HighOrder(GridSolver):
         self._convert(points, memory_limit)
         self.backend = as_backend(backend)
 
-    def _fit(self, game: Game, request: Request) -> GridPlan:
+    def _on_grids(self, game: Game, request: Request, batch: Batch) -> StackPlan:
         if game._picks_variance:
             return plan_variances(game, request, self.points, self.backend, self.memory_limit, extrapolates=True)
-        flat = game._loss._is_flat_far_away
+        d, flat = game.dimension, game._loss._is_flat_far_away
         if self.points is None:
-            per_deviation = {1: (60, 64), 2: (12, 16), 3: (6, 8)}[game.dimension][flat]
-            cells = default_half_cells(Domain(request.region, 7 - game.dimension / 1.5, flat), per_deviation)
+            per_deviation = _PER_DEVIATION_IF_FLAT[d] if flat else _PER_DEVIATION[d]
+            cells = default_half_cells(Domain(request.region, 7 - d / 1.5, flat), per_deviation)
         else:
             cells = 4 * max(2, math.ceil((self.points - 1) / 8))
         # The boundary's effect, exp(−deviations²/2), falls like h⁴, as the error of the grid does at a kink.
         deviations = min(8.0, math.sqrt(max(16.0, 8 * math.log(cells) - 4)))
-        domain, target = Domain(request.region, deviations, flat), euler_target(game, self.backend)
-        starts_finer = game.dimension == 1 and not game._loss._is_staircase
-        hides_breaks = request.estimate and game._loss._may_hide_breaks
-        return HighOrderPlan(
-            request, game.dimension, cells, domain, target, self.memory_limit, starts_finer, hides_breaks
-        )
+        is_raised = request.estimate and game._loss._may_hide_breaks
+        levels = stacked_levels(with_raised=is_raised, with_coarser=request.estimate and d == 1)
+        target, domain = euler_target(game, self.backend), Domain(request.region, deviations, flat)
+        return HighOrderPlan(request, d, levels, cells, target, self.memory_limit, domain, is_raised)
 
-    def _density_plan(self, game: Game, times: Any) -> DensityPlan:
+    def _density_plan(self, game: AbstractGame, times: Times) -> DensityPlan:
+        assert isinstance(game, Game)
         return plan_density(game, times, self.points, self.backend, self.memory_limit)
 
 
 @dataclasses.dataclass(frozen=True)
 class HighOrderPlan(GridPlan):
-    """Averaging a loss is diffusing it with no drift, and on a line that counts as the first instants of the game.
+    """If it `is_raised`, the first level begins from a loss that is raised by all that its averages may have missed."""
 
-    A staircase's jumps move by the drift of those instants, which is exact while they lie apart. For any other loss
-    the lack of drift leaves an error of order h³ at a kink, so it `starts_finer`: on a grid with smaller cells.
-    """
+    is_raised: bool
 
-    starts_finer: bool
-    hides_breaks: bool
-    shares = tuple(extrapolation(2, 4).tolist())
+    def run(self, game: Game, survey: Reach) -> GridField:
+        grids = self.grids(game, survey)
+        # Averaging a loss is diffusing it with no drift. On a line that counts as the first instants of the game.
+        elapsed = (LINE_BLUR * grids.spacing) ** 2 if self.dimension == 1 else 0.0
+        losses, has_jump = self._averages(game, grids, elapsed)
+        loss = summarise_loss(game, losses, has_jump)
+        potentials = loss.baseline.remove(losses)
+        if _starts_finer(game):
+            potentials = self._first_instants(game, grids, potentials, elapsed)
 
-    @property
-    def perturbs(self) -> bool:
-        return self.hides_breaks
+        # With dt in proportion to h² on every level, one extrapolation removes the errors of both.
+        per_level = staged(math.ceil(self.time_steps / self.levels[-1] ** 2))
+        times = self.timetable(game, np.outer(np.square(self.levels), self.step_counts(per_level)), elapsed)
+        snapshots = self._steps(game, grids, potentials, times, self.sizes)
+        weights = tuple(second_order_weights(ANSWER_LEVELS, 3).tolist())
+        model = self._error_model(game, survey, grids, losses, loss) if self.request.estimate else None
+        return self.field(game, grids, snapshots, loss, weights, model)
 
-    @property
-    def levels(self) -> np.ndarray:
-        """The proportions of the grids' cells. All but the last three serve only the error estimate."""
-        check = self.request.estimate and self.dimension == 1
-        return LEVELS[[1] * self.perturbs + [0] * check + [1, 2, 3]]
+    def _averages(self, game: Game, grids: Grid, elapsed: Array | float) -> tuple[Stack, Bool[Array, ""]]:
+        if self.dimension > 1 or _starts_finer(game):
+            first = grids.finer(_REFINEMENT) if _starts_finer(game) else grids
+            return averages(game, game._loss, first, perturb=self.is_raised)
+        # A staircase's jumps move by the drift of the first instants, which is exact while they lie apart.
+        drift = jax.vmap(drift_to_go, (None, 0))(game.delta, jnp.ravel(elapsed))
+        odd, even = game._norm._on_line(jnp.ones(()))
+        return averages(game, game._loss, grids, drifts=drift[:, None] * jnp.stack([odd + even, odd - even])[None])
 
-    @property
-    def sizes(self) -> tuple[int, ...]:
-        return tuple((self.levels * self.half_cells // LEVELS[-1]).tolist())
+    def _first_instants(
+        self, game: Game, grids: Grid, potentials: Float[Array, "levels finer"], elapsed: Array | float
+    ) -> Stack:
+        # Short steps wipe out the sawtooth, which taking every fourth node would turn into a bias.
+        count = math.ceil(1.5 * (LINE_BLUR * _REFINEMENT) ** 2)
+        times = timetable(game.delta, elapsed / count, np.full((len(self.levels), 1), count))
+        sizes = tuple(_REFINEMENT * size for size in self.sizes)
+        return self._steps(game, grids.finer(_REFINEMENT), potentials, times, sizes)[:, 0, ::_REFINEMENT]
+
+    def _steps(self, game: Game, grids: Grid, potentials: Stack, times: Timetable, sizes: tuple[int, ...]) -> Snapshots:
+        stencils = stencils_for(game, grids, times, softened_stencil)
+        if len(self.levels) > len(ANSWER_LEVELS):
+            # The coarsest grid may overflow, which must not reach the derivatives of the answer.
+            in_answer = jnp.asarray(np.arange(len(self.levels))[::-1] < len(ANSWER_LEVELS))
+            stencils, potentials = jax.vmap(stop_gradient_unless)(in_answer, (stencils, potentials))
+        return euler_steps(stencils, potentials, sizes, times, self.kernels)
 
     @property
     def time_steps(self) -> int:
@@ -133,48 +159,30 @@ class HighOrderPlan(GridPlan):
             Status.GRID_TOO_COARSE,
         )
 
-    def first_losses(self, game: Game, grids: Grid) -> tuple[Stack, Bool[Array, ""]]:
-        if self.dimension > 1 or self.starts_finer:
-            return super().first_losses(game, grids.finer(_REFINEMENT) if self.starts_finer else grids)
-        drift = jax.vmap(drift_to_go, (None, 0))(game.delta, (LINE_BLUR * grids.spacing[:, 0]) ** 2)
-        odd, even = game._norm._on_line(jnp.ones(()))
-        return averages(game, game._loss, grids, drifts=drift[:, None] * jnp.stack([odd + even, odd - even])[None])
-
-    def evolve(self, game: Game, grids: Grid, losses: Stack) -> tuple[Snapshots, Bool[Array, ""]]:
-        def steps(grids: Grid, potentials: Stack, times: Timetable, refinement: int = 1) -> Snapshots:
-            inputs = stencils_for(game, grids, times, softened_stencil), potentials
-            if len(self.levels) > len(self.shares):
-                # The coarsest grid may overflow, which must not reach the derivatives of the answer.
-                in_answer = np.arange(len(self.levels))[::-1] < len(self.shares)
-                inputs = jax.vmap(stop_gradient_unless)(jnp.asarray(in_answer), inputs)
-            return self.euler(*inputs, times, tuple(refinement * size for size in self.sizes))
-
-        elapsed = (LINE_BLUR * grids.spacing) ** 2 if self.dimension == 1 else 0.0
-        if self.starts_finer:
-            # Short steps wipe out the sawtooth, which taking every fourth node would turn into a bias.
-            counts = np.full((len(self.levels), 1), math.ceil(1.5 * (LINE_BLUR * _REFINEMENT) ** 2))
-            times = timetable(game.delta, elapsed / counts[0, 0].item(), counts)
-            losses = steps(grids.finer(_REFINEMENT), losses, times, _REFINEMENT)[:, 0, ::_REFINEMENT]
-        # With dt in proportion to h² on every level, one extrapolation removes the errors of both.
-        counts = np.outer(self.levels**2, self.step_counts(staged(math.ceil(self.time_steps / LEVELS[-1] ** 2))))
-        times = timetable(game.delta, self.step_durations(counts, elapsed), counts, elapsed)
-        return always_converged(steps(grids, losses, times))
-
-    def run(self, game: Game, survey: Reach) -> GridField:
-        parts, averages = self.solve_levels(game, self.grids(game, survey), self.evolve)
-        if not self.request.estimate:
-            return GridField(**parts)
-        in_use = self.sizes[-len(self.shares)] * (_REFINEMENT if self.starts_finer else 1)
-        seen, whole, has_extremum = _variations(averages[-len(self.shares)], averages[-1], in_use)
-        return HighOrderField(
-            **parts,
-            is_perturbed=self.perturbs,
+    def _error_model(self, game: Game, survey: Reach, grids: Grid, losses: Stack, loss: LossSummary) -> KnownOrders:
+        coarsest = -len(ANSWER_LEVELS)
+        in_use = self.sizes[coarsest] * (_REFINEMENT if _starts_finer(game) else 1)
+        seen, whole, has_extremum = _variations(losses[coarsest], losses[-1], in_use)
+        return KnownOrders(
+            radius=4.0,
+            truncation=survey.truncation(loss.range),
+            rounding=epsilon() * self.time_steps**0.5,
+            levels=self.levels,
+            is_raised=self.is_raised,
+            spacing=grids.spacing[-1].max(),
+            peclet=self._peclet(jax.lax.stop_gradient(game), survey),
             has_extremum=has_extremum,
             unresolved_share=jnp.where(seen < whole, 1 - seen / jnp.where(seen < whole, whole, 1), 0),
-            truncation=survey.truncation(parts["loss_range"]),
-            peclet=self._peclet(jax.lax.stop_gradient(game), survey),
-            time_steps=self.time_steps,
+            switching=(np.size(values_of(game.delta)) - 1) ** 0.5 * (4 / self.time_steps) ** 2,
+            is_staircase=game._loss._is_staircase,
+            is_flat_far_away=game._loss._is_flat_far_away,
         )
+
+
+def _starts_finer(game: Game) -> bool:
+    """Where a kink of the loss is a minimum, the lack of drift in its average leaves an error of order h³, which does
+    not extrapolate. So on a line the first instants are solved on a finer grid."""
+    return game.dimension == 1 and not game._loss._is_staircase
 
 
 def _variations(

@@ -2,8 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -11,25 +11,30 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from jaxdrift._games.common import AbstractGame
 from jaxdrift._games.continuous import Game
 from jaxdrift._games.hamiltonian import Hamiltonian
-from jaxdrift._pde.euler import Snapshots
-from jaxdrift._pde.grid import Grid, with_ghosts
+from jaxdrift._pde.averaging import averages
+from jaxdrift._pde.field import GridField
+from jaxdrift._pde.grid import upwind_domain, with_ghosts
 from jaxdrift._pde.krylov import solve_scaled
-from jaxdrift._pde.plan import GridPlan, Stack, default_half_cells
+from jaxdrift._pde.plan import GridPlan, default_half_cells, summarise_loss
 from jaxdrift._pde.solver import GridSolver
 from jaxdrift._pde.stencil import Inner, upwind_stencil
-from jaxdrift._pde.timetable import timetable
-from jaxdrift._pde.upwind import UpwindSolver, monotone_domain
-from jaxdrift._schemes.interface import DEFAULT_MEMORY_LIMIT, Request
 from jaxdrift._schemes.loop import march, rule_at
+from jaxdrift._schemes.plan import DEFAULT_MEMORY_LIMIT, Batch, Request
+from jaxdrift._schemes.reach import Reach
 from jaxdrift._validation.arrays import Scalar, as_count, epsilon
-from jaxdrift._validation.status import GameError
+from jaxdrift._validation.checks import Check
+from jaxdrift._validation.status import Status
+
+# The grid's cells to a deviation, by dimension.
+_PER_DEVIATION = {1: 100, 2: 10, 3: 3}
 
 Linear = Callable[[Inner], Inner]
 
 
-class ImplicitUpwind(UpwindSolver):
+class ImplicitUpwind(GridSolver):
     """PDE (12) by upwind differences and backward Euler steps: monotone at any time step, and of first order.
 
     The drift term is implicit too, and each step is solved by at most `iterations` of policy iteration; a game that
@@ -40,6 +45,8 @@ class ImplicitUpwind(UpwindSolver):
 
     time_steps: int | None = eqx.field(static=True)
     iterations: int = eqx.field(static=True)
+    _best_order: ClassVar = 1.0
+    _remedy: ClassVar = "use solvers.HighOrder()"
 
     def __init__(
         self,
@@ -53,21 +60,34 @@ class ImplicitUpwind(UpwindSolver):
         self.time_steps = None if time_steps is None else as_count(time_steps, "time_steps")
         self.iterations = as_count(iterations, "iterations")
 
-    def _applies(self, game: Any) -> bool:
-        return super()._applies(game) and not game._picks_variance
+    def refusal(self, game: AbstractGame) -> str | None:
+        if isinstance(game, Game) and game._picks_variance:
+            return "ImplicitUpwind cannot let the adversary pick the variance; use HighOrder or ExplicitUpwind"
+        return super().refusal(game)
 
-    def _fit(self, game: Game, request: Request) -> "ImplicitPlan":
-        if game._picks_variance:
-            raise GameError(
-                "ImplicitUpwind cannot let the adversary pick the variance; use HighOrder or ExplicitUpwind"
-            )
-        domain = monotone_domain(request)
-        cells = self.points // 2 if self.points else default_half_cells(domain, {1: 100, 2: 10, 3: 3}[game.dimension])
+    def refined(self, game: AbstractGame, factor: float) -> Self:
+        steps = self.time_steps or (super().refined(game, 1).points or 0) // 4
+        return dataclasses.replace(super().refined(game, factor), time_steps=math.ceil(steps * factor))
+
+    def _on_grids(self, game: Game, request: Request, batch: Batch) -> "ImplicitPlan":
+        domain = upwind_domain(request.region)
+        cells = self.points // 2 if self.points else default_half_cells(domain, _PER_DEVIATION[game.dimension])
         steps = self.time_steps or cells // 2
-        return ImplicitPlan(request, game.dimension, cells, domain, None, self.memory_limit, steps, self.iterations)
+        return ImplicitPlan(
+            request, game.dimension, (1,), cells, None, self.memory_limit, domain, steps, self.iterations
+        )
 
-    def _refined(self, plan: Any, factor: float) -> GridSolver:
-        return dataclasses.replace(super()._refined(plan, factor), time_steps=math.ceil(plan.steps * factor))  # type: ignore[call-arg]
+
+class ImplicitField(GridField):
+    converged: Bool[Array, ""]
+
+    def checks(self) -> Iterator[Check]:
+        yield from super().checks()
+        yield Check(
+            self.converged,
+            lambda: "the implicit equations did not converge; raise the solver's time_steps or its iterations",
+            Status.NOT_CONVERGED,
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,8 +97,7 @@ class ImplicitPlan(GridPlan):
 
     @property
     def time_steps(self) -> int:
-        """Counted in explicit steps of about the same cost."""
-        return self.steps * (100 if self.dimension == 1 else 500)
+        return self.steps
 
     @property
     def arrays(self) -> float:
@@ -86,12 +105,16 @@ class ImplicitPlan(GridPlan):
 
     @property
     def arrays_per_step(self) -> float:
-        """A real step keeps about 8 arrays, and `time_steps` counts it many times over."""
-        return 8 * math.sqrt(self.steps / self.time_steps)
+        return 8
 
-    def evolve(self, game: Game, grids: Grid, losses: Stack) -> tuple[Snapshots, Bool[Array, ""]]:
-        counts = self.step_counts(self.steps)[None]
-        keep, ends, durations, deltas = (part[0] for part in timetable(game.delta, self.step_durations(counts), counts))
+    def updates(self, game: Game) -> float:
+        """A step solves linear systems, directly on a line and by iteration otherwise."""
+        return super().updates(game) * (100 if self.dimension == 1 else 500)
+
+    def run(self, game: Game, survey: Reach) -> ImplicitField:
+        grids, times = self.grids(game, survey), self.timetable(game, self.step_counts(self.steps)[None])
+        losses, has_jump = averages(game, game._loss, grids)
+        loss, (keep, ends, durations, deltas) = summarise_loss(game, losses, has_jump), (part[0] for part in times)
 
         def step(state: tuple[Inner, Scalar], done: Array) -> tuple[Inner, Scalar]:
             duration, delta = rule_at((durations, deltas), ends, done)
@@ -99,9 +122,9 @@ class ImplicitPlan(GridPlan):
             potential, failed = _backward_euler(hamiltonian, state[0], duration, self.iterations)
             return potential, state[1] + failed
 
-        start = losses[0], jnp.zeros_like(deltas[0])
+        start = loss.baseline.remove(losses[0]), jnp.zeros_like(deltas[0])
         snapshots, failures = march(step, start, keep.tolist(), recompute=False)
-        return snapshots[None], failures[-1] == 0
+        return ImplicitField(**vars(self.field(game, grids, snapshots[None], loss)), converged=failures[-1] == 0)
 
 
 def _backward_euler(hamiltonian: Hamiltonian, later: Inner, duration: Scalar, iterations: int) -> tuple[Inner, Scalar]:

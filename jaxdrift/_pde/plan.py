@@ -1,28 +1,26 @@
 """What the PDE schemes share: the domain, the times, and the loss on the grid."""
 
-import abc
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator
-from typing import Any, ClassVar
+from collections.abc import Iterator
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxdrift._games.continuous import Game
 from jaxdrift._native.library import Backend, Target, choose_target
-from jaxdrift._pde.averaging import averages
-from jaxdrift._pde.euler import Snapshots, euler_steps
-from jaxdrift._pde.field import GridField
+from jaxdrift._pde.error_estimate import ErrorModel
+from jaxdrift._pde.euler import Snapshots
+from jaxdrift._pde.field import GridField, LossSummary
 from jaxdrift._pde.grid import Domain, Grid, stacked_grids
-from jaxdrift._pde.timetable import Timetable
 from jaxdrift._schemes.baseline import measure_baseline
-from jaxdrift._schemes.interface import Plan, Request
+from jaxdrift._schemes.plan import LoopPlan, Request, SurveyType
 from jaxdrift._schemes.reach import Reach, loss_checks
 from jaxdrift._schemes.rounding import position_rounding
-from jaxdrift._validation.arrays import epsilon
+from jaxdrift._schemes.timetable import Timetable, timetable
+from jaxdrift._validation.arrays import Scalar, epsilon
 from jaxdrift._validation.checks import Check
 
 Stack = Float[Array, "levels *grid"]
@@ -47,29 +45,42 @@ def euler_target(game: Game, backend: Backend) -> Target | None:
     return choose_target(backend, obstacle, on_gpu=not game._picks_variance)
 
 
+def default_half_cells(domain: Domain, per_deviation: float) -> int:
+    return 4 * math.ceil(domain.least_half_width * per_deviation / 4)
+
+
+def summarise_loss(game: Game, losses: Stack, has_jump: Bool[Array, ""]) -> LossSummary:
+    """From the loss's averages on a stack of grids that are centred on the start."""
+    centre = losses.shape[1] // 2
+    is_middle = abs(np.arange(losses.shape[1]) - centre) <= centre / 2
+    central = functools.reduce(np.logical_and.outer, [is_middle] * game.dimension)
+    baseline, loss_range, central_range = measure_baseline(losses[-1], central)
+    return LossSummary(baseline, loss_range, position_rounding(game, central_range), has_jump)
+
+
 @dataclasses.dataclass(frozen=True)
-class GridPlan(Plan):
-    """`half_cells` is the number of cells from the centre to the edge, on the finest grid."""
+class StackPlan(LoopPlan[Game, SurveyType]):
+    """A stack of grids, whose cells are in the proportions of the `levels`. The finest is last, and has `half_cells`
+    from its centre to its edge."""
 
     request: Request
     dimension: int
+    levels: tuple[int, ...]
     half_cells: int
-    domain: Domain
     target: Target | None
     memory_limit: float
 
-    # The shares of the last few levels in the answer.
-    shares: ClassVar[tuple[float, ...]] = (1.0,)
-
-    @property
-    def perturbs(self) -> bool:
-        """Whether the first level begins from a loss that is raised by all that its averages may have missed."""
-        return False
-
     @property
     def sizes(self) -> tuple[int, ...]:
-        """The `half_cells` of each level, with the finest last."""
-        return (self.half_cells,)
+        """The `half_cells` of each level."""
+        return tuple(level * self.half_cells // self.levels[-1] for level in self.levels)
+
+
+@dataclasses.dataclass(frozen=True)
+class FullGridPlan(StackPlan[SurveyType]):
+    """Grids that fill the `domain` in every dimension."""
+
+    domain: Domain
 
     @property
     def cells(self) -> int:
@@ -78,7 +89,7 @@ class GridPlan(Plan):
     @property
     def arrays(self) -> float:
         # The loop in JAX fills each level at its own size, and then copies it into the stack.
-        filled = 0 if self.is_native else sum((size / self.half_cells) ** self.dimension for size in self.sizes)
+        filled = 0 if self.target else sum((size / self.half_cells) ** self.dimension for size in self.sizes)
         return 5 + self.dimension + len(self.sizes) + len(self.thetas) * (len(self.sizes) + filled)
 
     @property
@@ -90,10 +101,6 @@ class GridPlan(Plan):
         """Extrapolation about doubles that of one grid."""
         return 2 * epsilon() * math.sqrt(self.time_steps)
 
-    @property
-    def is_native(self) -> bool:
-        return self.target is not None
-
     @functools.cached_property
     def thetas(self) -> tuple[float, ...]:
         return snapshot_thetas(self.request, self.dimension)
@@ -103,73 +110,34 @@ class GridPlan(Plan):
         gaps = np.diff(self.thetas, prepend=0)
         return np.where(gaps > 0, np.maximum(np.ceil(gaps * per_unit_time - 1e-9), 1), 0).astype(int)
 
-    def step_durations(self, counts: Int[np.ndarray, "levels times"], elapsed: Any = 0.0) -> Float[Any, "levels times"]:
-        """The length of those steps, for levels that begin with `elapsed` behind them."""
-        ends = np.array([self.thetas], float)
-        begins = np.array([(0.0, *self.thetas[:-1])])
-        return (jnp.maximum(ends, elapsed) - jnp.maximum(begins, elapsed)) / np.maximum(counts, 1.0)
+    def timetable(self, game: Game, counts: Int[np.ndarray, "levels times"], elapsed: ArrayLike = 0.0) -> Timetable:
+        """For that many steps up to each snapshot, on levels that begin with `elapsed` behind them."""
+        ends, begins = np.array([self.thetas], float), np.array([(0.0, *self.thetas[:-1])])
+        durations = (jnp.maximum(ends, elapsed) - jnp.maximum(begins, elapsed)) / np.maximum(counts, 1.0)
+        return timetable(game.delta, durations, counts, elapsed)
 
-    def euler(
+    def field(
         self,
-        stencils: Any,
-        potentials: Stack,
-        times: Timetable,
-        sizes: tuple[int, ...] = (),
-        cones: Array | None = None,
-    ) -> Snapshots:
-        reversible = self.gradient_gigabytes <= self.memory_limit
-        return euler_steps(
-            stencils, potentials, sizes or self.sizes, times, target=self.target, reversible=reversible, cones=cones
-        )
+        game: Game,
+        grids: Grid,
+        snapshots: Snapshots,
+        loss: LossSummary,
+        level_weights: tuple[Scalar | float, ...] = (1.0,),
+        error_model: ErrorModel | None = None,
+    ) -> GridField:
+        points = 2 * self.half_cells + 1
+        return GridField(game, self.request, points, grids, snapshots, self.thetas, loss, level_weights, error_model)
 
-    def first_losses(self, game: Game, grids: Grid) -> tuple[Stack, Bool[Array, ""]]:
-        """What the levels that end on these grids begin from, and whether the loss has an undeclared jump."""
-        return averages(game, game._loss, grids, perturb=self.perturbs)
 
-    @abc.abstractmethod
-    def evolve(self, game: Game, grids: Grid, losses: Stack) -> tuple[Snapshots, Bool[Array, ""]]:
-        """The snapshots from the loss on the first grids, and whether every step converged."""
+@dataclasses.dataclass(frozen=True)
+class GridPlan(FullGridPlan[Reach]):
+    """For one diffusion, along axes in which it is the identity."""
 
-    def survey(self, game: Game) -> Any:
+    def survey(self, game: Game) -> Reach:
         return self.domain.measure(game, game._spread)
-
-    def grids(self, game: Game, survey: Reach) -> Grid:
-        return stacked_grids(game._origin, game._spread, self.domain.half_width(game, game._spread, survey), self.sizes)
 
     def checks(self, game: Game, survey: Reach) -> Iterator[Check]:
         return loss_checks(survey)
 
-    def run(self, game: Game, survey: Reach) -> GridField:
-        return GridField(**self.solve_levels(game, self.grids(game, survey), self.evolve)[0])
-
-    def solve_levels(self, game: Game, grids: Grid, evolve: Callable[..., Any]) -> tuple[dict[str, Any], Stack]:
-        """The parts of a `GridField`, and the loss on each of the first grids."""
-        losses, has_jump = self.first_losses(game, grids)
-        centre = losses.shape[1] // 2
-        middle = abs(np.arange(losses.shape[1]) - centre) <= centre / 2
-        central = functools.reduce(np.logical_and.outer, [middle] * self.dimension)
-        baseline, loss_range, central_range = measure_baseline(losses[-1], central)
-        snapshots, converged = evolve(game, grids, baseline.remove(losses))
-        parts = {
-            "game": game,
-            "request": self.request,
-            "points": 2 * self.half_cells + 1,
-            "grids": grids,
-            "snapshots": snapshots,
-            "baseline": baseline,
-            "loss_range": loss_range,
-            "converged": converged,
-            "rounding": position_rounding(game, central_range),
-            "has_jump": has_jump,
-            "shares": self.shares,
-            "thetas": self.thetas,
-        }
-        return parts, losses
-
-
-def default_half_cells(domain: Domain, per_deviation: float) -> int:
-    return 4 * math.ceil(domain.least_half_width * per_deviation / 4)
-
-
-def always_converged(snapshots: Snapshots) -> tuple[Snapshots, Bool[Array, ""]]:
-    return snapshots, jnp.ones((), bool)
+    def grids(self, game: Game, survey: Reach) -> Grid:
+        return stacked_grids(game._origin, game._spread, self.domain.half_width(game, game._spread, survey), self.sizes)

@@ -3,42 +3,47 @@
 import abc
 import dataclasses
 import math
-from typing import ClassVar
+from typing import Self
 
 import equinox as eqx
 
+from jaxdrift._games.common import AbstractGame
 from jaxdrift._games.continuous import Game
-from jaxdrift._pde.plan import GridPlan
-from jaxdrift._schemes.interface import Request, Solver, check_size
+from jaxdrift._pde.plan import StackPlan
+from jaxdrift._schemes.plan import Batch, Plan, Request
+from jaxdrift._schemes.solver import Scheme
 from jaxdrift._validation.arrays import as_count, as_size
-from jaxdrift._validation.status import GameError
 
 
-class GridSolver(Solver):
+class GridSolver(Scheme):
     points: int | None = eqx.field(static=True)
     memory_limit: float = eqx.field(static=True)
 
-    _solves: ClassVar = Game
-
-    def _convert(self, points: int | None, memory_limit: float) -> None:
-        self.points = None if points is None else as_count(points, "points", least=9)
+    def _convert(self, points: int | None, memory_limit: float, least: int = 9) -> None:
+        self.points = None if points is None else as_count(points, "points", least=least)
         self.memory_limit = as_size(memory_limit, "memory_limit", infinite=True)
 
-    @abc.abstractmethod
-    def _fit(self, game: Game, request: Request) -> GridPlan: ...
+    def refusal(self, game: AbstractGame) -> str | None:
+        if game.dimension <= 3:
+            return None
+        return (
+            f"{type(self).__name__} solves d = 1, 2 or 3, not d={game.dimension}; try game.discretize(rounds). "
+            "A Ball or a Radial loss, with the 2-norm and isotropic noise, is solved in any dimension"
+        )
 
-    def _plan(self, game: Game, request: Request) -> GridPlan:
-        if game.dimension > 3:
-            raise GameError(
-                f"{type(self).__name__} solves d = 1, 2 or 3, not d={game.dimension}; try game.discretize(rounds). "
-                "A Ball or a Radial loss, with the 2-norm and isotropic noise, is solved in any dimension"
-            )
-        plan = self._fit(game, request)
-        check_size(plan, "use fewer points or times")
+    def refined(self, game: AbstractGame, factor: float) -> Self:
+        points = self.points or self._pinned(self._plan(game, Request())).points or 0
+        return dataclasses.replace(self, points=8 * math.ceil(points // 2 * factor / 4) + 1)
+
+    @abc.abstractmethod
+    def _on_grids(self, game: Game, request: Request, batch: Batch) -> StackPlan: ...
+
+    def _fit(self, game: AbstractGame, request: Request, batch: Batch) -> StackPlan:
+        assert isinstance(game, Game)
+        plan = self._on_grids(game, request, batch)
+        plan.check_size(game, "use fewer points or times")
         return plan
 
-    def _pinned(self, plan: GridPlan) -> "GridSolver":
+    def _pinned(self, plan: Plan) -> Self:
+        assert isinstance(plan, StackPlan)
         return dataclasses.replace(self, points=2 * plan.half_cells + 1)
-
-    def _refined(self, plan: GridPlan, factor: float) -> "GridSolver":
-        return dataclasses.replace(self, points=8 * math.ceil(plan.half_cells * factor / 4) + 1)

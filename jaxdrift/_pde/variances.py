@@ -8,30 +8,31 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
+from jaxdrift._calculus.extrapolation import to_zero
 from jaxdrift._calculus.linear import inverse
 from jaxdrift._games.continuous import Game
 from jaxdrift._games.hamiltonian import Hamiltonian
 from jaxdrift._games.schedule import drift_to_go
 from jaxdrift._native.library import Backend
-from jaxdrift._pde.blend import BlendedField, to_zero
+from jaxdrift._pde.averaging import averages
 from jaxdrift._pde.choice_stencil import choice_stencil, softening, widened
 from jaxdrift._pde.directions import LONGEST, Directions, find_directions, in_axes_of
-from jaxdrift._pde.euler import Snapshots
+from jaxdrift._pde.error_estimate import RivalExtrapolations
+from jaxdrift._pde.euler import Snapshots, euler_steps
 from jaxdrift._pde.field import GridField
 from jaxdrift._pde.grid import Domain, Grid, stacked_grids
-from jaxdrift._pde.plan import GridPlan, Stack, always_converged, euler_target
+from jaxdrift._pde.plan import FullGridPlan, Stack, euler_target, summarise_loss
 from jaxdrift._pde.stencil import Stencil
-from jaxdrift._pde.timetable import timetable
-from jaxdrift._schemes.interface import Request
+from jaxdrift._schemes.plan import Request
 from jaxdrift._schemes.reach import ROUNDING_DEVIATIONS, Reach, loss_checks
-from jaxdrift._validation.arrays import Matrix, Point, Scalar
+from jaxdrift._validation.arrays import Matrix, Scalar, epsilon
 from jaxdrift._validation.checks import Check
 
 # By dimension: the proportions of the grids' cells, and the finest one's cells to a deviation.
@@ -51,9 +52,10 @@ def plan_variances(
     domain, levels = Domain(request.region, _DEVIATIONS[d], flat=False), _LEVELS[d] if extrapolates else (1,)
     wanted = points // 2 if points else domain.least_half_width * _PER_DEVIATION[d]
     cells = levels[-1] * max(math.ceil(wanted / levels[-1]), math.ceil(4 / levels[0]))
-    perturbs = extrapolates and request.estimate and game._loss._may_hide_breaks
-    choices = jax.eval_shape(lambda game: game._diffusions, game).shape[0]
-    return VariancePlan(request, d, cells, domain, euler_target(game, backend), memory_limit, levels, perturbs, choices)
+    is_raised = extrapolates and request.estimate and game._loss._may_hide_breaks
+    raised, choices = levels[1:2] if is_raised else (), jax.eval_shape(lambda game: game._diffusions, game).shape[0]
+    target = euler_target(game, backend)
+    return VariancePlan(request, d, raised + levels, cells, target, memory_limit, domain, is_raised, choices)
 
 
 class Survey(NamedTuple):
@@ -62,22 +64,11 @@ class Survey(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class VariancePlan(GridPlan):
-    levels: tuple[int, ...]
-    hides_breaks: bool
+class VariancePlan(FullGridPlan[Survey]):
+    """If it `is_raised`, the first level begins from a loss that is raised by all that its averages may have missed."""
+
+    is_raised: bool
     choices: int
-
-    @property
-    def perturbs(self) -> bool:
-        return self.hides_breaks
-
-    @property
-    def _proportions(self) -> np.ndarray:
-        return np.array(self.levels[1:2] * self.perturbs + self.levels)
-
-    @property
-    def sizes(self) -> tuple[int, ...]:
-        return tuple((self._proportions * self.half_cells // self.levels[-1]).tolist())
 
     @property
     def time_steps(self) -> int:
@@ -87,7 +78,7 @@ class VariancePlan(GridPlan):
     def arrays_per_step(self) -> float:
         return super().arrays_per_step + 3 * self.choices / math.sqrt(self.time_steps)
 
-    def _steps(self, cells: Any) -> Any:
+    def _steps(self, cells: int) -> int:
         # Monotone needs dt·(Σc/h² + Σδ/h) ≤ 1, and Σc is at most d. The half-width exceeds the drift by the deviations,
         # so the sum is greatest on the narrowest grid, or else as δ/h tends to the number of cells.
         per_deviation = cells / self.domain.least_half_width
@@ -97,7 +88,7 @@ class VariancePlan(GridPlan):
         directions = find_directions(game)
         return Survey(directions, dataclasses.replace(self.domain, flat=True).measure(game, directions.axes))
 
-    def checks(self, game: Game, survey: Any) -> Iterator[Check]:
+    def checks(self, game: Game, survey: Survey) -> Iterator[Check]:
         yield Check(
             survey.directions.found,
             lambda: (
@@ -107,20 +98,31 @@ class VariancePlan(GridPlan):
         )
         yield from loss_checks(survey.reach)
 
-    def grids(self, game: Game, survey: Any) -> Grid:
+    def grids(self, game: Game, survey: Survey) -> Grid:
         # Cells of unequal widths would turn whole directions into irrational ones.
         reach = dataclasses.replace(survey.reach, features=None)
         widest = self.domain.half_width(game, survey.directions.axes, reach).max()
         return stacked_grids(game._origin, survey.directions.axes, jnp.full(self.dimension, widest), self.sizes)
 
-    def evolve(
-        self, game: Game, grids: Grid, losses: Stack, *, survey: Any = None
-    ) -> tuple[Snapshots, Bool[Array, ""]]:
+    def run(self, game: Game, survey: Survey) -> GridField:
+        grids = self.grids(game, survey)
+        losses, has_jump = averages(game, game._loss, grids, perturb=self.is_raised)
+        loss = summarise_loss(game, losses, has_jump)
+        snapshots = self._evolve(game, survey, grids, loss.baseline.remove(losses))
+        if len(self.levels) == 1:
+            return self.field(game, grids, snapshots, loss)
+        spacings = grids.spacing[self.is_raised :, 0]
+        weights, gaps, radius = _extrapolation(jax.lax.stop_gradient(game), survey.directions.axes, spacings)
+        rounding = epsilon() * self.time_steps**0.5 * abs(weights).sum()
+        truncation = survey.reach.truncation(loss.range)
+        model = RivalExtrapolations(radius, truncation, rounding, self.levels, self.is_raised, gaps)
+        return self.field(game, grids, snapshots, loss, tuple(weights), model)
+
+    def _evolve(self, game: Game, survey: Survey, grids: Grid, losses: Stack) -> Snapshots:
         finest = self.step_counts(self.time_steps / self.levels[-1] ** 2)
         # The drift's share of the stable rate falls only like h, so the coarsest grid sets the proportion.
-        finest = np.maximum(finest, self.step_counts(self._steps(min(self.sizes)) / self.levels[0] ** 2))
-        counts = np.outer(self._proportions**2, finest)
-        times = timetable(game.delta, self.step_durations(counts), counts)
+        finest = np.maximum(finest, self.step_counts(self._steps(min(self.sizes)) / min(self.levels) ** 2))
+        times = self.timetable(game, np.outer(np.square(self.levels), finest))
         rates, soften = survey.directions.rates(game._diffusions), self.dimension == 1 and len(self.levels) > 1
         if soften and game._loss._is_staircase:
             losses = jax.vmap(widened, (0, None))(losses, softening(rates))
@@ -132,7 +134,7 @@ class VariancePlan(GridPlan):
 
         stencils = jax.vmap(jax.vmap(stencil, (None, 0, 0)))(grids, times.durations, times.deltas)
         cones = jax.vmap(functools.partial(self._cones, game, survey))(grids, jnp.asarray(times.keep[:, -1], float))
-        return always_converged(self.euler(stencils, losses, times, cones=cones))
+        return euler_steps(stencils, losses, self.sizes, times, self.kernels, cones)
 
     def _cones(self, game: Game, survey: Survey, grid: Grid, steps: Scalar) -> Float[Array, "d 4"]:
         """The cells that the answers depend on by more than rounding, as `LoopBounds` describes them."""
@@ -145,47 +147,18 @@ class VariancePlan(GridPlan):
         spread = spread if self.thetas == (1,) else jnp.full_like(spread, jnp.inf)
         return jnp.stack([jnp.zeros_like(spread), margin / grid.spacing, half_width, spread], 1)
 
-    def run(self, game: Game, survey: Any) -> GridField:
-        grids = self.grids(game, survey)
-        parts, _ = self.solve_levels(game, grids, functools.partial(self.evolve, survey=survey))
-        if len(self.levels) == 1:
-            return MonotoneField(**parts)
-        answer, gaps, radius = _blend(jax.lax.stop_gradient(game), survey.directions.axes, grids.spacing[:, 0])
-        if self.perturbs:
-            gaps = jnp.concatenate([gaps, 3 * (jnp.eye(len(answer))[:1] - jnp.eye(len(answer))[2:3])])
-        parts["shares"] = tuple(answer[self.perturbs :])
-        floor = survey.reach.truncation(parts["loss_range"])
-        return ExtrapolatedField(**parts, gaps=gaps, radius=radius, floor=floor, time_steps=self.time_steps)
 
-
-def _blend(game: Game, axes: Matrix, spacings: Float[Array, " levels"]) -> tuple[Array, Array, Scalar]:
-    """The levels' shares in the answer, and the `gaps` and `radius` of its error estimate."""
+def _extrapolation(game: Game, axes: Matrix, spacings: Float[Array, " levels"]) -> tuple[Array, Array, Scalar]:
+    """The levels' weights in the answer, and the `gaps` and `radius` of its error estimate."""
     least = jnp.maximum(jnp.linalg.eigvalsh(in_axes_of(axes, game._diffusions)).min(), 0)
     added = drift_to_go(game.delta, jnp.ones(())) * game._norm._either_way(inverse(axes)).max() * spacings
     # Upwinding adds δh to the least variance, and the value is smooth in the least deviation. So the error goes with
     # this measure, which is of order h, but of order √h where that variance is 0.
     measures = jnp.sqrt(least + added) - jnp.sqrt(least) + spacings
     count = 4 if game.dimension == 1 else 3
-    answer = to_zero(measures, count)
+    answer = jnp.asarray(to_zero(measures, count))
     rivals = jnp.stack([to_zero(measures, order) for order in (count - 1, count + 1, 1)])
     # Where most of the least variance is the grid's own, the potential can have jumps that no grid resolves.
     smear = added[-1] + (4 * spacings[-1]) ** 2
     factors = jnp.stack([_LOWER, _HIGHER, _UNRESOLVED * smear / (least + smear)])
     return answer, factors[:, None] * (rivals - answer[None]), jnp.sqrt(smear) / spacings[-1]
-
-
-def _picked(field: GridField, point: Point, time: Scalar) -> Matrix:
-    """The best D on the finest grid. Extrapolation would only add noise to a second derivative."""
-    constant, point, time = jax.lax.stop_gradient((field, point, time))
-    hessian = jax.hessian(lambda point: constant.on_levels(point, 1 - time, slice(-1, None))[0])(point)
-    return field.game._diffusions[constant.game._spreading(hessian).argmax()]
-
-
-class MonotoneField(GridField):
-    def diffusion(self, point: Point, time: Scalar) -> Matrix:
-        return _picked(self, point, time)
-
-
-class ExtrapolatedField(BlendedField):
-    def diffusion(self, point: Point, time: Scalar) -> Matrix:
-        return _picked(self, point, time)

@@ -1,24 +1,35 @@
 """The `play` function."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from jaxdrift._calculus.tables import take
 from jaxdrift._display.printing import printed
+from jaxdrift._games.conversion import as_game
 from jaxdrift._games.discrete import DiscreteGame
 from jaxdrift._lattice.window import sampled_loss
 from jaxdrift._play.adversary import best_move, score_move
-from jaxdrift._schemes.interface import DEFAULT_MEMORY_LIMIT, Request, check_memory
-from jaxdrift._solving.arguments import as_game
+from jaxdrift._schemes.plan import DEFAULT_MEMORY_LIMIT, Batch, Request, check_memory
+from jaxdrift._schemes.solution import Solution
+from jaxdrift._schemes.solver import Solver
 from jaxdrift._solving.driver import solve
-from jaxdrift._solving.solution import Solution
-from jaxdrift._validation.arrays import Scalar, all_known, as_count, epsilon, float_type, gigabytes_of, namespace, show
+from jaxdrift._validation.arrays import (
+    Count,
+    Scalar,
+    all_known,
+    as_count,
+    epsilon,
+    float_type,
+    gigabytes_of,
+    namespace,
+    show,
+)
 from jaxdrift._validation.checks import Check, enforce, first_failure
 from jaxdrift._validation.failures import nan_gradient_unless, unless_failed
 from jaxdrift._validation.status import Status
@@ -26,8 +37,8 @@ from jaxdrift.solvers import Recursion
 
 Positions = Float[Array, "sheep *d"]
 Cells = Int[Array, "sheep d"]
-Shepherd = Callable[[Positions, Int[Array, ""]], Any]
-Adversary = Callable[[Positions, Positions, Int[Array, ""], PRNGKeyArray], Any]
+Shepherd = Callable[[Positions, Int[Array, ""]], ArrayLike]
+Adversary = Callable[[Positions, Positions, Int[Array, ""], PRNGKeyArray], ArrayLike]
 
 
 class Play(eqx.Module):
@@ -87,7 +98,7 @@ def play(
     shepherd: Shepherd | None = None,
     adversary: Adversary | None = None,
     trajectories: bool = False,
-    solver: Recursion | None = None,
+    solver: Solver | None = None,
     throw: bool = True,
 ) -> Play:
     """Play a discrete game with this many `sheep`, who all begin at its start.
@@ -125,28 +136,36 @@ def play(
 
 def _widest(game: DiscreteGame) -> Recursion:
     """A legal adversary can send a few sheep anywhere, so a band is the last resort."""
-    whole = Recursion(np.inf, memory_limit=np.inf)._plan(game, Request("all"))
+    whole = Recursion(np.inf, memory_limit=np.inf)._fit(game, Request("all"), Batch.of(game))
     return Recursion(np.inf if whole.gigabytes <= DEFAULT_MEMORY_LIMIT else None)
 
 
 @eqx.filter_jit
 def _play(
-    solution: Solution, sheep: int, key: Any, shepherd: Shepherd | None, adversary: Adversary | None, keep: bool
+    solution: Solution,
+    sheep: int,
+    key: PRNGKeyArray,
+    shepherd: Shepherd | None,
+    adversary: Adversary | None,
+    keep: bool,
 ) -> tuple[Play, _Verdicts]:
     constant = jax.lax.stop_gradient(solution)
     game = constant._game
+    assert isinstance(game, DiscreteGame)
     positions_shape = (sheep, *game.start.shape)
 
-    def places(cells: Cells, played: Any) -> Positions:
+    def places(cells: Cells, played: Count) -> Positions:
         return (game._origin[None] + game._frame.displacement(cells.astype(int), played)).reshape(positions_shape)
 
-    def as_vectors(move: Any, name: str) -> Float[Array, "sheep d"]:
+    def as_vectors(move: ArrayLike, name: str) -> Float[Array, "sheep d"]:
         move = jnp.asarray(move, float_type())
         if move.shape not in (positions_shape, (sheep, game.dimension), game.start.shape):
             raise ValueError(f"{name} must return the shape of the positions, {positions_shape}, not {move.shape}")
         return jnp.broadcast_to(move.reshape(-1, game.dimension), (sheep, game.dimension))
 
-    def play_round(cells: Cells, inputs: tuple[Int[Array, ""], PRNGKeyArray, Array]) -> tuple[Cells, Any]:
+    def play_round(
+        cells: Cells, inputs: tuple[Int[Array, ""], PRNGKeyArray, Array]
+    ) -> tuple[Cells, tuple[_Verdicts, Positions | None]]:
         played, key, seeds = inputs
         rule = game._round(played)
         corner, following, scale, covers = constant._round_block(played)
@@ -181,7 +200,8 @@ def _play(
     # Only the default adversary uses the bits, and only another uses the keys.
     tags, seeds = jnp.split(jax.random.bits(key, (sheep + 3 * game.rounds,), jnp.uint32), [sheep])
     per_round = jnp.arange(game.rounds), jax.random.split(key, game.rounds), seeds.reshape(-1, 3)
-    cells, (verdicts, before) = jax.lax.scan(play_round, jnp.zeros((sheep, game.dimension), jnp.int32), per_round)
+    cells = jnp.zeros((sheep, game.dimension), jnp.int32)
+    cells, (verdicts, before) = jax.lax.scan(play_round, cells, per_round)
     final = places(cells, game.rounds)
     status = jnp.where(solution.status == Status.OK, first_failure(verdicts.checks()), solution.status)
     # Random steps hide how the loss depends on the game, so its derivative is NaN rather than 0.
@@ -191,7 +211,7 @@ def _play(
         sampled_loss(game, game._frame.displacement(cells.astype(int), game.rounds)).mean(),
         nan_gradient,
     )
-    paths = jnp.concatenate([before, final[None]]) if keep else None
+    paths = None if before is None else jnp.concatenate([before, final[None]])
     result = Play(loss, solution.value, final, verdicts.surplus, paths, status)
     return result, verdicts._make(
         jnp.where(solution.status == Status.OK, seen, jnp.ones_like(seen)) for seen in verdicts

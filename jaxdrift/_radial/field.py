@@ -5,12 +5,18 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxdrift._calculus.kinks import root
-from jaxdrift._pde.blend import BlendedField
-from jaxdrift._schemes.continuous_field import region_nodes
-from jaxdrift._validation.arrays import Point, Scalar
+from jaxdrift._calculus.linear import combine, dot
+from jaxdrift._pde.field import GridField
+from jaxdrift._schemes.continuous_field import NODES_PER_AXIS, region_nodes
+from jaxdrift._validation.arrays import Matrix, Point, Scalar
+from jaxdrift._validation.failures import nan_gradient_unless
 
 
-class RadialField(BlendedField):
+class RadialField(GridField):
+    """`anisotropy` holds the snapshots of ψ, as `step_with_anisotropy` defines it, if the noise may vary."""
+
+    anisotropy: Float[Array, "levels times cells"] | None
+
     def coordinates(self, point: Point) -> Float[Array, " axes"]:
         return root((point * point).sum())[None]
 
@@ -23,12 +29,31 @@ class RadialField(BlendedField):
         is_close = square < least
         radii = jnp.stack([jnp.sqrt(jnp.where(is_close, least, square)), jnp.zeros(())])
         there, centre = jax.vmap(super().before_deadline, (0, None))(radii[:, None], theta)
-        return jnp.where(is_close, centre + (there - centre) * (square / least), there)
+        potential = jnp.where(is_close, centre + (there - centre) * (square / least), there)
+        if self.anisotropy is None:
+            return potential
+        responses = self.on_levels(self.anisotropy, radii[:1], theta, len(self.level_weights))
+        response = self.loss.baseline.scale * combine(self.level_weights, list(responses)) / radii[0] ** 2
+        diffusion = self.game._diffusions[0]
+        variance = jnp.trace(diffusion) / len(point)
+        traceless = (diffusion - variance * jnp.eye(len(point))) / variance
+        return potential + response * dot(point, dot(_to_first_order(traceless), point))
 
     def nodes(self, time: Scalar) -> Float[Array, "*grid d"]:
         game, region = self.game, self.request.region
         if game.dimension <= 3:
-            return region_nodes(game, region, {1: 601, 2: 121, 3: 41}[game.dimension])
+            return region_nodes(game, region, NODES_PER_AXIS[game.dimension])
         # A mesh would not fit in memory, and the diagonal of the region meets nearly every radius that it does.
-        along = jnp.linspace(-region, region, 601 if region else 1)[:, None]
+        along = jnp.linspace(-region, region, NODES_PER_AXIS[1] if region else 1)[:, None]
         return game._origin[None] + along * jnp.where(game._origin < 0, -game._deviations, game._deviations)[None]
+
+
+@jax.custom_jvp
+def _to_first_order(anisotropy: Matrix) -> Matrix:
+    """Zero, as it is on the ray, with its own first derivative. The ray lacks the second, which is NaN."""
+    return jnp.where(jnp.isnan(anisotropy), anisotropy, 0)
+
+
+@_to_first_order.defjvp
+def _first_order_tangent(primals: tuple[Matrix], tangents: tuple[Matrix]) -> tuple[Matrix, Matrix]:
+    return _to_first_order(*primals), tangents[0] * (1 + nan_gradient_unless(jnp.zeros((), bool), primals))

@@ -4,34 +4,36 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from jaxdrift._calculus.extrapolation import ANSWER_LEVELS, second_order_weights
 from jaxdrift._games.continuous import Game
+from jaxdrift._games.hamiltonian import Hamiltonian
 from jaxdrift._games.noise import TYPING_ERROR
 from jaxdrift._games.schedule import peak
 from jaxdrift._pde.averaging import averages
-from jaxdrift._pde.blend import to_zero
-from jaxdrift._pde.error_estimate import LEVELS
+from jaxdrift._pde.error_estimate import RivalExtrapolations
+from jaxdrift._pde.field import LossSummary
 from jaxdrift._pde.grid import Grid, in_steps
-from jaxdrift._pde.plan import snapshot_thetas
+from jaxdrift._pde.plan import StackPlan, snapshot_thetas
 from jaxdrift._radial.field import RadialField
-from jaxdrift._radial.scheme import Line, graded_ends, radial_rates, step, with_switches
+from jaxdrift._radial.scheme import Line, graded_ends, radial_rates, step, step_with_anisotropy
 from jaxdrift._schemes.baseline import measure_baseline
-from jaxdrift._schemes.interface import Plan, Request
 from jaxdrift._schemes.loop import march
 from jaxdrift._schemes.reach import Reach, loss_checks, measure_reach
 from jaxdrift._schemes.rounding import Rounding
-from jaxdrift._validation.arrays import Scalar, epsilon, float_type, namespace, peek
+from jaxdrift._schemes.timetable import with_switches
+from jaxdrift._validation.arrays import EitherArray, Scalar, epsilon, float_type, namespace, peek
 from jaxdrift._validation.checks import Check
 from jaxdrift._validation.failures import stop_gradient_unless
 from jaxdrift._validation.fields import unchecked
 from jaxdrift._validation.status import Status
-from jaxdrift.losses._base import Shape
+from jaxdrift.losses._base import Shape, StructuredLoss
 
 # The boundary's effect is exp(−deviations²/2).
 _DEVIATIONS = 6.5
@@ -39,7 +41,7 @@ _DEVIATIONS = 6.5
 _MARGIN = 8
 
 
-def is_isotropic(diffusion: Float[Any, "d d"]) -> Bool[Array, ""]:
+def is_isotropic(diffusion: Float[EitherArray, "d d"]) -> Bool[Array, ""]:
     xp, d = namespace(diffusion), len(diffusion)
     variance = xp.trace(diffusion) / d
     return abs(diffusion - variance * xp.eye(d)).max() <= max(TYPING_ERROR, 64 * epsilon()) * variance
@@ -50,7 +52,7 @@ def least_length(dimension: int, region: float) -> float:
     return math.hypot(region * math.sqrt(dimension), math.sqrt(dimension)) + _DEVIATIONS + 1
 
 
-class Survey(NamedTuple):
+class RaySurvey(NamedTuple):
     """The grids run from `inner` to `inner + length`, in deviations."""
 
     reach: Reach
@@ -59,19 +61,17 @@ class Survey(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class RadialPlan(Plan):
-    """`half_cells` is half the number of cells on the finest grid."""
+class RadialPlan(StackPlan[RaySurvey]):
+    """Grids along the ray, on which δ changes `switches` times.
 
-    request: Request
-    dimension: int
-    half_cells: int
+    Attributes:
+        is_raised: Whether the first level begins from a loss that is raised by all that its averages may have missed.
+        follows_anisotropy: Whether to carry what a derivative in the noise needs.
+    """
+
     switches: int
-    perturbs: bool
-    memory_limit: float
-
-    @property
-    def levels(self) -> np.ndarray:
-        return LEVELS[[1] * self.perturbs + [0] * self.request.estimate + [1, 2, 3]]
+    is_raised: bool
+    follows_anisotropy: bool
 
     @functools.cached_property
     def thetas(self) -> tuple[float, ...]:
@@ -82,7 +82,9 @@ class RadialPlan(Plan):
         """The steps to each snapshot on the coarsest grid. A sheep at the origin moves √d deviations in all, and the
         steps keep that to a cell or two each."""
         per_deviation = 2 * self.half_cells / least_length(self.dimension, self.request.region)
-        whole = per_deviation * (6 + math.sqrt(self.dimension)) / max(1, math.sqrt(self.dimension) / 8) / LEVELS[-1]
+        whole = (
+            per_deviation * (6 + math.sqrt(self.dimension)) / max(1, math.sqrt(self.dimension) / 8) / self.levels[-1]
+        )
         return np.ceil(np.diff(np.sqrt([0, *self.thetas])) * whole - 1e-9).astype(int)
 
     @property
@@ -91,15 +93,14 @@ class RadialPlan(Plan):
 
     @property
     def time_steps(self) -> int:
-        return int(LEVELS[-1] * self.counts.sum() + self.switches * len(self.thetas))
+        return int(self.levels[-1] * self.counts.sum() + self.switches * len(self.thetas))
 
     @property
     def arrays(self) -> float:
-        return 12 + 2 * len(self.thetas)
+        return (12 + 2 * len(self.thetas)) * (1 + self.follows_anisotropy)
 
-    def survey(self, game: Game) -> Survey:
-        deviation, ray = _deviation(game), game._loss._along_ray
-        assert ray is not None
+    def survey(self, game: Game) -> RaySurvey:
+        deviation, ray = _deviation(game), profile_of(game)
         start, width = jnp.linalg.norm(game._origin) / deviation, self.request.region * math.sqrt(self.dimension)
         typical = jnp.hypot(start, math.sqrt(self.dimension - 1))[None] * deviation
         line = unchecked(Game, **vars(game) | {"loss": ray, "start": typical[0]})
@@ -109,9 +110,9 @@ class RadialPlan(Plan):
         inner = jnp.floor(jnp.maximum(start - width - drift - wander, 0))
         outer = jnp.hypot(start + width, math.sqrt(self.dimension)) + wander
         outer += 0 if Shape.RISES_WITH_DISTANCE in ray._shape else drift
-        return Survey(reach, inner, in_steps(outer - inner, least_length(self.dimension, self.request.region)))
+        return RaySurvey(reach, inner, in_steps(outer - inner, least_length(self.dimension, self.request.region)))
 
-    def checks(self, game: Game, survey: Survey) -> Iterator[Check]:
+    def checks(self, game: Game, survey: RaySurvey) -> Iterator[Check]:
         yield Check(
             is_isotropic(peek(game._diffusions[0])),
             lambda: (
@@ -133,68 +134,80 @@ class RadialPlan(Plan):
             Status.GRID_TOO_COARSE,
         )
 
-    def run(self, game: Game, survey: Survey) -> RadialField:
-        deviation, centre = _deviation(game), self.half_cells + _MARGIN
-        sizes = (self.levels * self.half_cells // LEVELS[-1]).astype(float_type())
+    def run(self, game: Game, survey: RaySurvey) -> RadialField:
+        deviation = _deviation(game)
 
         def grid(used: Scalar) -> Grid:
             middle, spacing = (survey.inner + survey.length / 2)[None], (survey.length / (2 * used))[None]
-            return Grid(centre, used, middle * deviation, spacing, spacing[None] * deviation)
+            return Grid(self.half_cells + _MARGIN, used, middle * deviation, spacing, spacing[None] * deviation)
 
-        grids = jax.vmap(grid)(sizes)
-        losses, has_jump = averages(game, game._loss._along_ray, grids, perturb=self.perturbs)  # type: ignore[arg-type]
+        grids = jax.vmap(grid)(jnp.asarray(self.sizes, float_type()))
+        losses, has_jump = averages(game, profile_of(game), grids, perturb=self.is_raised)
         start = jax.lax.stop_gradient(jnp.linalg.norm(game._origin) / deviation)
         radii = survey.inner + survey.length / 2 + grids.level(-1).line() * grids.spacing[-1, 0]
         central = abs(radii - jnp.hypot(start, math.sqrt(self.dimension - 1))) <= 3
         baseline, loss_range, central_range = measure_baseline(losses[-1], central)
-        ends = np.array(
-            [graded_ends(self.thetas, self.counts, level, LEVELS[-1]) for level in self.levels], float_type()
-        )
-        # The coarsest grid may overflow, which must not reach the derivatives of the answer.
-        in_answer = jnp.asarray(np.arange(len(sizes))[::-1] < 3)
 
-        def on_level(grid: Grid, losses: Line, ends: Array, in_answer: Array) -> Float[Array, "times cells"]:
+        def on_level(grid: Grid, losses: Line, ends: Array, in_answer: Array) -> tuple[Array, Array | None]:
             durations, deltas = with_switches(game.delta, ends, self.thetas)
+            # The coarsest grid may overflow, which must not reach the derivatives of the answer.
             parts = stop_gradient_unless(in_answer, (losses, durations, deltas / deviation))
-            return self._evolve(jax.lax.stop_gradient(grid), survey, *parts)
+            return self._evolve(game, jax.lax.stop_gradient(grid), survey, *parts)
 
-        measures = np.where(np.arange(len(sizes)) < self.perturbs, 9.0, self.levels**-2.0).astype(float_type())
-        answer = to_zero(measures, 3)
-        # The first gap is the error of a lower order. A kink of the norm leaves errors of order h³, which it bounds.
-        # The factors are from the games of tests/random_games.py with the seeds below 10.
-        gaps = [to_zero(measures, 2) - answer, 4 * (to_zero(measures, 4) - answer)]
-        gaps += [3 * (jnp.eye(len(sizes))[0] - jnp.eye(len(sizes))[-3])] if self.perturbs else []
+        ends = jnp.asarray(
+            np.array(
+                [graded_ends(self.thetas, self.counts, level, self.levels[-1]) for level in self.levels], float_type()
+            )
+        )
+        in_answer = jnp.asarray(np.arange(len(self.levels))[::-1] < len(ANSWER_LEVELS))
+        snapshots, anisotropy = jax.vmap(on_level)(grids, baseline.remove(losses), ends, in_answer)
         return RadialField(
             game=game,
             request=self.request,
             points=2 * self.half_cells + 1,
             grids=grids,
-            snapshots=jax.vmap(on_level)(grids, baseline.remove(losses), jnp.asarray(ends), in_answer),
-            baseline=baseline,
-            loss_range=loss_range,
-            rounding=Rounding.of(epsilon() * start, central_range),
-            converged=jnp.ones((), bool),
-            has_jump=has_jump,
-            shares=tuple(answer[-3:]),
+            snapshots=snapshots,
             thetas=self.thetas,
-            gaps=jnp.stack(gaps),
-            radius=jnp.asarray(4.0),
-            floor=survey.reach.truncation(loss_range),
-            time_steps=self.time_steps,
+            loss=LossSummary(baseline, loss_range, Rounding.of(epsilon() * start, central_range), has_jump),
+            level_weights=tuple(second_order_weights(ANSWER_LEVELS, 3).tolist()),
+            error_model=self._error_model(survey.reach.truncation(loss_range)) if self.request.estimate else None,
+            anisotropy=anisotropy,
         )
 
-    def _evolve(self, grid: Grid, survey: Survey, losses: Line, durations: Array, deltas: Array) -> Array:
+    def _evolve(
+        self, game: Game, grid: Grid, survey: RaySurvey, losses: Line, durations: Array, deltas: Array
+    ) -> tuple[Float[Array, "times cells"], Float[Array, "times cells"] | None]:
         cells, spacing = jnp.arange(-grid.cells, grid.cells + 1.0), grid.spacing[0]
-        inward, outward = radial_rates(survey.inner + (grid.line() + grid.used) * spacing, spacing, self.dimension)
-        is_inner = abs(cells) < grid.used
-        inward, outward = jnp.where(is_inner, inward, 0), jnp.where(is_inner | (cells == -grid.used), outward, 0)
+        radii, is_inner = survey.inner + (grid.line() + grid.used) * spacing, abs(cells) < grid.used
+        inward, outward = radial_rates(radii, spacing, self.dimension)
+        rates = jnp.stack([jnp.where(is_inner, inward, 0), jnp.where(is_inner | (cells == -grid.used), outward, 0)])
 
-        def advance(potential: Line, done: Array) -> Line:
-            return step(potential, inward, outward, jnp.where(is_inner, deltas[done] / spacing, 0), durations[done])
+        def advance(state: tuple[Line, Line | None], done: Array) -> tuple[Line, Line | None]:
+            hamiltonian = Hamiltonian(rates, jnp.where(is_inner, deltas[done] / spacing, 0), game._norm)
+            if state[1] is None:
+                return step(hamiltonian, durations[done], state[0]), None
+            pair = state[0], state[1]
+            return step_with_anisotropy(hamiltonian, durations[done], radii, spacing, self.dimension, pair)
 
-        snapshots = march(advance, losses, np.cumsum(LEVELS[-1] * self.counts + self.switches).tolist())
+        keep = np.cumsum(self.levels[-1] * self.counts + self.switches).tolist()
+        snapshots = march(advance, (losses, 0 * losses if self.follows_anisotropy else None), keep)
         # The potential is even in r, which lets interpolation reach the origin.
-        return snapshots[:, (grid.cells - grid.used + abs(cells + grid.used)).astype(int)]
+        mirrored = (grid.cells - grid.used + abs(cells + grid.used)).astype(int)
+        return jax.tree.map(lambda stack: stack[:, mirrored], snapshots)
+
+    def _error_model(self, truncation: Scalar) -> RivalExtrapolations:
+        lower, answer, higher = (second_order_weights(self.levels[self.is_raised :], count) for count in (2, 3, 4))
+        # The first gap is the error of a lower order. A kink of the norm leaves errors of order h³, which it bounds.
+        # The factors are from the games of tests/random_games.py with the seeds below 10.
+        gaps = jnp.asarray(np.array([lower - answer, 4 * (higher - answer)], float_type()))
+        rounding = epsilon() * self.time_steps**0.5 * float(abs(answer).sum())
+        return RivalExtrapolations(4.0, truncation, rounding, self.levels, self.is_raised, gaps)
+
+
+def profile_of(game: Game) -> StructuredLoss:
+    profile = game._loss._along_ray
+    assert profile is not None
+    return profile
 
 
 def _deviation(game: Game) -> Scalar:

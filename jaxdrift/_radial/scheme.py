@@ -4,13 +4,14 @@ The term (d − 1)/r is stiff near the origin, so the diffusion is implicit, by 
 the midpoint rule. Both are of second order.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxdrift._calculus.tables import count_below
-from jaxdrift._games.schedule import Delta, Schedule, backwards
+from jaxdrift._games.hamiltonian import Hamiltonian
 from jaxdrift._pde.stencil import softened_slope
 from jaxdrift._validation.arrays import Scalar
 
@@ -27,25 +28,49 @@ def radial_rates(radii: Line, spacing: Scalar, dimension: int) -> tuple[Line, Li
     return inward, (dimension + inward * spacing * (2 * radii - spacing)) / (spacing * (2 * radii + spacing))
 
 
-def step(potential: Line, inward: Line, outward: Line, speeds: Line, duration: Scalar) -> Line:
-    """`speeds` are δ in cells, and 0 at the ends."""
+def step(hamiltonian: Hamiltonian, duration: Scalar, potential: Line) -> Line:
+    """H's `diffusivity` holds the rates inward and outward, and its δ is in cells, and 0 at the ends."""
+    inward, outward = hamiltonian.diffusivity
+    peclet = hamiltonian.delta / jnp.maximum(inward + outward, 1)
 
-    def rises(potential: Line) -> tuple[Line, Line]:
-        rise = jnp.diff(potential)
-        return jnp.pad(rise, (1, 0)), jnp.pad(rise, (0, 1))
-
-    def drift(potential: Line) -> Line:
-        below, above = rises(potential)
-        return -speeds * softened_slope((below + above) / 2, above - below, speeds / jnp.maximum(inward + outward, 1))
+    def rate(drifting: Line) -> Line:
+        below, above = _rises(drifting)
+        mean_norm = softened_slope((below + above) / 2, above - below, peclet)
+        return hamiltonian([(below + above) / 2], [-bends[0], bends[1]], mean_norm=mean_norm)
 
     def implicit(change: Line) -> Line:
         lower, upper = -duration / 2 * inward, -duration / 2 * outward
         return jax.lax.linalg.tridiagonal_solve(lower, 1 - lower - upper, upper, change[:, None])[:, 0]
 
-    below, above = rises(potential)
-    spreading = outward * above - inward * below
-    halfway = potential + implicit(duration / 2 * (spreading + drift(potential)))
-    return potential + implicit(duration * (spreading + drift(halfway)))
+    bends = _rises(potential)
+    halfway = potential + implicit(duration / 2 * rate(potential))
+    return potential + implicit(duration * rate(halfway))
+
+
+def step_with_anisotropy(
+    hamiltonian: Hamiltonian, duration: Scalar, radii: Line, spacing: Scalar, dimension: int, state: tuple[Line, Line]
+) -> tuple[Line, Line]:
+    """A step of φ and of ψ, where a traceless A added to the unit diffusion adds ψ(r)·sᵀAs/r² to φ, to first order.
+
+    ψ follows φ's equation, linearised. It also decays at the rate d/r², and is fed by ½(φ″ − φ′/r). Those two terms
+    are solved exactly for half a step on either side.
+    """
+    squares = jnp.maximum(radii, spacing / 4) ** 2
+
+    def fed(potential: Line, response: Line) -> Line:
+        below, above = _rises(potential)
+        source = (above - below) / spacing**2 - (above + below) / (2 * spacing * jnp.sqrt(squares))
+        settled = jnp.where(hamiltonian.diffusivity[0] > 0, source * squares / (2 * dimension), 0)
+        return response - jnp.expm1(-dimension * duration / (2 * squares)) * (settled - response)
+
+    potential, response = jax.jvp(functools.partial(step, hamiltonian, duration), state[:1], (fed(*state),))
+    return potential, fed(potential, response)
+
+
+def _rises(potential: Line) -> tuple[Line, Line]:
+    """Into each node and out of it."""
+    rise = jnp.diff(potential)
+    return jnp.pad(rise, (1, 0)), jnp.pad(rise, (0, 1))
 
 
 def graded_ends(thetas: tuple[float, ...], counts: Int[np.ndarray, " times"], level: int, finest: int) -> np.ndarray:
@@ -59,20 +84,3 @@ def graded_ends(thetas: tuple[float, ...], counts: Int[np.ndarray, " times"], le
     return np.concatenate(
         [np.where(fraction == 1, end, (low + fraction * (high - low)) ** 2) for low, high, end, fraction in runs]
     )
-
-
-def with_switches(delta: Delta, ends: Float[Array, " steps"], thetas: tuple[float, ...]) -> tuple[Array, Array]:
-    """The duration and the δ of each step, once a step also ends at each time of a schedule.
-
-    So that snapshots keep their places, the run up to each gains a step for every switch, most of them of no length.
-    """
-    if not isinstance(delta, Schedule):
-        return jnp.diff(ends, prepend=0.0), jnp.broadcast_to(delta, ends.shape)
-    to_go, bounds = backwards(delta, 1), np.array([0, *thetas], ends.dtype)[:, None]
-    is_inside = (to_go.times[None] > bounds[:-1]) & (to_go.times[None] <= bounds[1:])
-    added = jnp.where(is_inside, to_go.times[None], jnp.where(to_go.times[None] > bounds[1:], bounds[1:], bounds[:-1]))
-    merged = jnp.concatenate([added.ravel(), ends])
-    order = jnp.argsort(jax.lax.stop_gradient(merged), stable=True)
-    switches = jnp.pad(is_inside.ravel(), (0, len(ends)))[order].astype(int)
-    passed = count_below(to_go.times, jnp.zeros(()), or_at=True) + jnp.cumsum(switches) - switches
-    return jnp.diff(merged[order], prepend=0.0), to_go.values[passed]

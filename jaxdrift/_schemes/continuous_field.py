@@ -12,11 +12,15 @@ from jaxtyping import Array, Float
 from jaxdrift._calculus.blocks import mesh
 from jaxdrift._games.continuous import Game
 from jaxdrift._games.schedule import at_time
-from jaxdrift._schemes.interface import Field, Request
+from jaxdrift._schemes.field import Field
+from jaxdrift._schemes.plan import Request
 from jaxdrift._validation.arrays import Matrix, Point, Scalar, epsilon, show
 from jaxdrift._validation.checks import Check
 from jaxdrift._validation.failures import stop_gradient_unless
 from jaxdrift.losses._base import loss_at
+
+# By dimension, for a field that has no grid of its own.
+NODES_PER_AXIS = {1: 601, 2: 121, 3: 41}
 
 
 class ContinuousField(Field):
@@ -47,7 +51,13 @@ class ContinuousField(Field):
         return at_time(self.game.delta, time) * jnp.stack(self.game._norm._direction(list(self.weights(point, time))))
 
     def diffusion(self, point: Point, time: Scalar) -> Matrix:
-        return self.game._diffusions[0]
+        if not self.game._picks_variance:
+            return self.game._diffusions[0]
+        constant, point, time = jax.lax.stop_gradient((self, point, time))
+        return self.game._diffusions[constant.game._spreading(constant.curvature(point, time)).argmax()]
+
+    def curvature(self, point: Point, time: Scalar) -> Matrix:
+        return jax.hessian(self.potential)(point, time)
 
     def kept_times(self) -> tuple[float, ...]:
         return (0.0, 1.0) if self.request.times == "all" else self.request.times

@@ -4,12 +4,12 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxdrift._native.library import Target
 from jaxdrift._native.primitive import Kernel, LoopBounds, native_march
@@ -17,6 +17,14 @@ from jaxdrift._native.primitive import Kernel, LoopBounds, native_march
 State = TypeVar("State")
 Rule = TypeVar("Rule")
 Index = Int[Array, ""]
+
+
+class HasKernel(Protocol):
+    @property
+    def kernel(self) -> str: ...
+
+
+LocalRule = TypeVar("LocalRule", bound=HasKernel)
 
 
 def stage_length(count: int) -> int:
@@ -31,9 +39,9 @@ def staged(count: int) -> int:
     return next(steps for steps in itertools.count(count) if steps % stage_length(steps) == 0)
 
 
-def rule_at(rules: Rule, ends: Any, done: Index) -> Rule:
+def rule_at(rules: Rule, ends: Int[ArrayLike, " periods"], done: Index) -> Rule:
     """The rule for the step after `done` steps, from a stack with one for each period, which `ends` at these steps."""
-    period = 0 if len(ends) == 1 else jnp.searchsorted(jnp.asarray(ends).astype(done.dtype), done, side="right")
+    period = 0 if np.size(ends) == 1 else jnp.searchsorted(jnp.asarray(ends).astype(done.dtype), done, side="right")
     return jax.tree.map(lambda leaf: leaf[period], rules)
 
 
@@ -52,7 +60,7 @@ def march(
         # Every state is a result, so stages would save reverse mode nothing.
         return jax.lax.scan(lambda state, done: (advance(state, done), state), state, jnp.arange(count + 1))[1]
 
-    def step(carry: tuple[State, Any], done: Index) -> tuple[tuple[State, Any], None]:
+    def step(carry: tuple[State, State | None], done: Index) -> tuple[tuple[State, State | None], None]:
         state, kept = advance(carry[0], done), carry[1]
         if kept is not None:
             # Every step writes to the slot of the next state to keep, so the last write to a slot is the right one.
@@ -61,33 +69,36 @@ def march(
         return (state, kept), None
 
     @functools.partial(jax.checkpoint, prevent_cse=False, static_argnums=0)
-    def stage(length: int, carry: tuple[State, Any], first: Index) -> tuple[tuple[State, Any], None]:
+    def stage(length: int, carry: tuple[State, State | None], first: Index) -> tuple[tuple[State, State | None], None]:
         return jax.lax.scan(step, carry, first + jnp.arange(length))
 
     def repeated(state: State) -> State:
         return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (len(keep), *leaf.shape)), state)
 
-    carry: tuple[State, Any] = state, repeated(state) if len(keep) > 1 else None
+    carry: tuple[State, State | None] = state, repeated(state) if len(keep) > 1 else None
     length = stage_length(count)
     rest = count % length
     for firsts, steps in ((np.arange(0, count - rest, length), length), (np.array([count - rest]), rest)):
         if len(firsts) and steps:
             carry, _ = jax.lax.scan(functools.partial(stage, steps), carry, firsts)
-    return carry[1] if len(keep) > 1 else repeated(carry[0])
+    return repeated(carry[0]) if carry[1] is None else carry[1]
 
 
-def march_natively(
-    definition: Callable[[LoopBounds, Array, Any], Array],
+def run_loop(
+    definition: Callable[[LoopBounds, Array, LocalRule], Array],
     bounds: LoopBounds,
     initial: Float[Array, "*windows"],
-    rules: Any,
-    *,
-    target: Target,
+    rules: LocalRule,
+    target: Target | None,
     steps: int,
-    reversible: bool,
 ) -> Float[Array, "*snapshots"]:
-    """`definition(bounds, initial, rules)`, by the kernel that the rules name. `rules` is stacked like `bounds.ends`,
-    and its leaves have the names of the kernel's fields. The definition must close over no traced value."""
+    """`definition(bounds, initial, rules)`, by the target's kernel if there is one. `steps` bounds the number of steps.
+
+    `rules` is stacked like `bounds.ends`, and its leaves have the names of the kernel's fields. The definition must
+    close over no traced value.
+    """
+    if target is None:
+        return definition(bounds, initial, rules)
     leaves, structure = jax.tree.flatten_with_path(rules)
     fields = {path[-1].name: leaf for path, leaf in leaves}
     shapes = {name: leaf.shape for name, leaf in fields.items()}
@@ -97,7 +108,9 @@ def march_natively(
 
     def from_coefficients(bounds: LoopBounds, initial: Array, coefficients: Array) -> Array:
         parts = dict(zip(names, jnp.split(coefficients, cuts, -1), strict=True))
-        return definition(bounds, initial, structure.unflatten(parts[name].reshape(shapes[name]) for name in shapes))
+        return definition(
+            bounds, initial, jax.tree.unflatten(structure, [parts[name].reshape(shapes[name]) for name in shapes])
+        )
 
-    kernel = Kernel(target, rules.kernel, steps, reversible, from_coefficients)
+    kernel = Kernel(target, rules.kernel, steps, from_coefficients)
     return native_march(kernel, bounds, initial, jnp.concatenate(columns, -1))

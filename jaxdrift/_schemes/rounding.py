@@ -1,12 +1,13 @@
 """What rounding does to a value: far from the origin, and after many rounds."""
 
 import warnings
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jaxdrift._calculus.linear import dot, inverse
+from jaxdrift._games.continuous import Game
 from jaxdrift._schemes.baseline import Range
 from jaxdrift._validation.arrays import Scalar, epsilon, float_type
 from jaxdrift._validation.checks import Check
@@ -44,7 +45,7 @@ class Rounding(NamedTuple):
         )
 
 
-def position_rounding(game: Any, central: Range) -> Rounding | None:
+def position_rounding(game: Game, central: Range) -> Rounding | None:
     """For a continuous game; None if its loss is sampled relative to the start."""
     game = jax.lax.stop_gradient(game)
     if game._near_start(game._loss)[1] is not None:

@@ -1,28 +1,31 @@
 """The `density` function."""
 
 from collections.abc import Callable
-from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxdrift._display.printing import printed
 from jaxdrift._games.common import AbstractGame
 from jaxdrift._games.continuous import Game
-from jaxdrift._schemes.interface import DensityPlan, Flow, Solver
-from jaxdrift._solving.arguments import as_game, as_request, choose_solver
-from jaxdrift._solving.driver import solve_by
-from jaxdrift._solving.solution import Solution
+from jaxdrift._games.conversion import as_game
+from jaxdrift._schemes.field import Flow
+from jaxdrift._schemes.plan import DensityPlan
+from jaxdrift._schemes.running import solve_by
+from jaxdrift._schemes.solution import Solution
+from jaxdrift._schemes.solver import Solver
+from jaxdrift._solving.arguments import TimesLike, as_request
 from jaxdrift._validation.arrays import Scalar, all_known, as_float, epsilon, known, left_to_right, show
 from jaxdrift._validation.checks import enforce, first_failure
 from jaxdrift._validation.failures import nan_gradient_unless, unless_failed
 from jaxdrift._validation.status import Status
 from jaxdrift.losses._base import Loss, StructuredLoss, structured
 from jaxdrift.losses._custom import as_loss
-from jaxdrift.solvers import HighOrder
+from jaxdrift.solvers import Auto, HighOrder, Recursion
+from jaxdrift.solvers._auto import choose_solver
 
 
 class Density(eqx.Module):
@@ -45,7 +48,7 @@ class Density(eqx.Module):
         """The kept τ, or rounds."""
         return np.array(self._times)
 
-    def expect(self, f: Callable[[Any], Any], t: float | None = None) -> Float[Array, "..."]:
+    def expect(self, f: Callable[[Array], ArrayLike], t: float | None = None) -> Float[Array, "..."]:
         """The mean of `f` over the sheep. `f` is a loss, or a function from one point to a number or an array."""
         dimension, slot = self._flow.game.dimension, self._slot(t)
         if callable(f) and not isinstance(f, Loss | type):
@@ -75,11 +78,13 @@ class Density(eqx.Module):
 
 
 @jax.jit
-def _expect(density: Density, loss: StructuredLoss, slot: Any) -> Scalar:
+def _expect(density: Density, loss: StructuredLoss, slot: Int[Array, ""]) -> Scalar:
     return unless_failed(density.status == Status.OK, density._flow.expect(loss, slot), density._nan_gradient)
 
 
-def density(game: AbstractGame, solver: Solver | None = None, *, times: Any = None, throw: bool = True) -> Density:
+def density(
+    game: AbstractGame, solver: Solver | None = None, *, times: TimesLike = None, throw: bool = True
+) -> Density:
     """The sheep's distribution when both players are optimal, so that `.expect(game.loss)` is the value (15).
 
     It is exact for a discrete game. For a continuous one it solves the Fokker–Planck equation (14). Either way it
@@ -92,9 +97,11 @@ def density(game: AbstractGame, solver: Solver | None = None, *, times: Any = No
         throw: As for `solve`.
     """
     game = as_game(game)
-    if solver is None and isinstance(game, Game):
-        solver = HighOrder()
-    planned = choose_solver(game, solver)._density_plan(game, as_request(game, times, 0).times)
+    if solver is None or isinstance(solver, Auto):
+        solver = HighOrder() if isinstance(game, Game) else Recursion()
+    if not isinstance(solver := choose_solver(game, solver), HighOrder | Recursion):
+        raise ValueError(f"a density needs solvers.HighOrder() or solvers.Recursion(), not {solver!r}")
+    planned = solver._density_plan(game, as_request(game, times, 0).times)
     solution = solve_by(game, planned.plan, throw=throw)
     flow, status, nan_gradient = _flow(planned, solution, game)
     if throw and (values := all_known(flow)) is not None:

@@ -2,8 +2,9 @@
 
 import json
 import os
+from collections.abc import Hashable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
 import jax
@@ -12,8 +13,12 @@ from jaxdrift._storage.atomic import replacing
 from jaxdrift._storage.plain import check_stamp, from_plain, own_parts, source_of, stamped, to_plain
 from jaxdrift._validation.checks import enforce
 from jaxdrift.losses import Loss
+from jaxdrift.losses._base import LossLike
 from jaxdrift.losses._custom import as_loss
 from jaxdrift.norms import Norm
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 LOSS_VERSION = 1
 SWEEP_VERSION = 1
@@ -32,7 +37,7 @@ def loss_path(path: str | os.PathLike[str]) -> Path:
     return Path(path).expanduser()
 
 
-def save(item: Any, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+def save(item: "LossLike | xr.Dataset", path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
     """Save a loss to a `.json` file, or the result of `sweep` to a `.nc` (NetCDF) or `.csv` file.
 
     The file appears whole or not at all, and replaces another only with `overwrite`. What `load` would not give back
@@ -61,14 +66,14 @@ def save(item: Any, path: str | os.PathLike[str], *, overwrite: bool = False) ->
             )
 
 
-def check_size(path: Path, sizes: dict[Any, int]) -> None:
+def check_size(path: Path, sizes: Mapping[Hashable, int]) -> None:
     """`sizes` are the bytes of each variable."""
     for name, size in sizes.items():
         if path.suffix.lower() == ".nc" and size > _MOST_NETCDF_BYTES:
             raise ValueError(f"{name!r} takes {size:,} bytes, and NetCDF holds 2 GiB in a variable; split the sweep")
 
 
-def _storable(item: Any) -> Loss:
+def _storable(item: LossLike) -> Loss:
     if isinstance(item, Norm):
         raise ValueError("save takes a loss or the dataset that sweep returns, not a norm")
     enforce((loss := as_loss(item))._checks())
@@ -78,14 +83,14 @@ def _storable(item: Any) -> Loss:
     return loss
 
 
-def _difference(dataset: Any, copy: Any) -> str | None:
+def _difference(dataset: "xr.Dataset", copy: "xr.Dataset") -> str | None:
     for name, variable in dataset.variables.items():
         if name not in copy.variables or not variable.identical(copy.variables[name]):
             return f"{name!r} would come back changed"
     return None if dataset.identical(copy) else "its attributes or coordinates would come back changed"
 
 
-def load(path: str | os.PathLike[str], *, like: Any = None) -> Any:
+def load(path: str | os.PathLike[str], *, like: LossLike | None = None) -> Any:
     """Load what `save` or `sweep` wrote: a loss, in the current precision, or an `xarray.Dataset`.
 
     A file holds no code. Built-in losses and a plain `eqx.nn.MLP` load on their own. For any other code of your own,
@@ -108,7 +113,7 @@ def load(path: str | os.PathLike[str], *, like: Any = None) -> Any:
         raise ValueError(f"{path} is damaged: {error!r}") from error
 
 
-def _write_result(dataset: Any, path: Path, suffix: str) -> None:
+def _write_result(dataset: "xr.Dataset", path: Path, suffix: str) -> None:
     from jaxdrift._storage.tables import write_csv  # xarray takes half a second to import
 
     if suffix.lower() == ".csv":
@@ -117,7 +122,7 @@ def _write_result(dataset: Any, path: Path, suffix: str) -> None:
         dataset.drop_encoding().to_netcdf(path, engine="scipy")
 
 
-def _read_result(path: Path, suffix: str) -> Any:
+def _read_result(path: Path, suffix: str) -> "xr.Dataset":
     import xarray as xr
 
     from jaxdrift._storage.tables import read_csv

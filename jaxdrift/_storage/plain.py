@@ -8,12 +8,14 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import PyTree
 
 from jaxdrift import losses, norms, solvers
 from jaxdrift._display.printing import Printable, arguments
@@ -21,11 +23,15 @@ from jaxdrift._games.continuous import Game
 from jaxdrift._games.discrete import DiscreteGame
 from jaxdrift._games.paths import suggestion
 from jaxdrift._games.schedule import Schedule
-from jaxdrift._validation.arrays import as_float
+from jaxdrift._validation.arrays import Tree, as_float
 from jaxdrift._validation.checks import enforce
+from jaxdrift.losses._base import LossLike
 from jaxdrift.losses._custom import Custom, ModuleSkeleton, PlainFunction, as_loss
 from jaxdrift.losses._sums import Sum
 from jaxdrift.norms._gauges import PNorm
+
+Own = losses.Loss | norms.Norm | solvers.Solver
+Describe = Callable[[losses.Loss | norms.Norm], Mapping[str, str]]
 
 
 def _stored_name(kind: type) -> str:
@@ -37,7 +43,7 @@ TYPES: dict[str, type] = {"Game": Game, "DiscreteGame": DiscreteGame, "Sum": Sum
     _stored_name(getattr(module, name)): getattr(module, name)
     for module in (losses, norms, solvers)
     for name in module.__all__
-    if name not in ("Custom", "Loss", "Norm", "Region")
+    if name not in ("Custom", "Loss", "Norm", "Region", "Solver")
 }
 
 _IDENTITY = inspect.signature(eqx.nn.MLP.__init__).parameters["final_activation"].default
@@ -47,17 +53,19 @@ _ACTIVATIONS = {"identity": _IDENTITY, "tanh": jnp.tanh, "sin": jnp.sin, "exp": 
 _MLP_SETTINGS = ("in_size", "out_size", "width_size", "depth", "use_bias", "use_final_bias")
 
 
-def is_own(value: Any) -> bool:
-    """Whether this is a loss or a norm with code of the user's own."""
-    return isinstance(value, losses.Loss | norms.Norm) and type(value) not in (*TYPES.values(), PNorm)
+def is_own(value: object) -> bool:
+    """Whether this is a loss, a norm or a solver with code of the user's own."""
+    return isinstance(value, Own) and type(value) not in (*TYPES.values(), PNorm)
 
 
-def own_parts(tree: Any) -> list[Any]:
+def own_parts(tree: PyTree) -> list[Any]:
     return list(filter(is_own, jax.tree.leaves(tree, is_leaf=is_own)))
 
 
-def to_plain(value: Any, describe: Callable[[Any], dict[str, Any]] = lambda own: {}) -> Any:
-    """`describe` adds entries for each of the user's own parts."""
+def to_plain(value: Any, describe: Describe = lambda own: {}) -> Any:
+    """`describe` adds entries for each of the user's own losses and norms."""
+    if is_own(value) and isinstance(value, solvers.Solver):
+        return {"type": "Custom", "function": _name(value), "settings": repr(value)}
     if is_own(value):
         return _own_to_plain(value, describe(value))
     if isinstance(value, PNorm):
@@ -79,21 +87,23 @@ def to_plain(value: Any, describe: Callable[[Any], dict[str, Any]] = lambda own:
     return value
 
 
-def from_plain(data: Any, like: Any = None) -> Any:
+def from_plain(data: Any, like: LossLike | list[Own] | None = None) -> Any:
     """The inverse of `to_plain`. `like` supplies the user's own code: it is the stored object with any parameters, or
     a list of objects that has parts of the stored names."""
     given = like if isinstance(like, list) else [] if like is None else [like]
-    parts = own_parts([each if isinstance(each, norms.Norm) else as_loss(each) for each in given])
+    parts = own_parts([each if isinstance(each, Own) else as_loss(each) for each in given])
     return _from_plain(data, parts, in_order=not isinstance(like, list))
 
 
-def _from_plain(data: Any, parts: list[Any], in_order: bool) -> Any:
+def _from_plain(data: Any, parts: list[Own], in_order: bool) -> Any:
     if isinstance(data, list):
         return [_from_plain(entry, parts, in_order) for entry in data]
     if not isinstance(data, dict):
         return float(data) if data in ("inf", "-inf", "nan") else data
     if data.get("type") == "Custom":
         named = [part for part in parts if _name(part) == data["function"]]
+        if "settings" in data:
+            return _own_solver(data, named)
         if not in_order and len({jax.tree.structure(part) for part in named}) > 1:
             raise ValueError(f"several different functions are named {data['function']}; give each a name of its own")
         return _own_from_plain(data, (parts.pop(0) if parts else None) if in_order else next(iter(named), None))
@@ -105,7 +115,7 @@ def _from_plain(data: Any, parts: list[Any], in_order: bool) -> Any:
     return call(TYPES[data["type"]], (), fields)
 
 
-def call(function: Callable[..., Any], positional: Sequence[Any], keywords: dict[str, Any]) -> Any:
+def call(function: Callable[..., Tree], positional: Sequence[Any], keywords: dict[str, Any]) -> Tree:
     """Call a function or a constructor, with a clear message for arguments that it does not take."""
     target = functools.partial(function.__init__, None) if isinstance(function, type) else function  # type: ignore[misc]
     signature = inspect.signature(target)
@@ -118,18 +128,18 @@ def call(function: Callable[..., Any], positional: Sequence[Any], keywords: dict
     return function(*positional, **keywords)
 
 
-def source_of(own: Any) -> Any:
+def source_of(own: Any) -> object:
     """The user's function, module or object."""
     fn = own.fn if type(own) in (Custom, norms.Custom) else own.level if type(own) is losses.Region else own
     return fn.function if isinstance(fn, PlainFunction) else fn.skeleton if isinstance(fn, ModuleSkeleton) else fn
 
 
-def _name(own: Any) -> str:
+def _name(own: Own) -> str:
     named = source if hasattr(source := source_of(own), "__qualname__") else type(source)
     return f"{named.__module__}:{named.__qualname__}"
 
 
-def _own_to_plain(own: Any, description: dict[str, Any]) -> dict[str, Any]:
+def _own_to_plain(own: Own, description: Mapping[str, str]) -> dict[str, Any]:
     plain = {"type": "Custom", "function": _name(own), **description, "params": to_plain(jax.tree.leaves(own))}
     if type(source := source_of(own)) is eqx.nn.MLP:
         names = {id(function): name for name, function in _ACTIVATIONS.items()} | {id(jax.nn.identity): "identity"}
@@ -148,7 +158,17 @@ def _mlp(settings: dict[str, Any]) -> eqx.nn.MLP:
     return eqx.nn.MLP(**settings | activations, key=jax.random.key(0))
 
 
-def _own_from_plain(data: dict[str, Any], like: Any) -> Any:
+def _own_solver(data: dict[str, str], named: list[Own]) -> Own:
+    for solver in named:
+        if repr(solver) == data["settings"]:
+            return solver
+    raise ValueError(
+        f"the stored solver is the user's own {data['settings']}, and a file holds no code; pass one with those "
+        "settings to jaxdrift sweep as --solver MODULE:NAME"
+    )
+
+
+def _own_from_plain(data: dict[str, Any], like: Own | None) -> Own:
     if like is None and "mlp" in data:
         like = as_loss(_mlp(data["mlp"]))
     if like is None:
@@ -169,7 +189,7 @@ def stamped(kind: str, version: int, **contents: Any) -> dict[str, Any]:
     return {"format": f"jaxdrift.{kind}", "format_version": version, **contents}
 
 
-def check_stamp(record: Any, kind: str, version: int, source: Any) -> None:
+def check_stamp(record: Any, kind: str, version: int, source: str | Path) -> None:
     if not isinstance(record, dict) or record.get("format") != f"jaxdrift.{kind}":
         raise ValueError(f"{source} is not a jaxdrift {kind} file")
     if (found := record.get("format_version")) not in range(1, version + 1):

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,10 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from jaxdrift._compatibility import unlisted_labels
 
-def _as_text(label: Any) -> Any:
+
+def _as_text(label: Hashable) -> Hashable:
     """A spreadsheet would run a label that begins like a formula. An apostrophe keeps it text."""
     return f"'{label}" if isinstance(label, str) and label.lstrip().startswith(("=", "+", "-", "@")) else label
 
@@ -28,7 +31,7 @@ def _axes(variables: dict[Any, Any]) -> tuple[str, ...]:
     return tuple(variables["value"] if "value" in variables else min(variables.values(), key=len))
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: np.ndarray | np.generic) -> list | float:
     return np.asarray(value).tolist()
 
 
@@ -135,11 +138,8 @@ def _read_axis(
         cells, wanted = table.texts(axis).map(_bare).to_numpy(str), np.array([_bare(str(x)) for x in labels])
     else:
         cells, listed = table.numbers(axis), layout.get("coordinates", {}).get(axis)
-        wanted = cells[:: math.prod(shape[position + 1 :])][: shape[position]]
-        # Release 1 did not list the labels. They are in the order of the rows, unless those were sorted.
-        if listed is not None or not pd.Series(cells).equals(pd.Series(wanted[in_order])):
-            wanted = np.unique(cells)
-        labels = wanted
+        stride = math.prod(shape[position + 1 :])
+        labels = wanted = unlisted_labels(cells, stride, in_order) if listed is None else np.unique(cells)
         if listed is not None and "values" in listed:
             labels = np.array(listed["values"], float)
             distinct, ranks = np.unique(labels, return_inverse=True)

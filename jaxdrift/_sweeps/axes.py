@@ -10,7 +10,7 @@ import numpy as np
 from jaxdrift._games.common import AbstractGame
 from jaxdrift._games.continuous import Game
 from jaxdrift._games.schedule import Schedule, as_delta
-from jaxdrift._storage.plain import from_plain, to_plain
+from jaxdrift._storage.plain import Describe, Own, from_plain, to_plain
 from jaxdrift._validation.arrays import show
 from jaxdrift.losses._custom import as_loss
 
@@ -37,7 +37,7 @@ class Axis:
     def is_parameter(self) -> bool:
         return isinstance(self.values, np.ndarray)
 
-    def to_plain(self, describe: Any) -> dict[str, Any]:
+    def to_plain(self, describe: Describe) -> dict[str, Any]:
         """Without the values where they are the labels, which the result holds already."""
         if self.values is self.labels:
             return {"path": self.path}
@@ -66,7 +66,7 @@ def _as_decimals(numbers: np.ndarray) -> np.ndarray:
     return decimals
 
 
-def axis_from_plain(data: dict[str, Any], coordinate: np.ndarray, like: Any) -> Any:
+def axis_from_plain(data: dict[str, Any], coordinate: np.ndarray, like: list[Own]) -> Any:
     """The value of `sweep`'s `axes` that gives this axis again."""
     if "values" not in data:
         return coordinate
@@ -74,7 +74,7 @@ def axis_from_plain(data: dict[str, Any], coordinate: np.ndarray, like: Any) -> 
     return dict(zip(from_plain(data["labels"]), values, strict=True)) if "labels" in data else values
 
 
-def read_axes(game: AbstractGame, axes: Any) -> list[Axis]:
+def read_axes(game: AbstractGame, axes: Mapping[str, Any]) -> list[Axis]:
     if not isinstance(axes, Mapping):
         raise ValueError(f"axes must map paths to values, such as {{'delta': [0.5, 1]}}, not {axes!r}")
     if "steps" in axes and "diffusion" in axes:

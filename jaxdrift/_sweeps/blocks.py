@@ -5,24 +5,42 @@ import dataclasses
 import functools
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, PartitionSpec
+from jaxtyping import Array, Float, Int, PyTree
 
+from jaxdrift._games.common import AbstractGame
 from jaxdrift._native.library import default_devices
-from jaxdrift._schemes.interface import Plan
-from jaxdrift._sweeps.groups import Group, Places
-from jaxdrift._validation.arrays import float_type
+from jaxdrift._schemes.plan import DEFAULT_MEMORY_LIMIT, LoopPlan, Plan
+from jaxdrift._validation.arrays import Scalar, float_type
 
 # Takes a template, a value for each of the recipe's paths, and the rounds if they vary. Equal jobs share a compilation.
-Job = Callable[[Any, list[Any], Any], Any]
+Job = Callable[[AbstractGame, list[Array], Scalar | None], PyTree[Array]]
+Places = Int[np.ndarray, " count"]
+# For some games: the value of each of the recipe's paths, and their rounds if those vary.
+Columns = tuple[list[Float[np.ndarray, "count ..."]], Float[np.ndarray, " count"] | None]
+Program = tuple[jax.stages.Compiled, float]
+
+
+class Games(Protocol):
+    """Games of one structure. `code` is a digest of the user's own functions."""
+
+    @property
+    def template(self) -> AbstractGame: ...
+    @property
+    def code(self) -> str | None: ...
+    def columns(self, places: Places) -> Columns: ...
+
 
 # A loop in JAX is fastest while a whole batch stays in a core's first cache. A kernel takes one game at a time.
-_CPU_BATCH_BYTES = {False: 2**16, True: 2**20}
+_CPU_JAX_BYTES, _CPU_KERNEL_BYTES, _CPU_WIDTH_IN_JAX = 2**16, 2**20, 32.0
+# For a plan that knows no sizes. Its compiled program tells the truth, and the blocks then shrink to fit.
+_LEAST_GIGABYTES = 2e-5
 _CPU_BLOCK_UPDATES = 2**28
 _WORTH_A_THREAD = 2**20
 _SURVEY_WIDTH = 2**14
@@ -38,7 +56,7 @@ class Blocking:
     width: int
     batches: int
     threads: int
-    devices: tuple[Any, ...]
+    devices: tuple[jax.Device, ...]
     gigabytes: float
 
     @property
@@ -50,23 +68,24 @@ def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def choose_blocking(plan: Plan, games: int, *, gradients: bool) -> Blocking:
-    """A first guess, from the plan alone, for this process's share of the games."""
-    devices, updates = default_devices(), plan.cells * plan.time_steps
-    gigabytes = plan.gradient_gigabytes if gradients else plan.gigabytes
+def choose_blocking(plan: Plan, updates: float, games: int, *, gradients: bool) -> Blocking:
+    """A first guess, from the plan and the work of one game, for this process's share of the games."""
+    devices, gigabytes, limit, in_cache = default_devices(), _LEAST_GIGABYTES, DEFAULT_MEMORY_LIMIT, _CPU_WIDTH_IN_JAX
+    if isinstance(plan, LoopPlan):
+        gigabytes, limit = plan.gradient_gigabytes if gradients else plan.gigabytes, plan.memory_limit
+        window = plan.cells * float_type().itemsize
+        in_cache = _CPU_KERNEL_BYTES / window if plan.target else min(in_cache, _CPU_JAX_BYTES / window)
     per_device = math.ceil(games / len(devices))
     if devices[0].platform != "cpu":
         # An accelerator is filled only by a wide batch, and threads would just contend for it.
-        budget = min(_ACCELERATOR_BATCH_GIGABYTES, plan.memory_limit)
+        budget = min(_ACCELERATOR_BATCH_GIGABYTES, limit)
         width = _even_share(per_device, min(budget / gigabytes, _ACCELERATOR_BATCH_UPDATES / updates))
         return Blocking(width, batches=1, threads=1, devices=devices, gigabytes=budget)
     # XLA runs so small a program on one core, hence the threads.
-    threads = max(1, int(min(math.ceil(_cores() / len(devices)), plan.memory_limit / gigabytes)))
+    threads = max(1, int(min(math.ceil(_cores() / len(devices)), limit / gigabytes)))
     threads = min(threads, math.ceil(per_device * updates / _WORTH_A_THREAD))
-    per_thread, budget = math.ceil(per_device / threads), plan.memory_limit / threads
-    in_cache = _CPU_BATCH_BYTES[plan.is_native] / (plan.cells * float_type().itemsize)
-    widest = min(in_cache, budget / gigabytes, _CPU_BLOCK_UPDATES / updates, math.inf if plan.is_native else 32)
-    width = _even_share(per_thread, widest)
+    per_thread, budget = math.ceil(per_device / threads), limit / threads
+    width = _even_share(per_thread, min(in_cache, budget / gigabytes, _CPU_BLOCK_UPDATES / updates))
     batches = _even_share(math.ceil(per_thread / width), _CPU_BLOCK_UPDATES / (updates * width))
     return Blocking(width, batches, threads, devices, budget)
 
@@ -83,10 +102,10 @@ def _even_share(count: int, most: float) -> int:
     return math.ceil(count / math.ceil(count / max(1, int(most))))
 
 
-def _jitted(job: Job, width: int, devices: tuple[Any, ...]) -> Any:
-    def on_device(template: Any, columns: Any, places: Any) -> Any:
+def _jitted(job: Job, width: int, devices: tuple[jax.Device, ...]) -> jax.stages.Wrapped:
+    def on_device(template: AbstractGame, columns: PyTree[Array], places: Array) -> PyTree[Array]:
         # The places give the batch its length when the sweep has no parameter axis.
-        def one(row: Any) -> Any:
+        def one(row: PyTree[Array]) -> PyTree[Array]:
             return job(template, *row[0])
 
         rows = columns, places
@@ -103,7 +122,13 @@ def _jitted(job: Job, width: int, devices: tuple[Any, ...]) -> Any:
 
 
 @functools.lru_cache(maxsize=64)
-def _compiling(job: Job, structure: Any, types: tuple[Any, ...], blocking: Blocking, _key: Any) -> Future[Any]:
+def _compiling(
+    job: Job,
+    structure: Any,
+    types: tuple[jax.ShapeDtypeStruct, ...],
+    blocking: Blocking,
+    _key: Hashable,
+) -> Future[Program]:
     """The job is traced here, under this thread's settings, and compiled on another core.
 
     `structure` and `types` are those of the job's arguments for a single game. `_key` is all else that it depends on:
@@ -117,13 +142,15 @@ def _compiling(job: Job, structure: Any, types: tuple[Any, ...], blocking: Block
     return compiled
 
 
-def _compiled(lowered: Any) -> tuple[Any, float]:
+def _compiled(lowered: jax.stages.Lowered) -> Program:
     """The program, and the gigabytes that it takes."""
     compiled = lowered.compile()
     return compiled, getattr(compiled.memory_analysis(), "temp_size_in_bytes", 0) / 1e9
 
 
-def _fitted(compiling: Callable[[Blocking], Future[Any]], blocking: Blocking) -> tuple[Any, Blocking]:
+def _fitted(
+    compiling: Callable[[Blocking], Future[Program]], blocking: Blocking
+) -> tuple[jax.stages.Compiled, Blocking]:
     """The compiled job, and a blocking in which it fits: a plan knows nothing of what the user's loss takes."""
     while True:
         if (future := compiling(blocking)).exception():
@@ -134,14 +161,16 @@ def _fitted(compiling: Callable[[Blocking], Future[Any]], blocking: Blocking) ->
         blocking = dataclasses.replace(blocking, width=max(1, int(0.9 * blocking.width * blocking.gigabytes / needed)))
 
 
-def run_blocks(job: Job, group: Group, places: Places, blocking: Blocking) -> Iterator[tuple[Places, Any]]:
+def run_blocks(
+    job: Job, group: Games, places: Places, blocking: Blocking
+) -> Iterator[tuple[Places, PyTree[np.ndarray]]]:
     """The job's results for the games at these places, a block at a time and in order, as NumPy arrays.
 
     The job begins to compile at once, and runs when the first block is asked for.
     """
     template, wide = jax.tree.map(np.asarray, group.template), float_type() == np.float64
 
-    def arguments(block: Places, count: int) -> tuple[Any, ...]:
+    def arguments(block: Places, count: int) -> tuple[AbstractGame, Columns, Places]:
         # A short block is padded, since a new length would compile again.
         padded = np.resize(block, count)
         return template, group.columns(padded), padded
@@ -151,19 +180,19 @@ def run_blocks(job: Job, group: Group, places: Places, blocking: Blocking) -> It
     compiling = functools.partial(_compiling, job, structure, types, _key=(wide, group.code))
     compiling(blocking)
 
-    def run(compiled: Any, blocking: Blocking, block: Places) -> tuple[Places, Any]:
+    def run(compiled: jax.stages.Compiled, blocking: Blocking, block: Places) -> tuple[Places, PyTree[np.ndarray]]:
         # JAX's settings belong to a thread. A failed game is NaN by design, and has its status.
         with jax.enable_x64(wide), jax.default_device(blocking.devices[0]), jax.debug_nans(False):
             results = compiled(*arguments(block, blocking.games))
             return block, jax.tree.map(lambda array: np.asarray(array)[: len(block)], results)
 
-    def blocks() -> Iterator[tuple[Places, Any]]:
+    def blocks() -> Iterator[tuple[Places, PyTree[np.ndarray]]]:
         compiled, fitted = _fitted(compiling, blocking)
         if len(places) <= fitted.games:
             yield run(compiled, fitted, places)
             return
         with ThreadPoolExecutor(fitted.threads) as pool:
-            running: collections.deque[Future[tuple[Places, Any]]] = collections.deque()
+            running: collections.deque[Future[tuple[Places, PyTree[np.ndarray]]]] = collections.deque()
             for first in range(0, len(places), fitted.games):
                 running.append(pool.submit(run, compiled, fitted, places[first : first + fitted.games]))
                 if len(running) > 2 * fitted.threads:

@@ -4,33 +4,45 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Array
 
 from jaxdrift._display.printing import arguments
 from jaxdrift._games import paths
 from jaxdrift._games.common import AbstractGame
 from jaxdrift._games.continuous import Game
+from jaxdrift._games.conversion import as_game
+from jaxdrift._games.discrete import DiscreteGame
 from jaxdrift._games.paths import Recipe
 from jaxdrift._games.schedule import Schedule, without_drift
-from jaxdrift._schemes.interface import Solver
-from jaxdrift._solving.arguments import as_game, choose_solver
+from jaxdrift._schemes.plan import Batch
+from jaxdrift._schemes.solver import Solver
 from jaxdrift._sweeps.axes import Axis
-from jaxdrift._validation.arrays import as_count, float_type
+from jaxdrift._sweeps.blocks import Columns, Places, run_blocks, survey_blocking
+from jaxdrift._validation.arrays import Scalar, as_count, float_type
 from jaxdrift._validation.status import GameError
+from jaxdrift.solvers import Recursion
+from jaxdrift.solvers._auto import choose_solver
 
-Places = Int[np.ndarray, " count"]
+
+@dataclasses.dataclass(frozen=True)
+class _Measure:
+    recipe: Recipe
+    function: Callable[..., Scalar]
+
+    def __call__(self, template: AbstractGame, values: list[Array], horizon: Scalar | None) -> Scalar:
+        return self.function(self.recipe.finish(self.recipe.fill(template, values), horizon))
 
 
 @dataclasses.dataclass(frozen=True)
 class Group:
     """`choices` are the entries that the group has of each axis that is not a parameter: one, or several `rounds`.
 
-    `template` is None where these choices make no game, and `fault` then says why. `code` is the sweep's digest of
-    the user's own functions.
+    Where these choices make no game, `fault` says why, and the `template` is the sweep's own game.
+    `code` is the sweep's digest of the user's own functions.
     """
 
     axes: tuple[Axis, ...]
@@ -38,7 +50,7 @@ class Group:
     recipe: Recipe
     solvers: Sequence[Solver]
     gradients: tuple[str, ...]
-    template: Any = None
+    template: AbstractGame
     fault: GameError | None = None
     code: str | None = None
 
@@ -57,10 +69,7 @@ class Group:
             places = (places[:, None] * len(axis.labels) + np.array(entries)).ravel()
         return places
 
-    def columns(
-        self, places: Places
-    ) -> tuple[list[Float[np.ndarray, "count ..."]], Float[np.ndarray, " count"] | None]:
-        """For the games at these places, the value of each of the recipe's paths, and their rounds if those vary."""
+    def columns(self, places: Places) -> Columns:
         entries = np.unravel_index(places, [len(axis.labels) for axis in self.axes]) if self.axes else ()
         values, horizons = [], None
         for axis, entry in zip(self.axes, entries, strict=True):
@@ -72,20 +81,31 @@ class Group:
         return values, horizons
 
     @functools.cached_property
-    def stand_in(self) -> Any:
+    def stand_in(self) -> AbstractGame:
         """A game with the structure that the solver will see."""
         return self.recipe.finish(self.template._with_delta(without_drift(self.template.delta)))
 
     @functools.cached_property
+    def batch(self) -> Batch:
+        changed = {path.split(".")[0] for path in (*self.recipe.paths, *self.gradients)}
+        return Batch(self.size, functools.cache(self._measure), varies_noise=bool(changed & {"steps", "diffusion"}))
+
+    def _measure(self, function: Callable[..., Scalar]) -> np.ndarray:
+        blocks = run_blocks(_Measure(self.recipe, function), self, self.members(), survey_blocking(self.size))
+        return np.concatenate([results for _, results in blocks])
+
+    @property
+    def given_solvers(self) -> list[Solver]:
+        """Those of the sweep's solvers that are for this kind of game."""
+        return [solver for solver in self.solvers if isinstance(self.stand_in, solver.solves)]
+
+    @functools.cached_property
     def solver(self) -> Solver:
         """The first of the sweep's solvers that applies, or the default if none is for this kind of game."""
-        of_kind = [solver for solver in self.solvers if isinstance(self.stand_in, solver._solves)]
-        able = [solver for solver in of_kind if solver._applies(self.stand_in)]
-        solver = choose_solver(self.stand_in, next(iter(able + of_kind), None))
-        changed = {path.split(".")[0] for path in (*self.recipe.paths, *self.gradients)}
-        return solver._for_any_noise(self.stand_in) if changed & {"steps", "diffusion"} else solver
+        able = [solver for solver in self.given_solvers if solver.refusal(self.stand_in) is None]
+        return choose_solver(self.stand_in, next(iter(able + self.given_solvers), None), self.batch)
 
-    def game_at(self, place: int) -> Any:
+    def game_at(self, place: int) -> AbstractGame:
         values, horizons = self.columns(np.array([place]))
         recipe = self.recipe if horizons is None else Recipe(self.recipe.paths, int(horizons[0]))
         return recipe.finish(as_game(recipe.fill(self.template, [column[0] for column in values])))
@@ -106,7 +126,7 @@ def make_groups(
     for entries in itertools.product(*(range(len(axis.labels)) for axis in structural)):
         chosen = list(zip(structural, entries, strict=True))
         recipe = Recipe(tuple(axis.path for axis in parameters), None)
-        group = Group(tuple(axes), {axis.path: [entry] for axis, entry in chosen}, recipe, solvers, gradients)
+        group = Group(tuple(axes), {axis.path: [entry] for axis, entry in chosen}, recipe, solvers, gradients, game)
         try:
             template = _template(game, {axis.path: axis.values[entry] for axis, entry in chosen})
         except GameError as fault:
@@ -119,7 +139,7 @@ def make_groups(
     return groups
 
 
-def _by_rounds(group: Group, values: Sequence[Any]) -> Iterator[Group]:
+def _by_rounds(group: Group, values: Sequence[float]) -> Iterator[Group]:
     """A group for each number of rounds, except that all the short games form one where their solver allows it."""
 
     def having(entries: list[int], rounds: int | None = None, fault: GameError | None = None) -> Group:
@@ -138,21 +158,22 @@ def _by_rounds(group: Group, values: Sequence[Any]) -> Iterator[Group]:
     by_length = sorted(finite, key=finite.__getitem__)
     while by_length:
         longest = having(by_length[-1:], finite[by_length[-1]])
-        if len(by_length) > 1 and _shares_rounds(longest):
+        if len(by_length) > 1 and _serves_fewer_rounds(longest):
             yield having(sorted(by_length), finite[by_length[-1]])
             return
         yield longest
         by_length.pop()
 
 
-def _shares_rounds(group: Group) -> bool:
+def _serves_fewer_rounds(group: Group) -> bool:
     try:
-        return group.solver._shares_rounds(group.stand_in)
+        solver, game = group.solver, group.stand_in
+        return isinstance(solver, Recursion) and isinstance(game, DiscreteGame) and solver._serves_fewer_rounds(game)
     except GameError:
         return False  # The group meets this fault again when it is solved, and it then becomes its status.
 
 
-def _template(game: AbstractGame, changes: dict[str, Any]) -> Any:
+def _template(game: AbstractGame, changes: dict[str, Any]) -> AbstractGame:
     if not changes:
         return game
     fields = arguments(game)
@@ -164,7 +185,7 @@ def _template(game: AbstractGame, changes: dict[str, Any]) -> Any:
     return type(game)(**fields)._with_delta(changes.get("delta", game.delta))
 
 
-def _check_shape(template: Any, axis: Axis) -> None:
+def _check_shape(template: AbstractGame, axis: Axis) -> None:
     wanted, given = paths.read(template, axis.path).shape, np.shape(axis.values)[1:]
     if [size for size in wanted if size > 1] != [size for size in given if size > 1]:
         raise ValueError(f"axis {axis.path!r} needs values of shape {wanted}, not {given}")

@@ -12,8 +12,8 @@ import numpy as np
 from jaxtyping import Int
 
 from jaxdrift._storage.atomic import replacing
+from jaxdrift._sweeps.blocks import Places
 from jaxdrift._sweeps.evaluation import Results
-from jaxdrift._sweeps.groups import Places
 from jaxdrift._validation.arrays import float_type
 from jaxdrift._validation.status import Status
 

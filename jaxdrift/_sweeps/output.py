@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from jaxdrift._compatibility import is_trusted
 from jaxdrift._storage.atomic import refuse_to_replace
 from jaxdrift._storage.files import check_size, load, save
 from jaxdrift._sweeps.axes import Axis
 from jaxdrift._sweeps.ledger import Ledger
 from jaxdrift._sweeps.record import Description, checksum
-from jaxdrift._validation.status import Status
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -48,8 +48,7 @@ def reuse_finished(description: Description, ledger: Ledger, path: Path, overwri
         cause = "a part of this sweep, or results that were edited"
     else:
         status = saved["status"].values.ravel()
-        # Release 1 wrote no checksum, and recorded any error, a lack of memory included, as BAD_INPUT.
-        places = np.flatnonzero((status != Status.BAD_INPUT) | ("checksum" in saved.attrs))
+        places = np.flatnonzero(is_trusted(status, saved.attrs))
         numbers = {name: saved[name].values.reshape(values.shape)[places] for name, values in ledger.numbers.items()}
         ledger.enter(places, numbers | {"status": status[places]})
         return saved

@@ -5,17 +5,17 @@ import functools
 import hashlib
 import importlib.metadata
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jaxdrift._compatibility import release_1_description
 from jaxdrift._games.common import AbstractGame
-from jaxdrift._schemes.interface import Solver
+from jaxdrift._schemes.solver import Solver
 from jaxdrift._storage.files import SWEEP_VERSION
-from jaxdrift._storage.plain import from_plain, stamped, to_plain
+from jaxdrift._storage.plain import Describe, Own, from_plain, stamped, to_plain
 from jaxdrift._sweeps.axes import Axis, axis_from_plain
-from jaxdrift._sweeps.identity import release_1_description
 from jaxdrift._sweeps.ledger import Ledger
 from jaxdrift._validation.arrays import float_type
 from jaxdrift._validation.status import Status
@@ -46,7 +46,7 @@ class Description:
     gradients: tuple[str, ...]
     code: str | None = None
 
-    def _record(self, describe: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
+    def _record(self, describe: Describe) -> dict[str, Any]:
         return {
             "game": to_plain(self.game, describe),
             "axes": [axis.to_plain(describe) for axis in self.axes],
@@ -69,7 +69,7 @@ class Description:
         record = json.dumps(self._record(release_1_description))
         return _fingerprint(record, [axis.exact_labels for axis in self.axes])
 
-    def has(self, fingerprint: Any) -> bool:
+    def has(self, fingerprint: str | None) -> bool:
         """Whether results with this fingerprint are certainly of this sweep."""
         if fingerprint == self.fingerprint:
             return True
@@ -80,7 +80,7 @@ class Description:
 
         axes = axes or self.axes
         dimensions, shape = [axis.path for axis in axes], tuple(len(axis.labels) for axis in axes)
-        variables: dict[str, Any] = {}
+        variables: dict[str, tuple] = {}
         for name, values in ledger.numbers.items():
             entries = [f"{name}_{position}" for position in range(values.ndim - 1)]
             variables[name] = (dimensions + entries, values.reshape(shape + values.shape[1:]))
@@ -109,14 +109,14 @@ def recorded_precision(dataset: "xr.Dataset") -> str:
     return json.loads(dataset.attrs["record"])["precision"]
 
 
-def recorded_call(dataset: "xr.Dataset", own: list[Any]) -> dict[str, Any]:
+def recorded_call(dataset: "xr.Dataset", own: list[Own]) -> dict[str, Any]:
     """The arguments of `sweep` that repeat this result. A record holds no code, so the user's own is given."""
     record = json.loads(dataset.attrs["record"])
     axes = {axis["path"]: axis_from_plain(axis, dataset[axis["path"]].values, own) for axis in record["axes"]}
     return {
         "game": from_plain(record["game"], own),
         "axes": axes,
-        "solver": from_plain(record["solver"]),
+        "solver": from_plain(record["solver"], own),
         "atol": record["atol"],
         "gradients": record["gradients"],
     }

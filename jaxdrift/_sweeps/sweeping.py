@@ -15,22 +15,23 @@ from jaxtyping import Bool
 from jaxdrift._display.progress import progress_bar
 from jaxdrift._games import paths
 from jaxdrift._games.common import AbstractGame
-from jaxdrift._schemes.interface import Solver
-from jaxdrift._solving.arguments import as_game, check_solver
+from jaxdrift._games.conversion import as_game
+from jaxdrift._schemes.solver import Solver
 from jaxdrift._solving.driver import value
 from jaxdrift._storage.files import result_path, save
-from jaxdrift._storage.plain import own_parts
 from jaxdrift._sweeps import hosts
 from jaxdrift._sweeps.axes import read_axes
+from jaxdrift._sweeps.blocks import Places
 from jaxdrift._sweeps.evaluation import Results, gradient_name, solve_group
-from jaxdrift._sweeps.groups import Group, Places, make_groups
-from jaxdrift._sweeps.identity import code_digest
+from jaxdrift._sweeps.groups import Group, make_groups
+from jaxdrift._sweeps.identity import code_digest, own_programs
 from jaxdrift._sweeps.ledger import Journal, Ledger
 from jaxdrift._sweeps.output import rehearse_saving, reuse_finished
 from jaxdrift._sweeps.record import UNKNOWN_CODE, Description
-from jaxdrift._tuning.refinement import below_rounding
+from jaxdrift._tuning.refinement import below_rounding, needs_reference
 from jaxdrift._validation.arrays import all_known, as_size, epsilon
 from jaxdrift._validation.status import GameError, Status
+from jaxdrift.solvers._auto import check_solver
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -68,9 +69,9 @@ def sweep(
     """
     description = _describe(game, axes, solver, atol, gradients)
     groups = make_groups(description.game, description.axes, description.solvers, description.gradients)
-    description = _with_code(description, groups)
-    groups = [dataclasses.replace(group, code=description.code) for group in groups]
     solvers = _assign_solvers(groups, description.solvers)
+    if (description := _with_code(description, groups, solvers)).code is not None:
+        groups = [dataclasses.replace(group, code=description.code) for group in groups]
     games = math.prod(len(axis.labels) for axis in description.axes)
     ledger, owners = Ledger(games, _variable_shapes(groups, solvers, description)), hosts.deal(groups, games)
     path, finished, journal = None if output is None else result_path(output), None, None
@@ -108,18 +109,22 @@ def sweep(
     return dataset
 
 
-def _with_code(description: Description, groups: list[Group]) -> Description:
-    templates = [group.template for group in groups if group.template is not None]
-    if not own_parts(templates):
+def _with_code(description: Description, groups: list[Group], solvers: list[Solver | None]) -> Description:
+    if not (programs := list(own_programs(groups, solvers, with_gradients=bool(description.gradients)))):
         return description
-    code = code_digest(templates, with_gradients=bool(description.gradients))
-    return dataclasses.replace(description, code=code or UNKNOWN_CODE + uuid.uuid4().hex)
+    return dataclasses.replace(description, code=code_digest(programs) or UNKNOWN_CODE + uuid.uuid4().hex)
 
 
-def _describe(game: Any, axes: Any, solver: Any, atol: float | None, gradients: Any) -> Description:
+def _describe(
+    game: AbstractGame,
+    axes: Mapping[str, Any],
+    solver: Solver | Sequence[Solver] | None,
+    atol: float | None,
+    gradients: str | Sequence[str],
+) -> Description:
     if all_known(game := as_game(game)) is None:
         raise ValueError("sweep runs eagerly; under jit, use jax.vmap(jaxdrift.value)")
-    solvers = () if solver is None else tuple(solver) if isinstance(solver, list | tuple) else (solver,)
+    solvers = () if solver is None else tuple(solver) if isinstance(solver, Sequence) else (solver,)
     for each in solvers:
         check_solver(each)
     if atol is not None and (atol := as_size(atol, "atol")) < epsilon():
@@ -135,8 +140,9 @@ def _assign_solvers(groups: list[Group], given: tuple[Solver, ...]) -> list[Solv
             solvers.append(None if group.fault else group.solver)
         except GameError:
             solvers.append(None)
-    if given and any(solvers) and not any(solver in given for solver in solvers):
-        raise ValueError(f"solver {given[0]!r} is for a {given[0]._solves.__name__}, and this sweep has none")
+    solved = [group for group, solver in zip(groups, solvers, strict=True) if solver is not None]
+    if given and solved and not any(group.given_solvers for group in solved):
+        raise ValueError(f"solver {given[0]!r} is for a {given[0].solves.__name__}, and this sweep has none")
     return solvers
 
 
@@ -144,7 +150,7 @@ def _variable_shapes(
     groups: list[Group], solvers: list[Solver | None], description: Description
 ) -> dict[str, tuple[int, ...]]:
     shapes: dict[str, tuple[int, ...]] = {"value": ()}
-    if any(solver._estimates_error or (description.atol and solver._judge()) for solver in solvers if solver):
+    if any(solver._estimates_error or (description.atol and needs_reference(solver)) for solver in solvers if solver):
         shapes["error_estimate"] = ()
     for path in description.gradients:
         found = {paths.read(group.template, path).shape for group in groups if not group.fault}

@@ -5,13 +5,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+import numpy.typing as npt
+from jaxtyping import Array, ArrayLike, Float
 from matplotlib.axes import Axes
 from matplotlib.cbook import normalize_kwargs
 from matplotlib.lines import Line2D
 
+from jaxdrift._games.common import AbstractGame
 from jaxdrift._games.discrete import DiscreteGame
-from jaxdrift._solving.solution import Solution
+from jaxdrift._schemes.solution import Solution
 
 POTENTIAL = r"potential $\varphi$"
 
@@ -29,12 +31,12 @@ def styled(style: dict[str, Any], **defaults: Any) -> dict[str, Any]:
     return defaults | normalize_kwargs(style, Line2D)
 
 
-def check_plottable(game: Any) -> None:
+def check_plottable(game: AbstractGame) -> None:
     if game.dimension > 2:
         raise ValueError(f"only d = 1 and 2 can be plotted, not d={game.dimension}")
 
 
-def time_label(game: Any) -> str:
+def time_label(game: AbstractGame) -> str:
     return "round" if isinstance(game, DiscreteGame) else r"time $\tau$"
 
 
@@ -53,13 +55,13 @@ def region_lines(solution: Solution, count: int) -> list[np.ndarray]:
 
 
 @jax.jit(static_argnums=1)
-def near(solution: Solution, question: str, points: Float[Array, "*points d"], time: Any) -> Array:
+def near(solution: Solution, question: str, points: Float[Array, "*points d"], time: ArrayLike) -> Array:
     """The answers at the nearest points that have any, and NaN outside the region."""
     time = jnp.broadcast_to(time, points.shape[:-1])
     nearest = jax.vmap(solution._nearest)(points.reshape(-1, points.shape[-1]), time.ravel())
     return getattr(solution, question)(solution._as_points(nearest.reshape(points.shape)), time)
 
 
-def shade(ax: Axes, x: np.ndarray, y: np.ndarray, values: Any, label: str = POTENTIAL, **style: Any) -> None:
+def shade(ax: Axes, x: np.ndarray, y: np.ndarray, values: npt.ArrayLike, label: str = POTENTIAL, **style: Any) -> None:
     mesh = ax.pcolormesh(x, y, values, **styled(style, shading="nearest", rasterized=True))
     ax.figure.colorbar(mesh, ax=ax, label=label)

@@ -6,13 +6,14 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from jaxdrift._games.discrete import DiscreteGame
-from jaxdrift._solving.solution import Solution
+from jaxdrift._schemes.solution import Solution
+from jaxdrift._validation.arrays import Numbers
 from jaxdrift.plot._canvas import POTENTIAL, axes_or_new, label_plane, near, region_lines, shade, styled
 
 _MOST_CURVES = 6
 
 
-def potential(solution: Solution, times: Any = None, *, ax: Axes | None = None, **style: Any) -> Axes:
+def potential(solution: Solution, times: Numbers | None = None, *, ax: Axes | None = None, **style: Any) -> Axes:
     """The potential: for d = 1 a curve for each of `times`, by default the kept ones; for d = 2 a map at one time.
 
     A discrete game's curves are steps. `style` goes to matplotlib's `plot` or `pcolormesh`.
@@ -25,7 +26,7 @@ def potential(solution: Solution, times: Any = None, *, ax: Axes | None = None, 
     return label_plane(ax)
 
 
-def weights(solution: Solution, times: Any = None, *, ax: Axes | None = None, **style: Any) -> Axes:
+def weights(solution: Solution, times: Numbers | None = None, *, ax: Axes | None = None, **style: Any) -> Axes:
     """The shepherd's weights: for d = 1 a curve for each of `times`; for d = 2 arrows at one time.
 
     `style` goes to matplotlib's `plot` or `quiver`.
@@ -40,20 +41,22 @@ def weights(solution: Solution, times: Any = None, *, ax: Axes | None = None, **
     return label_plane(ax)
 
 
-def _checked(solution: Solution, question: str, times: Any) -> np.ndarray:
+def _checked(solution: Solution, question: str, times: Numbers | None) -> np.ndarray:
     times = np.atleast_1d(np.asarray(times, float))
     for time in times:
         getattr(solution, question)(solution._as_points(solution._nearest(solution._game._origin, time)), time)
     return times
 
 
-def _one_time(solution: Solution, question: str, times: Any) -> float:
-    if np.size(times) != 1:
+def _one_time(solution: Solution, question: str, times: Numbers | None) -> float:
+    if np.asarray(times).size != 1:
         raise ValueError(f"a plot in d=2 shows one time, not {times!r}")
     return _checked(solution, question, 0 if times is None else times)[0]
 
 
-def _curves(solution: Solution, question: str, label: str, times: Any, ax: Axes | None, style: dict[str, Any]) -> Axes:
+def _curves(
+    solution: Solution, question: str, label: str, times: Numbers | None, ax: Axes | None, style: dict[str, Any]
+) -> Axes:
     game, (positions,) = solution._game, region_lines(solution, 1201)
     if times is None:
         times = solution._spread_of_times(_MOST_CURVES)

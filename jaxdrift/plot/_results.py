@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 
 from jaxdrift._design.designing import Design
 from jaxdrift._games.paths import suggestion
-from jaxdrift.losses._base import structured
+from jaxdrift.losses._base import LossLike, structured
 from jaxdrift.losses._custom import as_loss
 from jaxdrift.plot._canvas import axes_or_new, shade, styled
 
@@ -22,7 +22,7 @@ _MOST_CURVES = 12
 _sampled = jax.jit(lambda loss, positions: structured(loss)._sample(positions[:, None]))
 
 
-def loss(loss: Any, span: tuple[float, float] = (-3, 3), *, ax: Axes | None = None, **style: Any) -> Axes:
+def loss(loss: LossLike, span: tuple[float, float] = (-3, 3), *, ax: Axes | None = None, **style: Any) -> Axes:
     """A loss in one dimension, over the `span` of positions."""
     positions, ax = np.linspace(*span, 1201), axes_or_new(ax)
     ax.plot(positions, _sampled(as_loss(loss, 1), positions), **style)
@@ -81,5 +81,5 @@ def _texts(numbers: np.ndarray) -> list[str]:
     return [f"{number:g}" for number in numbers]
 
 
-def _named(axis: str, label: Any) -> str:
+def _named(axis: str, label: str | float) -> str:
     return label.replace("$", r"\$") if isinstance(label, str) else f"{axis} = {label:g}"

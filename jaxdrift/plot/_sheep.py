@@ -6,8 +6,8 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from jaxdrift._play.playing import Play
+from jaxdrift._schemes.solution import Solution
 from jaxdrift._solving.density import Density
-from jaxdrift._solving.solution import Solution
 from jaxdrift.plot._canvas import (
     axes_or_new,
     check_plottable,

@@ -12,7 +12,7 @@ import pytest
 
 import jaxdrift as jd
 from jaxdrift._checking.cases import KERNELS, PERIODS
-from jaxdrift._lattice.backward import play_back_natively
+from jaxdrift._lattice.backward import play_back
 from jaxdrift._lattice.window import Layout, Window
 from jaxdrift._native import library
 from jaxdrift._native.primitive import Kernel, LoopBounds, native_march
@@ -80,7 +80,7 @@ def test_any_cone_stays_in_bounds_and_keeps_the_mass(dimension):
 
     def total(losses, cones, target):
         final, ends, keep = Window(losses, jnp.full(dimension, 5)), np.array([game.rounds]), np.array([game.rounds - 1])
-        windows = play_back_natively(layout, final, rules, ends, cones, keep, target=target, reversible=True)
+        windows = play_back(layout, final, rules, ends, cones, keep, target)
         return windows.values.mean()
 
     losses = random.uniform(size=layout.shape)
@@ -104,7 +104,7 @@ MONOTONE = {
 def raw_loop(rule, width, steps, cone):
     """A function of the initial window and the coefficients, with three periods and three snapshots."""
     dimension, grows = KERNELS[rule].dimension, "round" in rule
-    kernel = Kernel(library.register(library.runnable_builds("cpu")[-1], "cpu"), rule, steps, True, None)
+    kernel = Kernel(library.register(library.runnable_builds("cpu")[-1], "cpu"), rule, steps, None)
     corners = np.full((4, dimension), -cone[1] if grows else -(width // 2))
     bounds = LoopBounds(np.array([7, steps // 2, steps]), np.array([0, steps // 3, steps]), corners, [cone] * dimension)
     initial = np.sin(0.05 * np.indices((width,) * dimension).sum(0) ** 1.1)

@@ -1,7 +1,6 @@
 """The solution of a game."""
 
 import math
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -10,8 +9,19 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxdrift._display.printing import printed
-from jaxdrift._schemes.interface import DensityPlan, Field, Flow, RoundBlock
-from jaxdrift._validation.arrays import Point, Scalar, all_known, as_float, known, left_to_right, rearranged
+from jaxdrift._games.common import AbstractGame
+from jaxdrift._schemes.field import Field, Flow, RoundBlock
+from jaxdrift._schemes.plan import DensityPlan
+from jaxdrift._validation.arrays import (
+    EitherArray,
+    Point,
+    Scalar,
+    all_known,
+    as_float,
+    known,
+    left_to_right,
+    rearranged,
+)
 from jaxdrift._validation.checks import enforce, first_failure
 from jaxdrift._validation.failures import nan_gradient_unless, unless_failed
 from jaxdrift._validation.status import Status
@@ -88,7 +98,7 @@ class Solution(eqx.Module):
     # What follows is private to the package, and is all that plots, players, learners and tuning may ask.
 
     @property
-    def _game(self) -> Any:
+    def _game(self) -> AbstractGame:
         return self._field.game
 
     @property
@@ -98,7 +108,7 @@ class Solution(eqx.Module):
     def _extent(self) -> Float[Array, "2 d"]:
         return self._field.extent()
 
-    def _nearest(self, point: Point, time: Any) -> Point:
+    def _nearest(self, point: Point, time: Scalar) -> Point:
         return self._field.nearest(point, time)
 
     def _spread_of_times(self, most: int) -> np.ndarray:
@@ -110,7 +120,7 @@ class Solution(eqx.Module):
     def _potential_and_error(self, point: Point, time: Scalar) -> tuple[Scalar, Scalar | None]:
         return self._field.potential(point, time), self._field.error(point, time)
 
-    def _round_block(self, played: Any) -> RoundBlock:
+    def _round_block(self, played: Int[Array, ""]) -> RoundBlock:
         return self._field.round_block(played)
 
     def _flow(self, planned: DensityPlan) -> Flow:
@@ -123,7 +133,7 @@ class Solution(eqx.Module):
         if self.status.ndim:
             raise ValueError("this is a batch of solutions; query it under jax.vmap, as it was made")
 
-    def _ask(self, question: str, s: Any, t: Any) -> Array:
+    def _ask(self, question: str, s: Points, t: Times) -> Array:
         self._check_single()
         points, times = as_float(s, "s"), as_float(t, "t")
         if self._dimension > 1 and points.shape[-1:] != (self._dimension,):
@@ -148,7 +158,7 @@ def _flatten(array: Array, shape: tuple[int, ...], entry: tuple[int, ...] = ()) 
     count = math.prod(shape)
     length = count if count < 2 or count > _QUERIES_AT_ONCE else max(64, 4 ** math.ceil(math.log(count, 4)))
 
-    def flat(array: Any) -> Any:
+    def flat(array: EitherArray) -> EitherArray:
         xp = array.__array_namespace__()
         return xp.resize(xp.broadcast_to(array, shape + entry), (length, *entry))
 

@@ -1,14 +1,15 @@
-"""The time steps of a stack of grids, and the δ of each."""
+"""Fitting a schedule to a scheme's time steps: short ones take the mean δ, and long ones end at each switch."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 
+from jaxdrift._calculus.tables import count_below
 from jaxdrift._games.schedule import Delta, Schedule, backwards, periods_of
-from jaxdrift._validation.arrays import Scalar, real
+from jaxdrift._validation.arrays import EitherArray, Scalar, real
 from jaxdrift._validation.fields import unchecked
 
 
@@ -17,13 +18,13 @@ class Timetable(NamedTuple):
     end of each period, and to each snapshot."""
 
     keep: Int[np.ndarray, "levels times"]
-    ends: Int[Any, "levels periods"]
+    ends: Int[EitherArray, "levels periods"]
     durations: Float[Array, "levels periods"]
     deltas: Float[Array, "levels periods"]
 
 
 def timetable(
-    delta: Delta, durations: Float[Array, "levels times"], counts: Int[np.ndarray, "levels times"], begin: Any = 0.0
+    delta: Delta, durations: Array | float, counts: Int[np.ndarray, "levels times"], begin: ArrayLike = 0.0
 ) -> Timetable:
     """For `counts` steps of these `durations` up to each snapshot, from the time to go `begin` on each level.
 
@@ -49,3 +50,20 @@ def timetable(
 
     begins = jnp.broadcast_to(jnp.ravel(begin), len(keep))
     return Timetable(keep, *jax.vmap(on_level)(durations, jnp.asarray(counts), jnp.asarray(keep), begins))
+
+
+def with_switches(delta: Delta, ends: Float[Array, " steps"], thetas: tuple[float, ...]) -> tuple[Array, Array]:
+    """The duration and the δ of each step, once a step also ends at each time of a schedule.
+
+    So that snapshots keep their places, the run up to each gains a step for every switch, most of them of no length.
+    """
+    if not isinstance(delta, Schedule):
+        return jnp.diff(ends, prepend=0.0), jnp.broadcast_to(delta, ends.shape)
+    to_go, bounds = backwards(delta, 1), np.array([0, *thetas], ends.dtype)[:, None]
+    is_inside = (to_go.times[None] > bounds[:-1]) & (to_go.times[None] <= bounds[1:])
+    added = jnp.where(is_inside, to_go.times[None], jnp.where(to_go.times[None] > bounds[1:], bounds[1:], bounds[:-1]))
+    merged = jnp.concatenate([added.ravel(), ends])
+    order = jnp.argsort(jax.lax.stop_gradient(merged), stable=True)
+    switches = jnp.pad(is_inside.ravel(), (0, len(ends)))[order].astype(int)
+    passed = count_below(to_go.times, jnp.zeros(()), or_at=True) + jnp.cumsum(switches) - switches
+    return jnp.diff(merged[order], prepend=0.0), to_go.values[passed]

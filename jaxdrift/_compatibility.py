@@ -1,0 +1,100 @@
+"""All that serves only to open what an earlier release stored. Release 1 is commit 75f072a, and release 2 f38ffa5."""
+
+import dataclasses
+import hashlib
+import importlib
+import sys
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Int
+
+from jaxdrift._design.designing import Design
+from jaxdrift._games.continuous import Game
+from jaxdrift._schemes.solver import Scheme
+from jaxdrift._validation.arrays import float_type
+from jaxdrift._validation.digests import array_bytes, constants, program_text
+from jaxdrift._validation.status import Status
+from jaxdrift.losses import Custom, Loss
+from jaxdrift.losses._base import structured
+from jaxdrift.norms import Norm
+from jaxdrift.steps._lattice import simplex
+
+# A pickle names the module of each class, so the modules that held a public class still resolve.
+_MOVED = {
+    "_numerics": "_validation",
+    "_numerics.checks": "_validation.status",
+    "_studies": "_design",
+    "_studies.designing": "_design.designing",
+    "_studies.playing": "_play.playing",
+    "solvers._closed_form": "_closed_form.solver",
+    "solvers._explicit": "_pde.explicit",
+    "solvers._high_order": "_pde.high_order",
+    "solvers._implicit": "_pde.implicit",
+    "solvers._recursion": "_lattice.recursion",
+}
+sys.modules.update({f"jaxdrift.{old}": importlib.import_module(f"jaxdrift.{new}") for old, new in _MOVED.items()})
+
+
+def _unpickle_solver(solver: Scheme, state: dict[str, object]) -> None:
+    """Settings that came later take their defaults."""
+    vars(solver).update({field.name: field.default for field in dataclasses.fields(solver)} | state)
+
+
+def _unpickle_game(game: Game, state: dict[str, object]) -> None:
+    """Every game of release 1 had d + 1 steps."""
+    vars(game).update(state)
+    if "_lattice" not in state:
+        vars(game).update(_choices=None, _lattice=simplex(game.dimension))
+
+
+def _unpickle_design(design: Design, state: dict[str, object]) -> None:
+    """Release 1 kept no `objectives`."""
+    vars(design).update({"objectives": state["history"]} | state)
+
+
+Scheme.__setstate__ = _unpickle_solver  # type: ignore[attr-defined]
+Game.__setstate__ = _unpickle_game  # type: ignore[attr-defined]
+Design.__setstate__ = _unpickle_design  # type: ignore[attr-defined]
+
+
+def release_1_description(loss: Loss | Norm) -> dict[str, str]:
+    """What release 1's sweeps recorded of a function: its programs for d = 1 to 6, and their outermost constants.
+
+    It is empty for a function with any other constants, since an edit of those would not show.
+    """
+    if type(loss) is not Custom:
+        return {}
+
+    def both(loss: Custom, point: Array) -> tuple[Array, Array]:
+        result = loss._function(point[0] if len(point) == 1 else point)
+        return jnp.asarray(result, float_type()), structured(loss)._breakpoints()
+
+    digest = hashlib.sha256()
+    for dimension in range(1, 7):
+        try:
+            traced = jax.make_jaxpr(both)(loss, np.ones(dimension))
+        except (TypeError, ValueError, IndexError):
+            continue
+        except Exception:
+            return {}  # Release 1 could not sweep this function.
+        hidden = list(constants(traced))[len(traced.consts) :]
+        if any(np.ndim(array) or isinstance(array, jax.Array) for array in hidden):
+            return {}
+        digest.update(program_text(traced))
+        for constant in traced.consts:
+            digest.update(array_bytes(constant))
+    return {"fingerprint": digest.hexdigest()[:16]}
+
+
+def is_trusted(status: Int[np.ndarray, " games"], attributes: Mapping[str, object]) -> Bool[np.ndarray, " games"]:
+    """Release 1 wrote no checksum, and recorded any error, a lack of memory included, as BAD_INPUT."""
+    return (status != Status.BAD_INPUT) | ("checksum" in attributes)
+
+
+def unlisted_labels(cells: np.ndarray, stride: int, entries: Int[np.ndarray, " rows"]) -> np.ndarray:
+    """Release 1's tables did not list an axis's numbers. They are in the rows' order, unless those were sorted."""
+    labels = cells[::stride][: entries.max() + 1]
+    return labels if np.array_equal(cells, labels[entries], equal_nan=True) else np.unique(cells)

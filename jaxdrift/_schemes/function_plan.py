@@ -1,0 +1,112 @@
+"""Running a solver that gives φ as a function."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Protocol
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxdrift._calculus.blocks import mesh
+from jaxdrift._games.common import AbstractGame
+from jaxdrift._games.continuous import Game
+from jaxdrift._games.discrete import DiscreteGame
+from jaxdrift._games.rounds import PerStep
+from jaxdrift._schemes.continuous_field import NODES_PER_AXIS, ContinuousField
+from jaxdrift._schemes.discrete_field import Cell, DiscreteField
+from jaxdrift._schemes.field import Field
+from jaxdrift._schemes.plan import Plan, Request
+from jaxdrift._validation.arrays import Point, Scalar, float_type
+from jaxdrift._validation.failures import stop_gradient_unless
+from jaxdrift.losses._base import loss_at
+
+PointFunction = Callable[[Float[Array, "*d"], Scalar], Scalar]
+
+
+class GivesFunctions(Protocol):
+    def potential(self, game: AbstractGame) -> PointFunction: ...
+    def error(self, game: AbstractGame) -> PointFunction | None: ...
+    def cost(self, game: AbstractGame) -> float: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class FunctionPlan(Plan[AbstractGame, None]):
+    solver: GivesFunctions
+    request: Request
+
+    def survey(self, game: AbstractGame) -> None:
+        return None
+
+    def updates(self, game: AbstractGame) -> float:
+        return self.solver.cost(game)
+
+    def run(self, game: AbstractGame, survey: None) -> Field:
+        # A GPU's products would otherwise keep only three digits.
+        with jax.default_matmul_precision("highest"):
+            phi = _as_pytree(self.solver.potential(game), game, f"{type(self.solver).__name__}.potential")
+            error = self.solver.error(game) if self.request.estimate else None
+            bound = None if error is None else _as_pytree(error, game, f"{type(self.solver).__name__}.error")
+        if isinstance(game, Game):
+            return FunctionField(game, self.request, NODES_PER_AXIS.get(game.dimension, 3), phi, bound)
+        assert isinstance(game, DiscreteGame)
+        rounds = None if self.request.times == "all" else tuple(map(int, self.request.times))
+        return DiscreteFunctionField(game, rounds, self.request.region, phi, bound)
+
+
+def _as_pytree(function: PointFunction, game: AbstractGame, name: str) -> PointFunction:
+    """What the function closes over becomes its leaves, so that a query does not repeat the solver's work."""
+    if isinstance(function, jax.tree_util.Partial):
+        return function
+    if not callable(function):
+        raise ValueError(f"{name} must return a function of (s, t), not {function!r}")
+
+    def scalar(s: Array, t: Scalar) -> Scalar:
+        if (result := jnp.asarray(function(s, t), float_type())).shape != ():
+            raise ValueError(f"the function from {name} must return a scalar for one point, not shape {result.shape}")
+        return result
+
+    return eqx.filter_closure_convert(scalar, jnp.zeros(game.start.shape, float_type()), jnp.zeros((), float_type()))
+
+
+def _at(function: PointFunction, game: AbstractGame, point: Point, time: Scalar | Int[Array, ""]) -> Scalar:
+    return function(point.reshape(game.start.shape).astype(float_type()), time.astype(float_type()))
+
+
+class FunctionField(ContinuousField):
+    phi: PointFunction
+    bound: PointFunction | None
+
+    def before_deadline(self, point: Point, theta: Scalar) -> Scalar:
+        return _at(self.phi, self.game, point, 1 - theta)
+
+    def error(self, point: Point, time: Scalar) -> Scalar | None:
+        return None if self.bound is None else jnp.where(time >= 1, 0, _at(self.bound, self.game, point, time))
+
+
+class DiscreteFunctionField(DiscreteField):
+    phi: PointFunction
+    bound: PointFunction | None
+
+    def _of_cell(self, cell: Cell, played: Int[Array, ""]) -> Scalar:
+        point, is_over = self.game._origin + self.game._frame.displacement(cell, played), played == self.game.rounds
+        final = loss_at(*stop_gradient_unless(is_over, (self.game._loss, point)))
+        return jnp.where(is_over, final, _at(self.phi, self.game, point, jnp.where(is_over, 0, played)))
+
+    def value(self) -> Scalar:
+        return self.potential(self.game._origin, jnp.zeros(()))
+
+    def potential(self, point: Point, time: Scalar) -> Scalar:
+        return self._of_cell(*self.locate(point, time))
+
+    def following(self, cell: Cell, played: Int[Array, ""]) -> PerStep:
+        return list(jax.vmap(self._of_cell, (0, None))(cell[None] + self.game._lattice.offsets, played + 1))
+
+    def error(self, point: Point, time: Scalar) -> Scalar | None:
+        return None if self.bound is None else _at(self.bound, self.game, point, time)
+
+    def nodes(self, time: Scalar) -> Float[Array, "*grid d"]:
+        played = self.known_round(time)
+        cells = mesh([jnp.arange(played * span + 1) for span in self.game._lattice.span.tolist()])
+        return jnp.broadcast_to(self.game._origin, cells.shape) + self.game._frame.displacement(cells, played)
