@@ -1,4 +1,6 @@
 import ast
+import graphlib
+import re
 from pathlib import Path
 
 import jaxdrift
@@ -7,8 +9,8 @@ PACKAGE = Path(jaxdrift.__file__).parent
 
 # Each imports only from those after it.
 LAYERS = """
-_cli plot boosting __init__ _renamed _checking _sweeps _storage _play _design _tuning _solving solvers _radial _pde
-_lattice _closed_form _schemes _games losses steps norms _native _calculus _display _validation _interrupts
+_kernels _cli plot boosting __init__ _checking _sweeps _storage _compatibility _play _design _tuning _solving solvers
+_radial _pde _lattice _closed_form _schemes _games losses steps norms _native _calculus _display _validation
 """
 
 
@@ -20,12 +22,36 @@ def imported_parts(file):
             yield from (alias.name.split(".") for alias in node.names)
 
 
-def test_imports_run_one_way():
-    rank = {name: index for index, name in enumerate(["__main__", *LAYERS.split()])}
-    for file in PACKAGE.rglob("*.py"):
-        own = rank[file.relative_to(PACKAGE).parts[0].removesuffix(".py")]
-        for first, second, *_ in ([*parts, "__init__"] for parts in imported_parts(file)):
-            assert first != "jaxdrift" or rank.get(second, rank["__init__"]) >= own, f"{file} imports {second}"
+def file_of(parts):
+    """The file that defines a dotted name."""
+    path = PACKAGE.parent.joinpath(*parts)
+    return next(filter(Path.exists, [path.with_suffix(".py"), path / "__init__.py"]), None) or file_of(parts[:-1])
+
+
+def needs():
+    """The files of ours that each file imports or includes, at its top or anywhere else."""
+    python = {
+        file: {file_of(parts) for parts in imported_parts(file) if parts[0] == "jaxdrift"}
+        for file in PACKAGE.rglob("*.py")
+    }
+    return python | {
+        file: {
+            (file.parent / name).resolve() for name in re.findall(r'#include "(?!xla)(.*)"', file.read_text("utf-8"))
+        }
+        for file in PACKAGE.glob("*/*")
+        if file.suffix in (".h", ".cpp", ".cu")
+    }
+
+
+def test_imports_and_includes_run_one_way():
+    layers, graph = ["__main__", *LAYERS.split()], needs()
+
+    def rank(file):
+        return layers.index(file.relative_to(PACKAGE).parts[0].removesuffix(".py"))
+
+    assert graph[PACKAGE / "_kernels/cpu.cpp"]
+    assert [(file, other) for file, others in graph.items() for other in others if rank(other) < rank(file)] == []
+    graphlib.TopologicalSorter(graph).prepare()
 
 
 def test_nothing_private_is_imported_from_other_libraries():
