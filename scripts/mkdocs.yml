@@ -8,7 +8,7 @@ nav:
   - Home: index.md
   - tutorial.md
   - Games: [game.md, own.md, wider-games.md, playing.md, design.md]
-  - Solving: [solvers.md, sweeps.md, command-line.md]
+  - Solving: [solvers.md, own-solvers.md, sweeps.md, command-line.md]
   - Learners: [boosting.md, majority.md]
   - Reference: [numerics.md, performance.md, limits.md, glossary.md, paper.md, api.md, code.md]
 
