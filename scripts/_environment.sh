@@ -4,15 +4,23 @@ bin=$root/.venv/bin
 # Compiling every module that pip installs takes a minute. Python compiles the few that it imports, and must keep them.
 unset PYTHONDONTWRITEBYTECODE
 
-# Shows a line for each download and each file that is compiled, and all that pip said if it fails.
+# Shows a line for each download, and all that pip said if it fails.
 install() {
     local log=$root/.venv/install.log
-    PATH=$bin:$PATH "$bin/pip" install --verbose --no-compile --disable-pip-version-check "$@" 2>&1 | tee "$log" |
-        awk '/^Collecting|^Installing collected|^ *\[[0-9]+\/[0-9]+\]|Warning:/ { print "  " substr($0, 1, 76); fflush() }' >&2 ||
+    "$bin/pip" install --no-compile --disable-pip-version-check "$@" 2>&1 | tee "$log" |
+        { grep --line-buffered -Eo '^(Collecting|Installing collected).{0,60}' >&2 || true; } ||
         { cat "$log" >&2; return 1; }
 }
 
-# The kernels are built in place, against the jaxlib in .venv, so another extra compiles nothing again.
+# In place, so that a change or another extra compiles only what it must.
+build_kernels() {
+    local folder=$root/jaxdrift/_kernels
+    "$bin/cmake" -S "$folder" -B "$folder" -G Ninja --log-level=WARNING -DCMAKE_MAKE_PROGRAM="$bin/ninja" \
+        -DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE="$bin/python" -DJAXDRIFT_CUDA="${JAXDRIFT_CUDA:-AUTO}" \
+        -DJAXDRIFT_PORTABLE="${JAXDRIFT_PORTABLE:-OFF}" -DJAXDRIFT_STAND_IN="${JAXDRIFT_STAND_IN:-OFF}" >/dev/null &&
+        TERM=dumb "$bin/cmake" --build "$folder" >&2
+}
+
 use_extra() {
     local stamp=$root/.venv/installed-$1 sources
     sources=$(cd "$root" && cat pyproject.toml jaxdrift/*/*.{h,cpp,cu} jaxdrift/*/CMakeLists.txt tests/*/*.cpp | cksum)
@@ -20,8 +28,15 @@ use_extra() {
     [ -f "$stamp" ] && [ "$(cat "$stamp")" = "$sources" ] && return
     echo "Installing jaxdrift[$1] in .venv, and compiling its kernels" >&2
     [ -x "$bin/pip" ] || "${PYTHON:-python3}" -m venv "$root/.venv"
-    install jaxlib scikit-build-core cmake ninja
-    install --no-build-isolation --editable "$root[$1]"
+    # The kernels need only these, and compile while pip fetches the rest.
+    install --no-deps jaxlib cmake ninja scikit-build-core packaging pathspec
+    build_kernels &
+    install --no-build-isolation --config-settings=wheel.cmake=false --editable "$root[$1]"
+    if ! wait $!; then
+        [[ "${JAXDRIFT_PORTABLE:-} ${JAXDRIFT_CUDA:-} ${JAXDRIFT_STAND_IN:-}" != *ON* ]] || return 1
+        rm -f "$root"/jaxdrift/_native/kernels-*.so
+        echo "Warning: the kernels did not compile, so everything runs on JAX" >&2
+    fi
     echo "$sources" > "$stamp"
 }
 
