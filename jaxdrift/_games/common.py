@@ -4,6 +4,7 @@ import abc
 from collections.abc import Iterator
 from typing import Self
 
+import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
@@ -31,6 +32,8 @@ class AbstractGame(Printable):
     delta: Delta
     norm: norms.Norm
     start: Float[Array, "*d"]
+    # A digest of the user's own functions, for the keys of JAX's caches. Only the copy that a solver gets has one.
+    _code: str | None = eqx.field(static=True, default=None)
 
     def _convert(
         self, dimension: int, *, loss: LossLike, delta: Schedule | ArrayLike, norm: NormLike, start: Numbers | None

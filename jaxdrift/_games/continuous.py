@@ -84,6 +84,7 @@ class Game(AbstractGame):
         Given one `diffusion`, the steps are `steps.regular(d)` mapped by the Cholesky factor of d·D. Given several on
         a line, they are three with the same least and greatest variance.
         """
+        self._refuse_own_hamiltonian("discretize")
         rounds, lattice = as_count(rounds, "rounds"), self._round_lattice
         enforce(self._checks())
         if isinstance(self.steps, jax.Array) and not isinstance(self.steps, jax.core.Tracer):
@@ -118,6 +119,13 @@ class Game(AbstractGame):
         trace = self._spreading(bends.reshape(d, d)).max()
         result = Hamiltonian(jnp.ones(1), at_time(self.delta, time), self._norm)(list(slopes.reshape(d)), [trace])
         return jnp.where((time >= 0) & (time <= 1), result, jnp.nan)
+
+    def _refuse_own_hamiltonian(self, caller: str) -> None:
+        if type(self).hamiltonian is not Game.hamiltonian:
+            raise ValueError(
+                f"{type(self).__name__} overrides hamiltonian, which {caller} does not call; solve it with a "
+                "solvers.Solver of your own"
+            )
 
     def _spreading(self, hessian: Matrix) -> Float[Array, " choices"]:
         """½ tr(D·hessian), for each D."""

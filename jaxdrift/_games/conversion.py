@@ -4,14 +4,17 @@ from typing import TypeVar
 
 import jax
 import numpy as np
-from jaxtyping import ArrayLike
+from jaxtyping import Array, ArrayLike
 
 from jaxdrift._games.common import AbstractGame
 from jaxdrift._games.schedule import batch_shape
-from jaxdrift._validation.arrays import as_float, float_type
+from jaxdrift._validation.arrays import Point, as_float, float_type
+from jaxdrift._validation.digests import digest_of_call, holds_own_code
 from jaxdrift._validation.fields import unchecked
-from jaxdrift.losses._base import Loss
+from jaxdrift._validation.functions import evaluate
+from jaxdrift.losses._base import Loss, structured
 from jaxdrift.losses._custom import as_loss
+from jaxdrift.norms._base import Norm
 
 GameType = TypeVar("GameType", bound=AbstractGame)
 
@@ -29,7 +32,16 @@ def as_game(game: GameType) -> GameType:
     if loss is not game.loss or norm is not game.norm:
         game = unchecked(type(game), **vars(game) | {"loss": loss, "norm": norm})
     dtype = float_type()
-    return jax.tree.map(lambda leaf: leaf if _is_ready(leaf, dtype) else as_float(leaf, "a parameter"), game)
+    game = jax.tree.map(lambda leaf: leaf if _is_ready(leaf, dtype) else as_float(leaf, "a parameter"), game)
+    if not holds_own_code((loss, norm)):
+        return game
+    code = digest_of_call(_loss_and_norm, game.loss, game.norm, np.ones(game.dimension, dtype))
+    return unchecked(type(game), **vars(game) | {"_code": code})
+
+
+def _loss_and_norm(loss: Loss, norm: Norm, point: Point) -> tuple[Array, ...]:
+    size = evaluate(norm, point) if holds_own_code(norm) else point
+    return structured(loss)._at(point, 0.0), structured(loss)._breakpoints(), size
 
 
 def _is_ready(leaf: ArrayLike, dtype: np.dtype) -> bool:

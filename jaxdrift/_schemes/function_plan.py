@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Callable
 from typing import Protocol
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
@@ -19,6 +18,7 @@ from jaxdrift._schemes.discrete_field import Cell, DiscreteField
 from jaxdrift._schemes.field import Field
 from jaxdrift._schemes.plan import Plan, Request
 from jaxdrift._validation.arrays import Point, Scalar, float_type
+from jaxdrift._validation.digests import digest_of_call
 from jaxdrift._validation.failures import stop_gradient_unless
 from jaxdrift.losses._base import loss_at
 
@@ -33,8 +33,18 @@ class GivesFunctions(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class FunctionPlan(Plan[AbstractGame, None]):
+    """`code` is a digest of what the solver computes, which may change with anything that it reads."""
+
     solver: GivesFunctions
     request: Request
+    code: str | None = None
+
+    def with_code(self, game: AbstractGame) -> "FunctionPlan":
+        def query(game: AbstractGame) -> tuple[Scalar, Scalar | None]:
+            field = self.run(game, None)
+            return field.value(), field.error(game._origin, jnp.zeros(()))
+
+        return dataclasses.replace(self, code=digest_of_call(query, game))
 
     def survey(self, game: AbstractGame) -> None:
         return None
@@ -57,8 +67,6 @@ class FunctionPlan(Plan[AbstractGame, None]):
 
 def _as_pytree(function: PointFunction, game: AbstractGame, name: str) -> PointFunction:
     """What the function closes over becomes its leaves, so that a query does not repeat the solver's work."""
-    if isinstance(function, jax.tree_util.Partial):
-        return function
     if not callable(function):
         raise ValueError(f"{name} must return a function of (s, t), not {function!r}")
 
@@ -67,7 +75,9 @@ def _as_pytree(function: PointFunction, game: AbstractGame, name: str) -> PointF
             raise ValueError(f"the function from {name} must return a scalar for one point, not shape {result.shape}")
         return result
 
-    return eqx.filter_closure_convert(scalar, jnp.zeros(game.start.shape, float_type()), jnp.zeros((), float_type()))
+    traced = jax.make_jaxpr(scalar)(jnp.zeros(game.start.shape, float_type()), jnp.zeros((), float_type()))
+    program = traced.jaxpr
+    return jax.tree_util.Partial(lambda leaves, s, t: jax.core.eval_jaxpr(program, leaves, s, t)[0], traced.consts)
 
 
 def _at(function: PointFunction, game: AbstractGame, point: Point, time: Scalar | Int[Array, ""]) -> Scalar:

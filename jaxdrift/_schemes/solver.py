@@ -15,6 +15,7 @@ from jaxdrift._schemes.function_plan import FunctionPlan, PointFunction
 from jaxdrift._schemes.plan import Batch, Plan, Request
 from jaxdrift._schemes.running import solve_by
 from jaxdrift._validation.arrays import Scalar, as_float
+from jaxdrift._validation.digests import holds_own_code
 from jaxdrift._validation.status import GameError
 
 
@@ -65,12 +66,15 @@ class Solver(Printable):
     def _plan(self, game: AbstractGame, request: Request, batch: Batch | None = None) -> Plan:
         if (refusal := self.refusal(game)) is not None:
             raise GameError(refusal)
+        if isinstance(game, Game) and type(self).potential.__module__.startswith("jaxdrift."):
+            game._refuse_own_hamiltonian(type(self).__name__)
         return self._fit(game, request, batch or Batch.of(game))
 
     def _fit(self, game: AbstractGame, request: Request, batch: Batch) -> Plan:
         if any(isinstance(leaf, jax.Array) or hasattr(leaf, "__setitem__") for leaf in jax.tree.leaves(self)):
             raise ValueError(f"the settings of {type(self).__name__} are static, so give an array as a tuple")
-        return FunctionPlan(self, request)
+        plan = FunctionPlan(self, request)
+        return plan.with_code(game) if holds_own_code(self) else plan
 
     def _pinned(self, plan: Plan) -> Self:
         """The same solver, with the settings that it chose for this plan made explicit."""

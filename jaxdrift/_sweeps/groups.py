@@ -166,6 +166,8 @@ def _by_rounds(group: Group, values: Sequence[float]) -> Iterator[Group]:
 
 
 def _serves_fewer_rounds(group: Group) -> bool:
+    if isinstance(group.template, Game) and type(group.template).discretize is not Game.discretize:
+        return False
     try:
         solver, game = group.solver, group.stand_in
         return isinstance(solver, Recursion) and isinstance(game, DiscreteGame) and solver._serves_fewer_rounds(game)

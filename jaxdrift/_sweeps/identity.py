@@ -1,6 +1,5 @@
 """Digests of what a user's own loss, norm or solver computes, by which a sweep notices that it was edited."""
 
-import hashlib
 import re
 from collections.abc import Iterator, Sequence
 
@@ -14,7 +13,7 @@ from jaxdrift._schemes.solver import Solver
 from jaxdrift._storage.plain import is_own, own_parts
 from jaxdrift._sweeps.groups import Group
 from jaxdrift._validation.arrays import Point, Scalar, float_type
-from jaxdrift._validation.digests import array_bytes, constants, program_text
+from jaxdrift._validation.digests import digest_of
 from jaxdrift._validation.functions import evaluate
 from jaxdrift._validation.status import GameError
 from jaxdrift.losses import Loss, Region
@@ -45,14 +44,7 @@ def own_programs(
 
 def code_digest(programs: Sequence[ClosedJaxpr]) -> str | None:
     """None if some of their code cannot be seen."""
-    digest = hashlib.sha256()
-    for traced in programs:
-        if _OPAQUE.search(str(traced)):
-            return None
-        digest.update(program_text(traced))
-        for array in constants(traced):
-            digest.update(array_bytes(array))
-    return digest.hexdigest()[:16]
+    return None if any(_OPAQUE.search(str(traced)) for traced in programs) else digest_of(programs)
 
 
 def _traced(part: Loss | Norm, dimension: int, with_gradients: bool) -> ClosedJaxpr:

@@ -16,6 +16,7 @@ from jaxtyping import Array, ArrayLike, Float, PyTree
 from jaxdrift._display.printing import Printable
 from jaxdrift._validation.arrays import Matrix, Numbers, Point, Scalar, as_float, epsilon, float_type
 from jaxdrift._validation.checks import Check, enforce
+from jaxdrift._validation.digests import jit_by_code
 from jaxdrift._validation.failures import straight_through
 from jaxdrift._validation.fields import convert_fields, field_checks, unchecked
 from jaxdrift._validation.functions import evaluate
@@ -110,11 +111,13 @@ class StructuredLoss(Loss):
     Attributes:
         _is_staircase: Whether it is constant between its jumps, so that `_blurred` serves in one dimension too.
         _may_hide_breaks: Whether it may have jumps or kinks that nothing here accounts for.
+        _may_be_thin: Whether its blur knows only the nearest edge, and so overstates a part thinner than a cell.
     """
 
     _shape: ClassVar[Shape] = Shape.UNKNOWN
     _is_staircase: ClassVar[bool] = False
     _may_hide_breaks: ClassVar[bool] = False
+    _may_be_thin: ClassVar[bool] = False
 
     def __call__(self, s: Float[ArrayLike, "*d"]) -> Scalar:
         return loss_at(self, one_point(self, s))
@@ -234,7 +237,7 @@ def one_point(loss: Loss, s: Numbers) -> Point:
     return point
 
 
-@jax.jit
+@jit_by_code
 def loss_at(loss: StructuredLoss, point: Point) -> Scalar:
     """The loss at a point that is known to rounding."""
     return loss._at(point, 2 * epsilon() * jax.lax.stop_gradient(abs(point).max()))

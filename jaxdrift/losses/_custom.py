@@ -13,6 +13,7 @@ from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from jaxdrift._display.printing import printed
 from jaxdrift._validation.arrays import Numbers, Scalar, float_type
+from jaxdrift._validation.digests import array_bytes
 from jaxdrift._validation.fields import as_parameters
 from jaxdrift._validation.functions import Function, check_function, hoisted
 from jaxdrift._validation.status import GameError
@@ -23,8 +24,8 @@ class Custom(Loss):
     """`fn(s, params)` for one point s. `params` is any pytree of numbers, and is what gradients are taken in.
 
     In one dimension `breakpoints(params)` lists the jumps and kinks. Declaring them gives the gradient in their
-    positions; a grid solver that meets an undeclared jump refuses the gradient in `params`. Both functions are static,
-    so they must be pure, and a new function compiles again. A module of s alone is taken as `loss=module` would be.
+    positions; a grid solver that meets an undeclared jump refuses the gradient in `params`. A new function compiles
+    again, and so does a change in anything else that it reads. A module of s alone is taken as `loss=module` would be.
     """
 
     fn: Function = eqx.field(static=True)
@@ -91,7 +92,7 @@ class ModuleSkeleton:
     def __init__(self, skeleton: PyTree):
         self.skeleton = skeleton
         leaves, structure = jax.tree.flatten(skeleton)
-        contents = (np.asarray(leaf).tobytes() if eqx.is_array(leaf) else leaf for leaf in leaves)
+        contents = ((leaf.shape, leaf.dtype, array_bytes(leaf)) if eqx.is_array(leaf) else leaf for leaf in leaves)
         self._identity = (structure, *contents)
 
     def __call__(self, s: Array, params: PyTree) -> ArrayLike:

@@ -29,13 +29,14 @@ _FAR = 8.0
 class Region(StructuredLoss):
     """1 where `level(s, params) > 0` and 0 elsewhere, in any dimension, with gradients in `params`.
 
-    `level` is continuous, and has a slope where it is zero. It is static, so it must be pure. Parts of the boundary
-    should lie several of a solver's cells apart.
+    `level` is continuous, and has a slope where it is zero. Parts of the boundary should lie several of a solver's
+    cells apart, and a region that is mostly thinner than a cell is refused.
     """
 
     level: Function = eqx.field(static=True)
     params: PyTree
     _is_staircase: ClassVar[bool] = True
+    _may_be_thin: ClassVar[bool] = True
 
     def __init__(self, level: Function, params: PyTree = None):
         if not callable(level):

@@ -53,6 +53,10 @@ class Sum(StructuredLoss):
         return any(term._may_hide_breaks for term in self._structured_terms)
 
     @property
+    def _may_be_thin(self) -> bool:  # type: ignore[override]
+        return any(term._may_be_thin for term in self._structured_terms)
+
+    @property
     def _is_flat_far_away(self) -> bool:
         return all(term._is_flat_far_away for term in self._structured_terms)
 

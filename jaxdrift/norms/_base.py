@@ -26,6 +26,7 @@ from jaxdrift._validation.arrays import (
     peek,
 )
 from jaxdrift._validation.checks import Check, enforce
+from jaxdrift._validation.digests import jit_by_code
 from jaxdrift._validation.fields import convert_fields, field_checks, unchecked
 from jaxdrift._validation.functions import evaluate
 
@@ -165,7 +166,7 @@ def _probes(dimension: int) -> Float[np.ndarray, "2 count d"]:
     return np.stack([first, second + first * (np.arange(96) % 3 == 0)[:, None] * 4]).astype(float_type())
 
 
-@jax.jit
+@jit_by_code
 def _probe(norm: OpaqueNorm, pairs: Float[Array, "2 count d"]) -> tuple[Array, Array, Array]:
     first, second = pairs
     values = norm._raw(jnp.stack([first, second, first + second, first * 64, first / 64]))

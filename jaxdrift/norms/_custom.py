@@ -14,7 +14,7 @@ from jaxdrift.norms._base import Norm
 class Custom(Norm):
     """`fn(w, params)` for one vector w of shape `(d,)`, with gradients in `params`.
 
-    It must be convex, and scale with w, as for any `Norm`. The function is static, so it must be pure.
+    It must be convex, and scale with w, as for any `Norm`.
     """
 
     fn: Function = eqx.field(static=True)

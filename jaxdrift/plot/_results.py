@@ -4,13 +4,14 @@ import itertools
 import math
 from typing import TYPE_CHECKING, Any
 
-import jax
 import numpy as np
+from jaxtyping import Array, Float
 from matplotlib.axes import Axes
 
 from jaxdrift._design.designing import Design
 from jaxdrift._games.paths import suggestion
-from jaxdrift.losses._base import LossLike, structured
+from jaxdrift._validation.digests import jit_by_code
+from jaxdrift.losses._base import Loss, LossLike, structured
 from jaxdrift.losses._custom import as_loss
 from jaxdrift.plot._canvas import axes_or_new, shade, styled
 
@@ -19,7 +20,10 @@ if TYPE_CHECKING:
 
 _MOST_CURVES = 12
 
-_sampled = jax.jit(lambda loss, positions: structured(loss)._sample(positions[:, None]))
+
+@jit_by_code
+def _sampled(loss: Loss, positions: Float[Array, " count"]) -> Float[Array, " count"]:
+    return structured(loss)._sample(positions[:, None])
 
 
 def loss(loss: LossLike, span: tuple[float, float] = (-3, 3), *, ax: Axes | None = None, **style: Any) -> Axes:

@@ -48,7 +48,7 @@ class Binomial(solvers.Solver):
         return phi
 
 
-GAME = jd.Game(loss=losses.Exponential(1.5), delta=0.5)
+GAME = jd.Game(loss=losses.Exponential(-1.5), delta=0.5)
 
 
 def exact(delta, s=0.0, t=0.0):
@@ -56,7 +56,7 @@ def exact(delta, s=0.0, t=0.0):
 
 
 def test_values_weights_and_gradients():
-    solution, s = jd.solve(GAME, Quadrature()), np.array([-0.5, 0.7])
+    solution, s = jd.solve(GAME, Quadrature(), times="all"), np.array([-0.5, 0.7])
     assert solution.error_estimate is None
     for t in (0.3, 1.0):
         np.testing.assert_allclose(solution.potential(s, t), exact(0.5, s, t), rtol=1e-12)
@@ -85,22 +85,22 @@ def test_a_sweep_resumes_and_notices_an_edit(tmp_path, monkeypatch):
 
 
 def test_the_optional_methods_give_refinement():
-    with pytest.raises(ValueError, match="error"):
-        jd.tune(GAME, Quadrature(), atol=1e-9)
+    with pytest.raises(ValueError, match="no finer `refined`"):
+        jd.tune(GAME, Quadrature(3), atol=1e-4)
     tuned = jd.tune(GAME, Refining(3), atol=1e-9)
     assert abs(jd.value(GAME, Refining(3)) - exact(0.5)) > 1e-9 > abs(jd.value(GAME, tuned) - exact(0.5))
 
 
 def test_plots():
-    axes = plot.potential(jd.solve(GAME, Quadrature()), times=[0.5])
+    axes = plot.potential(jd.solve(GAME, Quadrature(), times=[0.5]), times=[0.5])
     s, phi = axes.lines[0].get_data()
     np.testing.assert_allclose(phi, exact(0.5, s, 0.5), rtol=1e-10)
 
 
 def test_design():
     found = jd.design(lambda loss: jd.value(jd.Game(loss=loss, delta=0.5), Quadrature()), GAME.loss)
-    # The value is exp(rate²/2 − rate·δ), which is least at rate = δ.
-    assert found.params.rate == pytest.approx(0.5, abs=1e-4)
+    # The value is exp(rate²/2 + rate·δ), which is least at rate = −δ.
+    assert found.params.rate == pytest.approx(-0.5, abs=1e-4)
 
 
 def test_mistakes_are_named():
