@@ -10,8 +10,9 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxdrift._calculus.blocks import beside
 from jaxdrift._games.rounds import PerStep
+from jaxdrift._lattice.tails import deviations_of, for_tail
 from jaxdrift._lattice.window import Layout, Window, block_cells, displacements, from_start, sampled_loss
-from jaxdrift._schemes.baseline import Baseline
+from jaxdrift._schemes.baseline import Baseline, Range, is_finite
 from jaxdrift._schemes.discrete_field import Cell, DiscreteField
 from jaxdrift._schemes.field import RoundBlock
 from jaxdrift._schemes.reach import Reach, finite_loss
@@ -27,14 +28,28 @@ class LatticeField(DiscreteField):
     baseline: Baseline
     reach: Reach
     velocity: Point
-    loss_is_finite: Bool[Array, ""]
+    tail: Scalar
+    loss_range: Range
     rounding: Rounding | None
     layout: Layout = eqx.field(static=True)
 
     def checks(self) -> Iterator[Check]:
-        yield finite_loss(self.loss_is_finite)
+        yield finite_loss(is_finite(self.loss_range))
+        if not self.layout.is_whole:
+            yield self._tail_check()
         if self.rounding is not None:
             yield self.rounding.check()
+
+    def _tail_check(self) -> Check:
+        """A band that is too narrow for the tail that the value might have been does no harm if the value is larger."""
+        field = jax.lax.stop_gradient(self)
+        size = field.loss_range[1] - field.loss_range[0] if field.reach.scale is None else field.reach.scale
+        found = deviations_of(abs(field.value()) / jnp.maximum(size, jnp.finfo(size.dtype).tiny))
+        kept = self.layout.band_check(for_tail(field.reach, jnp.minimum(found, field.tail)), self.game._horizon)
+        # The value that was found may be far too large, so the advice goes by the tail.
+        return self.layout.band_check(for_tail(field.reach, field.tail), self.game._horizon)._replace(
+            passed=kept.passed
+        )
 
     def corner(self, played: Count) -> Cell:
         """The corner of a window around the sheep after this many rounds."""

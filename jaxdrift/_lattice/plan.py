@@ -15,6 +15,7 @@ from jaxdrift._calculus.tables import reduce_together
 from jaxdrift._games.discrete import DiscreteGame
 from jaxdrift._lattice.backward import play_back
 from jaxdrift._lattice.field import LatticeField
+from jaxdrift._lattice.tails import for_tail, tail_deviations, underflow_deviations
 from jaxdrift._lattice.window import (
     Layout,
     Window,
@@ -25,26 +26,21 @@ from jaxdrift._lattice.window import (
     sampled_loss,
 )
 from jaxdrift._native.library import Target
-from jaxdrift._schemes.baseline import Range, is_finite, measure_baseline
+from jaxdrift._schemes.baseline import Range, measure_baseline
 from jaxdrift._schemes.discrete_field import Cell
 from jaxdrift._schemes.plan import LoopPlan
 from jaxdrift._schemes.reach import Reach, finite_loss
 from jaxdrift._schemes.rounding import Rounding, after_rounds
-from jaxdrift._validation.arrays import EitherArray, Point, real
+from jaxdrift._validation.arrays import EitherArray, Point, Scalar, real
 from jaxdrift._validation.checks import Check
-from jaxdrift._validation.status import Status
 
 
 class Survey(NamedTuple):
-    """`velocity` is how many cells the sheep's mean moves in a round with no drift."""
+    """`velocity` is how many cells the sheep's mean moves in a round with no drift. `tail` is as in tails.py."""
 
     reach: Reach
     velocity: Point
-
-
-def rounded_up(band: float) -> float:
-    """A band in steps, so that similar games share a compilation."""
-    return max(1.0, float(np.ceil(4 * band + 0.01)) / 4)
+    tail: Scalar
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,31 +81,25 @@ class RecursionPlan(LoopPlan[DiscreteGame, Survey]):
         return after_rounds(self.time_steps)
 
     def survey(self, game: DiscreteGame) -> Survey:
-        return Survey(measure_lattice_reach(game), game._frame.zero_step)
+        reach = measure_lattice_reach(game)
+        return Survey(reach, game._frame.zero_step, tail_deviations(game, reach, self.layout.region))
 
     def checks(self, game: DiscreteGame, survey: Survey) -> Iterator[Check]:
-        layout = self.layout
         yield finite_loss(survey.reach.defined)
-        if not layout.is_whole:
-            needed = survey.reach.half_width(0.0).max()
-            holds_all = (layout.exact_shape(game._horizon) <= np.array(layout.shape)).all()
-            yield Check(
-                holds_all | (needed * (real(game._horizon) / layout.rounds) ** 0.5 <= layout.band),
-                lambda: (
-                    f"this game needs a band of {needed:.3g} standard deviations, but the solver keeps "
-                    f"{layout.band:g}; pass solvers.Recursion(band={rounded_up(float(needed)):g})"
-                ),
-                Status.BAND_TOO_NARROW,
-            )
+        if not self.layout.is_whole:
+            yield self.layout.band_check(survey.reach, game._horizon)
 
     def run(self, game: DiscreteGame, survey: Survey) -> LatticeField:
         layout, rounds = self.layout, game._horizon
         corner = layout.corner(survey.velocity, rounds)
         moves = displacements(game, corner, layout.shape, rounds)
         losses = sampled_loss(game, moves)
-        matters, central = self._masks(game, survey.velocity, corner)
+        matters, central = self._masks(game, survey, corner)
         losses = jnp.where(matters, losses, 0)
         baseline, loss_range, central_range = measure_baseline(losses, central)
+        if game.dimension > 1:
+            # A norm squares the weights, which underflow long before the potential does.
+            baseline = baseline.magnified(loss_range, survey.tail > underflow_deviations() / 2)
 
         final, (ends, deltas) = Window(baseline.remove(losses), corner), game._periods
         rules = jax.vmap(lambda delta: game._round_with(delta).simplified())(deltas)
@@ -121,18 +111,17 @@ class RecursionPlan(LoopPlan[DiscreteGame, Survey]):
             baseline=baseline,
             reach=survey.reach,
             velocity=survey.velocity,
-            loss_is_finite=is_finite(loss_range),
+            tail=survey.tail,
+            loss_range=loss_range,
             rounding=_position_rounding(game, moves, central_range),
             layout=layout,
         )
 
-    def _masks(self, game: DiscreteGame, velocity: Point, corner: Cell) -> tuple[Bool[Array, "*block"], ...]:
-        """The final cells that the answers depend on, and those of them within three deviations of the sheep's mean."""
-        layout, rounds = self.layout, game._horizon
-        last, reach = (
-            rounds * layout.lattice.span + layout.margin,
-            3 * cells_per_deviation(layout.lattice, rounds) + 0.5,
-        )
+    def _masks(self, game: DiscreteGame, survey: Survey, corner: Cell) -> tuple[Bool[Array, "*block"], ...]:
+        """The final cells that the answers depend on, and those within three deviations of where sheep drift."""
+        layout, rounds, velocity = self.layout, game._horizon, survey.velocity
+        last = rounds * layout.lattice.span + layout.margin
+        reach = (3 + survey.reach.drift) * cells_per_deviation(layout.lattice, rounds) + 0.5
         matters = central = jnp.ones(layout.shape, bool)
         for axis in range(len(corner)):
             cells = corner[axis] + jax.lax.broadcasted_iota(corner.dtype, layout.shape, axis)
@@ -142,7 +131,7 @@ class RecursionPlan(LoopPlan[DiscreteGame, Survey]):
 
     def _cones(self, game: DiscreteGame, survey: Survey) -> Float[Array, "d 4"]:
         """The cells that a kernel works on, as `LoopBounds` describes them."""
-        layout, reach = self.layout, survey.reach
+        layout, reach = self.layout, for_tail(survey.reach, survey.tail)
         half_width = layout.half_width(layout.band, layout.unit)
         spread: EitherArray = np.full(len(layout.unit), np.inf)
         # If only the start is asked about, early rounds matter only as far out as its sheep have got by then.

@@ -7,18 +7,20 @@ from typing import ClassVar, Self
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float
 
 from jaxdrift._games.common import AbstractGame
 from jaxdrift._games.discrete import DiscreteGame
 from jaxdrift._lattice.density import lattice_flow
-from jaxdrift._lattice.plan import RecursionPlan, rounded_up
-from jaxdrift._lattice.window import Layout, measure_lattice_reach
+from jaxdrift._lattice.plan import RecursionPlan
+from jaxdrift._lattice.tails import for_tail, tail_deviations, underflow_deviations
+from jaxdrift._lattice.window import Layout, measure_lattice_reach, rounded_up
 from jaxdrift._native.library import Backend, Target, as_backend, choose_target
 from jaxdrift._schemes.plan import DEFAULT_MEMORY_LIMIT, Batch, DensityPlan, Plan, Request, Times
 from jaxdrift._schemes.reach import ROUNDING_DEVIATIONS
 from jaxdrift._schemes.rounding import warn_of_rounds
 from jaxdrift._schemes.solver import Scheme
-from jaxdrift._validation.arrays import Scalar, as_size, known, real
+from jaxdrift._validation.arrays import as_size, known, real
 from jaxdrift._validation.checks import first_failure
 from jaxdrift._validation.status import Status
 
@@ -34,7 +36,8 @@ class Recursion(Scheme):
 
     `band` is the half-width of the lattice that is kept, in standard deviations of the final position; `inf` keeps it
     all. By default it follows from the game where its values are known, and covers a total drift δT of 8 standard
-    deviations where they are traced. A game that outgrows its band fails. `memory_limit` is in GB.
+    deviations where they are traced. Small values keep eight digits. A game that outgrows its band fails.
+    `memory_limit` is in GB.
 
     `backend` is "auto", "native" or "jax". There are kernels for d + 1 steps in d = 1 and 2, in the plane with the
     norms 1, 2 and ∞. `fused` lets "auto" use the CUDA kernels even where `jaxdrift check` has not passed them.
@@ -82,9 +85,12 @@ class Recursion(Scheme):
         if (later or traced.layout.is_whole) and is_cheap(self._with_band(game, request, math.inf)):
             return [math.inf]
         narrowest = region + ROUNDING_DEVIATIONS / 2
-        self._with_band(game, request, narrowest).check_size(game, _REMEDY)
+        self._with_band(game, request, narrowest).check_work(game, _REMEDY)
         if (measured := batch.measure(_NeededBand(region, later))) is None:
-            return [traced.layout.band]
+            # A kernel works on just the cells that a game needs, so on a line there can be room for any tail.
+            wide = self._with_band(game, request, max(traced.layout.band, region + underflow_deviations() + 2))
+            has_room = game.dimension == 1 and wide.target and not later and wide.is_reversible
+            return [(wide if has_room else traced).layout.band]
         needed = np.unique(np.ceil(8 * measured) / 8)
         if needed[-1] <= traced.layout.band and is_cheap(traced):
             return [traced.layout.band]
@@ -144,13 +150,15 @@ def _region_on_lattice(game: DiscreteGame, region: float) -> float:
 
 @dataclasses.dataclass(frozen=True)
 class _NeededBand:
-    """The narrowest band that solves a game exactly; 0 for a game that fails whatever the band."""
+    """The narrowest band that solves a game to rounding, and the narrowest that keeps the digits of any tail too; 0 for
+    a game that fails whatever the band."""
 
     region: float
     later: bool
 
-    def __call__(self, game: DiscreteGame) -> Scalar:
+    def __call__(self, game: DiscreteGame) -> Float[Array, " 2"]:
         reach = measure_lattice_reach(game)
         band = reach.half_width(self.region + (reach.drift + ROUNDING_DEVIATIONS if self.later else 0)).max()
-        band *= (real(game._horizon) / game.rounds) ** 0.5
+        wider = for_tail(reach, tail_deviations(game, reach, self.region)).half_width(self.region).max()
+        band = jnp.stack([band, jnp.maximum(band, wider)]) * (real(game._horizon) / game.rounds) ** 0.5
         return jnp.where((first_failure(game._checks()) == Status.OK) & ~jnp.isnan(band), band, 0)

@@ -13,7 +13,9 @@ from jaxdrift._calculus.linear import dot
 from jaxdrift._games.discrete import DiscreteGame
 from jaxdrift._schemes.discrete_field import Cell
 from jaxdrift._schemes.reach import ROUNDING_DEVIATIONS, Reach, measure_reach
-from jaxdrift._validation.arrays import Count, EitherArray, Point, real
+from jaxdrift._validation.arrays import Count, EitherArray, Matrix, Point, real
+from jaxdrift._validation.checks import Check
+from jaxdrift._validation.status import Status
 from jaxdrift.losses._base import StructuredLoss
 from jaxdrift.steps._lattice import Lattice
 
@@ -30,14 +32,22 @@ def cells_per_deviation(lattice: Lattice, rounds: Count) -> EitherArray:
     return lattice.span / 2 * real(rounds) ** 0.5
 
 
+def rounded_up(band: float) -> float:
+    """A band in steps, so that similar games share a compilation."""
+    return max(1.0, float(np.ceil(4 * band + 0.01)) / 4)
+
+
+def likeliest_rays(game: DiscreteGame) -> Matrix:
+    """Row k is the likeliest displacement that is one deviation along the lattice's axis k."""
+    unit, covariance = cells_per_deviation(game._lattice, game._horizon), np.atleast_2d(np.cov(game._lattice.offsets.T))
+    return dot(covariance * (unit / covariance.diagonal())[:, None], game._frame.basis.T)
+
+
 def measure_lattice_reach(game: DiscreteGame) -> Reach:
-    unit, frame = cells_per_deviation(game._lattice, game._horizon), game._frame
-    covariance = np.atleast_2d(np.cov(game._lattice.offsets.T))
-    likeliest = covariance * (unit / covariance.diagonal())[:, None]
     return measure_reach(
         game,
-        to_axes=frame.inverse_basis / unit[:, None],
-        rays=dot(likeliest, frame.basis.T),
+        to_axes=game._frame.inverse_basis / cells_per_deviation(game._lattice, game._horizon)[:, None],
+        rays=likeliest_rays(game),
         total_drift=game._delta_range[1] * real(game._horizon),
         deviations=ROUNDING_DEVIATIONS,
     )
@@ -103,6 +113,19 @@ class Layout:
     @property
     def is_whole(self) -> bool:
         return self.shape == tuple(self.exact_shape(self.rounds))
+
+    def band_check(self, reach: Reach, rounds: Count) -> Check:
+        """Whether the band holds this reach, for a game that ends after these rounds."""
+        needed = reach.half_width(0.0).max()
+        holds_all = (self.exact_shape(rounds) <= np.array(self.shape)).all()
+        return Check(
+            holds_all | (needed * (real(rounds) / self.rounds) ** 0.5 <= self.band),
+            lambda: (
+                f"this game needs a band of {needed:.3g} standard deviations, but the solver keeps {self.band:g}; "
+                f"pass solvers.Recursion(band={rounded_up(float(needed)):g})"
+            ),
+            Status.BAND_TOO_NARROW,
+        )
 
     def corner(self, velocity: Point, played: int | Array, shape: tuple[int, ...] | None = None) -> Cell:
         """The corner of a window, or of a block of this shape, as near to centred on the sheep as the cells that matter

@@ -27,6 +27,14 @@ class Baseline(eqx.Module):
     def restore(self, potential: Float[Array, "*grid"]) -> Float[Array, "*grid"]:
         return potential * self.scale + self.shift
 
+    def magnified(self, losses: Range, wanted: Bool[Array, ""]) -> "Baseline":
+        """If that is `wanted`, with the largest potential near the largest number whose square is finite."""
+        largest, limits = jnp.maximum(losses[1] - self.shift, self.shift - losses[0]), jnp.finfo(self.scale.dtype)
+        scale = _power_of_two_in(largest) * 2.0 ** (24 - limits.maxexp // 2)
+        return Baseline(
+            self.shift, jnp.where(wanted & (scale >= limits.tiny) & (scale < self.scale), scale, self.scale)
+        )
+
 
 def measure_baseline(losses: Float[Array, "*grid"], central: Bool[ArrayLike, "*grid"]) -> tuple[Baseline, Range, Range]:
     """The baseline, the range of the losses, and their range in the `central` cells, where most sheep end."""

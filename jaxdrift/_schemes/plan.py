@@ -150,6 +150,9 @@ class LoopPlan(Plan[GameType, SurveyType]):
     def check_size(self, game: GameType, remedy: str) -> None:
         """Refuse a plan that would not fit in memory, or would run for days."""
         check_memory(self.gigabytes, self.memory_limit, remedy)
+        self.check_work(game, remedy)
+
+    def check_work(self, game: GameType, remedy: str) -> None:
         if self.updates(game) > MOST_UPDATES or self.time_steps > MOST_STEPS:
             raise GameError(
                 f"this game needs {self.time_steps:.2g} steps on {self.cells:,} cells, over the limit of "

@@ -24,7 +24,7 @@ ROUNDING_DEVIATIONS = 8.0
 class Reach(eqx.Module):
     """What decides the width of a domain whose boundary has an effect of exp(−deviations²/2)."""
 
-    deviations: float = eqx.field(static=True)
+    deviations: Scalar | float
     drift: Point
     growth: Scalar
     features: Point | None
@@ -50,7 +50,7 @@ class Reach(eqx.Module):
     def truncation(self, loss_range: tuple[Scalar, Scalar]) -> Scalar:
         """The error that the boundary leaves in the value."""
         scale = loss_range[1] - loss_range[0] if self.scale is None else self.scale
-        return scale * math.exp(-(self.deviations**2) / 2) / self.deviations
+        return scale * jnp.exp(-(self.deviations**2) / 2) / self.deviations
 
 
 def measure_reach(
@@ -90,8 +90,12 @@ def measure_reach(
 
 def loss_checks(reach: Reach) -> Iterator[Check]:
     yield finite_loss(reach.defined)
-    yield Check(
-        reach.growth < np.inf,
+    yield grows_slowly_enough(reach.growth < np.inf)
+
+
+def grows_slowly_enough(passed: Bool[Array, ""]) -> Check:
+    return Check(
+        passed,
         lambda: "loss grows too fast for any grid to hold the paths that matter: faster than about exp(15·s/σ)",
         Status.BAD_LOSS,
     )
