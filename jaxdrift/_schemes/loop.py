@@ -53,7 +53,9 @@ def march(
     `keep` ascends, and its last entry is the number of steps. Reverse mode stores one state for each stage of about
     √steps, and recomputes the rest. With `recompute`, it also recomputes each step from its state alone.
     """
-    count = keep[-1]
+    count, (distinct, places) = keep[-1], np.unique(keep, return_inverse=True)
+    if len(distinct) < len(keep):
+        return jax.tree.map(lambda stack: stack[places], march(advance, state, distinct.tolist(), recompute=recompute))
     if recompute:
         advance = jax.checkpoint(advance, prevent_cse=False)
     if len(keep) == count + 1 and np.array_equal(keep, np.arange(count + 1)):
