@@ -92,11 +92,9 @@ def drift_to_go(delta: Delta, theta: Scalar) -> Scalar:
     """The integral of δ from τ = 1 − θ to 1."""
     if not isinstance(delta, Schedule):
         return delta * theta
-    to_go = backwards(delta, 1)
-    return (
-        to_go.values[0] * theta
-        + (jnp.diff(to_go.values) * jnp.where(to_go.times < theta, theta - to_go.times, 0)).sum()
-    )
+    # Every term is positive. A sum over the jumps in δ would cancel, and drift in float32.
+    edges = jnp.concatenate([jnp.reshape(1 - theta, 1), jnp.where(delta.times > 1 - theta, delta.times, 1 - theta)])
+    return (delta.values * jnp.diff(edges, append=1.0)).sum()
 
 
 def step_means(delta: Delta, steps: Int[ArrayLike, "*steps"]) -> Float[Array, "*steps"]:
