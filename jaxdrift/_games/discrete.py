@@ -120,7 +120,8 @@ class DiscreteGame(AbstractGame):
             within_limit(delta, largest),
             lambda: (
                 f"delta = {show(delta)} exceeds δ₀ = {show(largest)}, the most that these steps can drift in a round, "
-                "so the game has no value; lower delta or lengthen the steps"
+                "so the game has no value; "
+                + ("lower delta or lengthen the steps" if largest > 0 else "add an opposing step")
             ),
             Status.TOO_FEW_ROUNDS,
         )

@@ -137,6 +137,7 @@ def _lower(
     mode: _Mode,
     **settings: int,
 ) -> Sequence[ir.Value]:
+    assert mode is not _Mode.ADJOINT or kernel.target.reversible, "the adjoint has no checkpoints"
     # Only here, after every `vmap`, is the size of the batch known.
     ends, initial, vmaps = context.avals_in[0], context.avals_in[_FIRST], settings["vmaps"]
     games = math.ceil(math.prod(ends.shape[:vmaps]) / getattr(context.module_context.axis_context, "num_devices", 1))

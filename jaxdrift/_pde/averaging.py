@@ -6,13 +6,14 @@ average about a cell wide has neither fault, so the error that it leaves can be 
 
 import dataclasses
 import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxdrift._calculus.blocks import beside
+from jaxdrift._calculus.blocks import beside, shifted
 from jaxdrift._calculus.linear import combine, dot, inverse, total
 from jaxdrift._calculus.quadrature import Panels, Rule, gauss, simpson, split
 from jaxdrift._calculus.tables import add_rows
@@ -32,6 +33,13 @@ _KERNEL_CELLS = 6
 _CELL_SAMPLES = ((np.arange(16)[:, None] + 0.5) * [1, 7, 5] / 16) % 1 - 0.5
 
 
+class Flaws(NamedTuple):
+    """Whether a loss has a jump that it does not declare, and a region that is too thin for the grid."""
+
+    has_jump: Bool[Array, ""]
+    is_thin: Bool[Array, ""]
+
+
 def averages(
     game: Game,
     loss: StructuredLoss,
@@ -39,21 +47,34 @@ def averages(
     *,
     perturb: bool = False,
     drifts: Float[Array, "levels 2"] | None = None,
-) -> tuple[Float[Array, "levels *grid"], Bool[Array, ""]]:
-    """The loss's local average at each node of a stack of grids, differentiable in the loss and in the grids; and
-    whether it has a jump that it does not declare.
+) -> tuple[Float[Array, "levels *grid"], Flaws]:
+    """The loss's local average at each node of a stack of grids, differentiable in the loss and in the grids.
 
     With `perturb`, those on the first grid are raised by a bound on the error from breaks that were not located.
     `drifts` are as for `_blurred_sample`.
     """
     loss, origin = game._near_start(loss)
     grids = grids if origin is None else dataclasses.replace(grids, centre=grids.centre - origin[None])
-    stacks, has_jump = [], jnp.zeros((), bool)
+    stacks, has_jump, is_thin = [], jnp.zeros((), bool), jnp.zeros((), bool)
     for part in loss._parts():
         breaks = find_breaks(part, grids.level(-1)) if part._may_hide_breaks else None
         stacks.append(_of_part(part, grids, breaks, perturb and breaks is not None, drifts))
         has_jump = has_jump if breaks is None else has_jump | breaks.has_jump
-    return total(stacks), has_jump
+        is_thin = is_thin | _is_thin(stacks[-1][-1]) if part._may_be_thin else is_thin
+    return total(stacks), Flaws(has_jump, is_thin)
+
+
+def _is_thin(blurred: OnGrid) -> Bool[Array, ""]:
+    """Across one edge the second difference is at most 0.3 of the height, and across a ridge it is about twice that.
+    Corners are as sharp, but they are few."""
+    around = np.eye(blurred.ndim, dtype=int)
+    bends = [
+        shifted(blurred, 1 + step, 2) + shifted(blurred, 1 - step, 2) - 2 * shifted(blurred, 1 + 0 * step, 2)
+        for step in around
+    ]
+    bend, height = abs(jnp.stack(bends)).max(0), blurred.max() - blurred.min()
+    sharp, edges = (bend > 0.45 * height).sum(), (bend > 0.15 * height).sum()
+    return (sharp > 4 * (blurred.ndim - 1)) & (5 * sharp > edges)
 
 
 def _of_part(loss: StructuredLoss, grids: Grid, breaks: Breaks | None, perturb: bool, drifts: Array | None) -> Array:

@@ -14,9 +14,9 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxdrift._calculus.extrapolation import second_order_weights
-from jaxdrift._calculus.linear import dot
+from jaxdrift._calculus.linear import dot, total
 from jaxdrift._games.continuous import Game
-from jaxdrift._native.library import Backend
+from jaxdrift._native.library import Backend, Target
 from jaxdrift._pde.averaging import averages
 from jaxdrift._pde.euler import Snapshots, euler_steps, stencils_for
 from jaxdrift._pde.field import GridField
@@ -51,11 +51,11 @@ class GridFlow(Flow):
     masses: Float[Array, "times 2 *grid"]
 
     def expect(self, loss: StructuredLoss, slot: Int[Array, ""]) -> Scalar:
-        losses, has_jump = averages(self.game, loss, self.grids)
+        losses, flaws = averages(self.game, loss, self.grids)
         mean = dot(second_order_weights(_LEVELS, 2), (self.masses[slot] * losses).reshape(2, -1).sum(1))
         mean = straight_through(jnp.clip(mean, losses[1].min(), losses[1].max()), mean)
         mean = jnp.where(slot == 0, loss._sample(self.game._origin), mean)
-        return mean + nan_gradient_unless(~has_jump, loss) if loss._may_hide_breaks else mean
+        return mean + nan_gradient_unless(~flaws.has_jump, loss) if loss._may_hide_breaks else mean
 
     def on_grid(self, slot: int, offset: Scalar) -> tuple[Float[Array, "*grid d"], Float[Array, "*grid"]]:
         grid = self.grids.level(-1)
@@ -108,19 +108,19 @@ class MonotonePlan(GridPlan):
             Status.GRID_TOO_COARSE,
         )
 
-    def steps(self, game: Game, grids: Grid, potentials: Stack, times: Timetable) -> Snapshots:
+    def steps(self, game: Game, grids: Grid, potentials: Stack, times: Timetable, target: Target | None) -> Snapshots:
         # A softened kink takes in the diagonal neighbours when d ≥ 2, and is then not monotone.
         make = softened_stencil if self.dimension == 1 else centred_stencil
-        return euler_steps(stencils_for(game, grids, times, make), potentials, self.sizes, times, self.kernels)
+        return euler_steps(stencils_for(game, grids, times, make), potentials, self.sizes, times, target)
 
     def run(self, game: Game, survey: Reach) -> GridField:
         grids = self.grids(game, survey)
-        losses, has_jump = averages(game, game._loss, grids)
-        loss = summarise_loss(game, losses, has_jump)
+        losses, flaws = averages(game, game._loss, grids)
+        loss = summarise_loss(game, losses, flaws, survey)
         final = jax.vmap(_with_ties_broken)(loss.baseline.remove(losses), grids)
         times = self.timetable(game, self.steps_per_segment * (np.array(self.thetas) > 0))
         weights = tuple(second_order_weights(_LEVELS, 2).tolist())
-        return self.field(game, grids, self.steps(game, grids, final, times), loss, weights)
+        return self.field(game, grids, self.steps(game, grids, final, times, self.kernels), loss, weights)
 
 
 def plan_density(game: Game, times: Times, points: int | None, backend: Backend, memory_limit: float) -> DensityPlan:
@@ -154,7 +154,8 @@ def _flow(plan: MonotonePlan, field: GridField, _: tuple[float, ...]) -> GridFlo
     def carry_forward(masses: Stack, segment: tuple[Stack, Scalar, Scalar]) -> tuple[Stack, Stack]:
         later, length, begin = segment
         times = timetable(field.game.delta, length / (1.0 * counts), counts, begin)
-        _, transpose = jax.vjp(lambda later: plan.steps(field.game, field.grids, later, times), later)
+        # One segment's checkpoints fit in memory even where those of the whole solve would not.
+        _, transpose = jax.vjp(lambda later: plan.steps(field.game, field.grids, later, times, plan.target), later)
         masses = non_negative(transpose(masses[:, None])[0])
         return masses, masses
 
@@ -173,8 +174,17 @@ def _with_ties_broken(losses: Inner, grid: Grid) -> Inner:
     constant, grid = jax.lax.stop_gradient((losses, grid))
     # The cap keeps the far reaches of a growing loss from swamping its middle.
     trace = jnp.clip(constant - constant[(grid.cells,) * losses.ndim], -1, 1)
-    cells = np.arange(len(losses), dtype=float)
     for axis, spacing in enumerate(grid.spacing):
-        kernel = jnp.exp(-abs(cells[:, None] - cells[None]) * spacing)
-        trace = jnp.moveaxis(dot(jnp.moveaxis(trace, axis, -1), kernel / kernel.sum(0, keepdims=True)), -1, axis)
+        trace = jnp.moveaxis(_spread_out(jnp.moveaxis(trace, axis, 0), jnp.exp(-spacing)), 0, axis)
     return losses + math.sqrt(epsilon()) * trace
+
+
+def _spread_out(values: Inner, decay: Scalar) -> Inner:
+    """Along the first axis, the mean with weights that fall by `decay` from each cell to the next."""
+
+    def add(behind: Array, row: Array) -> tuple[Array, Array]:
+        return decay * (behind + row), behind + row / 2
+
+    pairs = jnp.stack([values, jnp.ones_like(values)], 1)
+    sums = total(jax.lax.scan(add, 0 * pairs[0], pairs, reverse=reverse)[1] for reverse in (False, True))
+    return sums[:, 0] / sums[:, 1]

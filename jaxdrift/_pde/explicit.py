@@ -58,7 +58,7 @@ class ExplicitPlan(GridPlan):
 
     def run(self, game: Game, survey: Reach) -> GridField:
         grids, times = self.grids(game, survey), self.timetable(game, self.step_counts(self.time_steps)[None])
-        losses, has_jump = averages(game, game._loss, grids)
-        loss, stencils = summarise_loss(game, losses, has_jump), stencils_for(game, grids, times, upwind_stencil)
+        losses, flaws = averages(game, game._loss, grids)
+        loss, stencils = summarise_loss(game, losses, flaws, survey), stencils_for(game, grids, times, upwind_stencil)
         snapshots = euler_steps(stencils, loss.baseline.remove(losses), self.sizes, times, self.kernels)
         return self.field(game, grids, snapshots, loss)

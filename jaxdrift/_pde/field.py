@@ -10,25 +10,31 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxdrift._calculus.linear import combine
+from jaxdrift._pde.averaging import Flaws
 from jaxdrift._pde.error_estimate import ErrorModel
 from jaxdrift._pde.grid import Grid
 from jaxdrift._pde.interpolation import interpolate, lagrange_weights
 from jaxdrift._schemes.baseline import Baseline, Range, is_finite
 from jaxdrift._schemes.continuous_field import ContinuousField
-from jaxdrift._schemes.reach import finite_loss
+from jaxdrift._schemes.reach import finite_loss, grows_slowly_enough
 from jaxdrift._schemes.rounding import Rounding
 from jaxdrift._validation.arrays import Matrix, Point, Scalar, epsilon
 from jaxdrift._validation.checks import Check
 from jaxdrift._validation.failures import nan_gradient_unless, straight_through
+from jaxdrift._validation.status import Status
+
+# In deviations that the paths that matter are moved out. Below it, a loss is small only in a tail.
+_FAST_GROWTH = 6
 
 
 class LossSummary(NamedTuple):
-    """What a field keeps of the loss on its grids. `has_jump` is of one that the loss does not declare."""
+    """What a field keeps of the loss on its grids. `growth` is that of its `Reach`."""
 
     baseline: Baseline
     range: Range
     rounding: Rounding | None
-    has_jump: Bool[Array, ""]
+    flaws: Flaws
+    growth: Scalar
 
 
 class GridField(ContinuousField):
@@ -48,9 +54,22 @@ class GridField(ContinuousField):
         yield finite_loss(is_finite(self.loss.range))
         if self.loss.rounding is not None:
             yield self.loss.rounding.check()
+        if self.game._loss._may_be_thin:
+            yield self._needs_points(~self.loss.flaws.is_thin, "much of the loss's region is thinner than a cell")
+        if len(self.level_weights) > 1 and not self.game._loss._is_flat_far_away:
+            answer, finest = self.value(), self.loss.baseline.restore(self._at_start()[-1])
+            disagree = (self.loss.growth > _FAST_GROWTH) & (abs(finest - answer) > 0.1 * abs(answer))
+            # A finer grid is wider too, so near the limit of growth it would be refused.
+            yield grows_slowly_enough(~disagree | (self.loss.growth < 2 * _FAST_GROWTH))
+            yield self._needs_points(~disagree, "the loss grows so fast that the grids disagree about its value")
+
+    def _needs_points(self, passed: Bool[Array, ""], cause: str) -> Check:
+        return Check(
+            passed, lambda: f"{cause}; give the solver several times its {self.points} points", Status.GRID_TOO_COARSE
+        )
 
     def differentiable_in_loss(self) -> Bool[Array, ""]:
-        return ~self.loss.has_jump
+        return ~self.loss.flaws.has_jump
 
     def coordinates(self, point: Point) -> Float[Array, " axes"]:
         """Where the point lies in the space of the grids."""
@@ -72,8 +91,11 @@ class GridField(ContinuousField):
         # The true potential lies in the range of the loss. Interpolation and extrapolation can overshoot it.
         return straight_through(jnp.clip(potential, *self.loss.range), potential)
 
+    def _at_start(self) -> Float[Array, " levels"]:
+        return self.snapshots[(slice(None), -1) + (self.grids.cells,) * self.game.dimension]
+
     def value(self) -> Scalar:
-        return self._extrapolated(self.snapshots[(slice(None), -1) + (self.grids.cells,) * self.game.dimension])
+        return self._extrapolated(self._at_start())
 
     def before_deadline(self, point: Point, theta: Scalar) -> Scalar:
         potentials = self.on_levels(self.snapshots, self.coordinates(point), theta, len(self.level_weights))

@@ -16,7 +16,7 @@ from jaxdrift._games.common import AbstractGame
 from jaxdrift._games.continuous import Game
 from jaxdrift._games.schedule import drift_to_go, values_of
 from jaxdrift._native.library import Backend, as_backend
-from jaxdrift._pde.averaging import LINE_BLUR, averages
+from jaxdrift._pde.averaging import LINE_BLUR, Flaws, averages
 from jaxdrift._pde.density import plan_density
 from jaxdrift._pde.error_estimate import KnownOrders
 from jaxdrift._pde.euler import Snapshots, euler_steps, stencils_for
@@ -97,8 +97,8 @@ class HighOrderPlan(GridPlan):
         grids = self.grids(game, survey)
         # Averaging a loss is diffusing it with no drift. On a line that counts as the first instants of the game.
         elapsed = (LINE_BLUR * grids.spacing) ** 2 if self.dimension == 1 else 0.0
-        losses, has_jump = self._averages(game, grids, elapsed)
-        loss = summarise_loss(game, losses, has_jump)
+        losses, flaws = self._averages(game, grids, elapsed)
+        loss = summarise_loss(game, losses, flaws, survey)
         potentials = loss.baseline.remove(losses)
         if _starts_finer(game):
             potentials = self._first_instants(game, grids, potentials, elapsed)
@@ -111,7 +111,7 @@ class HighOrderPlan(GridPlan):
         model = self._error_model(game, survey, grids, losses, loss) if self.request.estimate else None
         return self.field(game, grids, snapshots, loss, weights, model)
 
-    def _averages(self, game: Game, grids: Grid, elapsed: Array | float) -> tuple[Stack, Bool[Array, ""]]:
+    def _averages(self, game: Game, grids: Grid, elapsed: Array | float) -> tuple[Stack, Flaws]:
         if self.dimension > 1 or _starts_finer(game):
             first = grids.finer(_REFINEMENT) if _starts_finer(game) else grids
             return averages(game, game._loss, first, perturb=self.is_raised)

@@ -113,8 +113,8 @@ class ImplicitPlan(GridPlan):
 
     def run(self, game: Game, survey: Reach) -> ImplicitField:
         grids, times = self.grids(game, survey), self.timetable(game, self.step_counts(self.steps)[None])
-        losses, has_jump = averages(game, game._loss, grids)
-        loss, (keep, ends, durations, deltas) = summarise_loss(game, losses, has_jump), (part[0] for part in times)
+        losses, flaws = averages(game, game._loss, grids)
+        loss, (keep, ends, durations, deltas) = summarise_loss(game, losses, flaws, survey), (part[0] for part in times)
 
         def step(state: tuple[Inner, Scalar], done: Array) -> tuple[Inner, Scalar]:
             duration, delta = rule_at((durations, deltas), ends, done)

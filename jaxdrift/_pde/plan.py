@@ -7,10 +7,12 @@ from collections.abc import Iterator
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxdrift._games.continuous import Game
+from jaxdrift._games.schedule import Schedule, drift_to_go, peak
 from jaxdrift._native.library import Backend, Target, choose_target
+from jaxdrift._pde.averaging import Flaws
 from jaxdrift._pde.error_estimate import ErrorModel
 from jaxdrift._pde.euler import Snapshots
 from jaxdrift._pde.field import GridField, LossSummary
@@ -20,8 +22,9 @@ from jaxdrift._schemes.plan import LoopPlan, Request, SurveyType
 from jaxdrift._schemes.reach import Reach, loss_checks
 from jaxdrift._schemes.rounding import position_rounding
 from jaxdrift._schemes.timetable import Timetable, timetable
-from jaxdrift._validation.arrays import Scalar, epsilon
+from jaxdrift._validation.arrays import Scalar, epsilon, show
 from jaxdrift._validation.checks import Check
+from jaxdrift._validation.status import Status
 
 Stack = Float[Array, "levels *grid"]
 
@@ -49,13 +52,13 @@ def default_half_cells(domain: Domain, per_deviation: float) -> int:
     return 4 * math.ceil(domain.least_half_width * per_deviation / 4)
 
 
-def summarise_loss(game: Game, losses: Stack, has_jump: Bool[Array, ""]) -> LossSummary:
+def summarise_loss(game: Game, losses: Stack, flaws: Flaws, reach: Reach) -> LossSummary:
     """From the loss's averages on a stack of grids that are centred on the start."""
     centre = losses.shape[1] // 2
     is_middle = abs(np.arange(losses.shape[1]) - centre) <= centre / 2
     central = functools.reduce(np.logical_and.outer, [is_middle] * game.dimension)
     baseline, loss_range, central_range = measure_baseline(losses[-1], central)
-    return LossSummary(baseline, loss_range, position_rounding(game, central_range), has_jump)
+    return LossSummary(baseline, loss_range, position_rounding(game, central_range), flaws, reach.growth)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,6 +119,20 @@ class FullGridPlan(StackPlan[SurveyType]):
         durations = (jnp.maximum(ends, elapsed) - jnp.maximum(begins, elapsed)) / np.maximum(counts, 1.0)
         return timetable(game.delta, durations, counts, elapsed)
 
+    def pulse_checks(self, game: Game, reach: Reach, grids: Grid) -> Iterator[Check]:
+        """The domain has room for the peak of δ all the time, which is what bounds a stable time step."""
+        if isinstance(game.delta, Schedule):
+            spacing, idle = grids.spacing[-1].max(), 1 - drift_to_go(game.delta, jnp.ones(())) / peak(game.delta)
+            half_width = spacing * self.half_cells
+            yield Check(
+                ~((reach.drift.max() * idle > 0.75 * half_width) & (spacing > 0.1)),
+                lambda: (
+                    f"delta peaks at {show(peak(game.delta))} so briefly that the grid's cells are {spacing:.2g} "
+                    "deviations wide; spread the same drift over a longer time"
+                ),
+                Status.GRID_TOO_COARSE,
+            )
+
     def field(
         self,
         game: Game,
@@ -137,7 +154,8 @@ class GridPlan(FullGridPlan[Reach]):
         return self.domain.measure(game, game._spread)
 
     def checks(self, game: Game, survey: Reach) -> Iterator[Check]:
-        return loss_checks(survey)
+        yield from loss_checks(survey)
+        yield from self.pulse_checks(game, survey, self.grids(game, survey))
 
     def grids(self, game: Game, survey: Reach) -> Grid:
         return stacked_grids(game._origin, game._spread, self.domain.half_width(game, game._spread, survey), self.sizes)

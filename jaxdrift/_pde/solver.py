@@ -26,9 +26,11 @@ class GridSolver(Scheme):
     def refusal(self, game: AbstractGame) -> str | None:
         if game.dimension <= 3:
             return None
+        is_list = isinstance(game, Game) and game.steps is None and game._picks_variance
+        remedy = "give one diffusion" if is_list else "try game.discretize(rounds), with few rounds"
         return (
-            f"{type(self).__name__} solves d = 1, 2 or 3, not d={game.dimension}; try game.discretize(rounds). "
-            "A Ball or a Radial loss, with the 2-norm and isotropic noise, is solved in any dimension"
+            f"{type(self).__name__} solves d = 1, 2 or 3, not d={game.dimension}; {remedy}. A Ball or a Radial loss, "
+            "with the 2-norm and one isotropic diffusion, is solved in any dimension"
         )
 
     def refined(self, game: AbstractGame, factor: float) -> Self:

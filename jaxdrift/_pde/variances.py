@@ -32,12 +32,15 @@ from jaxdrift._pde.plan import FullGridPlan, Stack, euler_target, summarise_loss
 from jaxdrift._pde.stencil import Stencil
 from jaxdrift._schemes.plan import Request
 from jaxdrift._schemes.reach import ROUNDING_DEVIATIONS, Reach, loss_checks
-from jaxdrift._validation.arrays import Matrix, Scalar, epsilon
+from jaxdrift._validation.arrays import Matrix, Scalar, epsilon, float_type
 from jaxdrift._validation.checks import Check
 
 # By dimension: the proportions of the grids' cells, and the finest one's cells to a deviation.
 _LEVELS = {1: (1, 2, 4, 8, 16), 2: (2, 3, 4, 6), 3: (2, 3, 4, 6)}
 _PER_DEVIATION = {1: 256, 2: 16, 3: 7}
+# On a finer grid a step changes the potential by a few of its last places, and the roundings all lean one way.
+# A loss that is flat far away stays small, and its jumps need the cells.
+_MOST_IN_FLOAT32, _MOST_IN_FLOAT32_IF_FLAT = 32, 96
 _DEVIATIONS = {1: 6.0, 2: 5.0, 3: 4.0}
 # The margin on the stable time step damps the sawtooth, which is neutral at that limit.
 _MARGIN = 1.08
@@ -50,7 +53,12 @@ def plan_variances(
 ) -> "VariancePlan":
     d = game.dimension
     domain, levels = Domain(request.region, _DEVIATIONS[d], flat=False), _LEVELS[d] if extrapolates else (1,)
-    wanted = points // 2 if points else domain.least_half_width * _PER_DEVIATION[d]
+    per_deviation = _PER_DEVIATION[d]
+    if float_type() == np.float32:
+        per_deviation = min(
+            per_deviation, _MOST_IN_FLOAT32_IF_FLAT if game._loss._is_flat_far_away else _MOST_IN_FLOAT32
+        )
+    wanted = points // 2 if points else domain.least_half_width * per_deviation
     cells = levels[-1] * max(math.ceil(wanted / levels[-1]), math.ceil(4 / levels[0]))
     is_raised = extrapolates and request.estimate and game._loss._may_hide_breaks
     raised, choices = levels[1:2] if is_raised else (), jax.eval_shape(lambda game: game._diffusions, game).shape[0]
@@ -97,6 +105,7 @@ class VariancePlan(FullGridPlan[Survey]):
             ),
         )
         yield from loss_checks(survey.reach)
+        yield from self.pulse_checks(game, survey.reach, self.grids(game, survey))
 
     def grids(self, game: Game, survey: Survey) -> Grid:
         # Cells of unequal widths would turn whole directions into irrational ones.
@@ -106,14 +115,15 @@ class VariancePlan(FullGridPlan[Survey]):
 
     def run(self, game: Game, survey: Survey) -> GridField:
         grids = self.grids(game, survey)
-        losses, has_jump = averages(game, game._loss, grids, perturb=self.is_raised)
-        loss = summarise_loss(game, losses, has_jump)
+        losses, flaws = averages(game, game._loss, grids, perturb=self.is_raised)
+        loss = summarise_loss(game, losses, flaws, survey.reach)
         snapshots = self._evolve(game, survey, grids, loss.baseline.remove(losses))
         if len(self.levels) == 1:
             return self.field(game, grids, snapshots, loss)
         spacings = grids.spacing[self.is_raised :, 0]
         weights, gaps, radius = _extrapolation(jax.lax.stop_gradient(game), survey.directions.axes, spacings)
-        rounding = epsilon() * self.time_steps**0.5 * abs(weights).sum()
+        # Where a step adds the same again and again, it rounds the same way too.
+        rounding = epsilon() * (self.time_steps**0.5 + self.time_steps / 10) * abs(weights).sum()
         truncation = survey.reach.truncation(loss.range)
         model = RivalExtrapolations(radius, truncation, rounding, self.levels, self.is_raised, gaps)
         return self.field(game, grids, snapshots, loss, tuple(weights), model)

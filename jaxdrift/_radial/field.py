@@ -20,6 +20,9 @@ class RadialField(GridField):
     def coordinates(self, point: Point) -> Float[Array, " axes"]:
         return root((point * point).sum())[None]
 
+    def _at_start(self) -> Float[Array, " levels"]:
+        return self.on_levels(self.snapshots, self.coordinates(self.game._origin), jnp.ones(()), 1)
+
     def value(self) -> Scalar:
         return self.before_deadline(self.game._origin, jnp.ones(()))
 

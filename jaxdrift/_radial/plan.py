@@ -142,7 +142,7 @@ class RadialPlan(StackPlan[RaySurvey]):
             return Grid(self.half_cells + _MARGIN, used, middle * deviation, spacing, spacing[None] * deviation)
 
         grids = jax.vmap(grid)(jnp.asarray(self.sizes, float_type()))
-        losses, has_jump = averages(game, profile_of(game), grids, perturb=self.is_raised)
+        losses, flaws = averages(game, profile_of(game), grids, perturb=self.is_raised)
         start = jax.lax.stop_gradient(jnp.linalg.norm(game._origin) / deviation)
         radii = survey.inner + survey.length / 2 + grids.level(-1).line() * grids.spacing[-1, 0]
         central = abs(radii - jnp.hypot(start, math.sqrt(self.dimension - 1))) <= 3
@@ -161,6 +161,7 @@ class RadialPlan(StackPlan[RaySurvey]):
         )
         in_answer = jnp.asarray(np.arange(len(self.levels))[::-1] < len(ANSWER_LEVELS))
         snapshots, anisotropy = jax.vmap(on_level)(grids, baseline.remove(losses), ends, in_answer)
+        rounding = Rounding.of(epsilon() * start, central_range)
         return RadialField(
             game=game,
             request=self.request,
@@ -168,7 +169,7 @@ class RadialPlan(StackPlan[RaySurvey]):
             grids=grids,
             snapshots=snapshots,
             thetas=self.thetas,
-            loss=LossSummary(baseline, loss_range, Rounding.of(epsilon() * start, central_range), has_jump),
+            loss=LossSummary(baseline, loss_range, rounding, flaws, survey.reach.growth),
             level_weights=tuple(second_order_weights(ANSWER_LEVELS, 3).tolist()),
             error_model=self._error_model(survey.reach.truncation(loss_range)) if self.request.estimate else None,
             anisotropy=anisotropy,
