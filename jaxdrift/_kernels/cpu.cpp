@@ -5,6 +5,7 @@
 
 #include "../_native/call.h"
 #include "../_native/interleaved.h"
+#include "../_native/interrupts.h"
 #include "../_native/march.h"
 #include "../_native/tiles.h"
 
@@ -15,6 +16,14 @@ namespace {
 constexpr double kWorthAThread = 1 << 18, kWorthATile = 1 << 20;
 // Tiles meet at every snapshot, which must be this many steps apart.
 constexpr int kStepsBetweenSnapshots = 8;
+// Fewer cell updates than this are over before Ctrl-C is missed.
+constexpr double kWorthAWatch = 1 << 27;
+
+using Watch = std::shared_ptr<const InterruptWatch>;
+
+ffi::Error outcome(const Leader& leader) {
+  return leader.must_stop() ? ffi::Error(ffi::ErrorCode::kCancelled, "interrupted") : ffi::Error::Success();
+}
 
 template <class T>
 struct Scratch {
@@ -30,8 +39,8 @@ struct Scratch {
 template <class T, Mode kMode>
 class LoopsOnThreads {
  public:
-  LoopsOnThreads(CompiledSteps<T> steps, const Batch<T>& batch, int64_t threads)
-      : steps_(steps), batch_(batch), size_(batch, batch.shape, steps.footprint(), kMode) {
+  LoopsOnThreads(CompiledSteps<T> steps, const Batch<T>& batch, int64_t threads, Watch watch)
+      : steps_(steps), batch_(batch), watch_(watch), size_(batch, batch.shape, steps.footprint(), kMode) {
     if (kMode == Mode::kValue && Interleaved<T>::suits(steps.rule, batch) && games() >= threads * kLanes<T>) {
       width_ = kLanes<T>;
     }
@@ -42,7 +51,9 @@ class LoopsOnThreads {
         greater(size_.working + size_.tape, width_ > 1 ? Interleaved<T>::scratch_size(batch_) : 0));
     T* memory = scratch.memory.get();
     if (!memory) return out_of_memory(scratch.bytes);
-    for (int64_t claim = claimed_++; claim / batch_.levels * width_ < games(); claim = claimed_++) {
+    const Leader leader{{}, watch_.get()};
+    for (int64_t claim = claimed_++; claim / batch_.levels * width_ < games() && !leader.must_stop();
+         claim = claimed_++) {
       // The finest level comes last in a game, and takes longest, so it begins first.
       const int64_t game = claim / batch_.levels * width_, level = batch_.levels - 1 - claim % batch_.levels;
       const int64_t first = game * batch_.levels + level, count = smaller(width_, games() - game);
@@ -51,10 +62,10 @@ class LoopsOnThreads {
         const Loop<T> loop(batch_, first + k * batch_.levels, steps_.footprint());
         Tile<CompiledSteps<T>, T, kMode, OneThread> tile({}, steps_, loop, batch_.shape, memory,
                                                          memory + size_.working);
-        march<kMode>(OneThread{}, loop, tile);
+        march<kMode>(leader, loop, tile);
       }
     }
-    return ffi::Error::Success();
+    return outcome(leader);
   }
 
  private:
@@ -62,13 +73,14 @@ class LoopsOnThreads {
 
   const CompiledSteps<T> steps_;
   const Batch<T> batch_;
+  const Watch watch_;
   const ScratchSize size_;
   int64_t width_ = 1;
   std::atomic<int64_t> claimed_{0};
 };
 
 template <class T, Mode kMode>
-ffi::Error in_tiles(ffi::ThreadPool& pool, CompiledSteps<T> steps, const Tiling<T>& tiling) {
+ffi::Error in_tiles(ffi::ThreadPool& pool, CompiledSteps<T> steps, const Tiling<T>& tiling, const Leader& leader) {
   const Scratch<T> scratch(tiling.scratch_size());
   if (!scratch.memory) return out_of_memory(scratch.bytes);
   // A helper may begin after all is done, and then only reads that it is dismissed.
@@ -77,10 +89,10 @@ ffi::Error in_tiles(ffi::ThreadPool& pool, CompiledSteps<T> steps, const Tiling<
   for (int64_t number = 0; number < tiling.batch.loops; ++number) {
     const Loop<T> loop(tiling.batch, number, tiling.footprint);
     Tiles<T, kMode> tiles(*helpers, tiling, steps, loop, scratch.memory.get());
-    march<kMode>(OneThread{}, loop, tiles);
+    march<kMode>(leader, loop, tiles);
   }
   helpers->dismiss();
-  return ffi::Error::Success();
+  return outcome(leader);
 }
 
 ffi::Future finished(ffi::Error outcome) {
@@ -96,15 +108,16 @@ ffi::Future run(ffi::ThreadPool& pool, CompiledSteps<T> steps, const Batch<T>& b
   const int64_t threads = greater<int64_t>(1, pool.num_threads()), games = batch.loops / batch.levels;
   const double most_steps = double(batch.stage_length) * batch.stage_length;
   const double updates = most_steps * batch.shape.row * batch.shape.column;
+  const Watch watch = batch.loops * updates > kWorthAWatch ? std::make_shared<InterruptWatch>() : nullptr;
   Tiling<T> tiling{batch, steps.footprint(), kMode, int(clamp<double>(updates / kWorthATile, 1, threads))};
   tiling.threads = tiling.count(tiling.longest());
   if (tiling.threads > games && most_steps >= kStepsBetweenSnapshots * batch.slots) {
-    return finished(in_tiles<T, kMode>(pool, steps, tiling));
+    return finished(in_tiles<T, kMode>(pool, steps, tiling, {{}, watch.get()}));
   }
 
   const int64_t workers =
       int64_t(clamp<double>(batch.loops * updates / kWorthAThread, 1, smaller(batch.loops, threads)));
-  const auto loops = std::make_shared<LoopsOnThreads<T, kMode>>(steps, batch, workers);
+  const auto loops = std::make_shared<LoopsOnThreads<T, kMode>>(steps, batch, workers, watch);
   ffi::CountDownPromise done(workers);
   ffi::Future future(done);
   for (int64_t worker = 1; worker < workers; ++worker) pool.Schedule([=]() mutable { done.CountDown(loops->work()); });
@@ -139,6 +152,8 @@ ffi::Future on_cpu(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::Rema
 }  // namespace jaxdrift
 
 JAXDRIFT_EXPORT(jaxdrift::on_cpu, .Ctx<xla::ffi::ThreadPool>());
+
+JAXDRIFT_PUBLIC void jaxdrift_stop_on_interrupt(bool is_wanted) { jaxdrift::InterruptWatch::is_wanted = is_wanted; }
 
 // The names of a rule's fields in order, or null if this library lacks the rule.
 JAXDRIFT_PUBLIC const char* jaxdrift_fields(const char* name) {

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import signal
 import warnings
 from collections.abc import Set
 from pathlib import Path
@@ -33,7 +34,7 @@ class Target(NamedTuple):
 
     def fields(self, kernel: str) -> list[str]:
         """The names of a kernel's fields, in the order in which it reads them; none if the library lacks it."""
-        listing = ctypes.CDLL(str(self.file)).jaxdrift_fields
+        listing = _loaded(self.file).jaxdrift_fields
         listing.restype = ctypes.c_char_p
         return (listing(kernel.encode()) or b"").decode().split()
 
@@ -61,6 +62,11 @@ def _say_once(message: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
+@functools.cache
+def _loaded(file: Path) -> ctypes.CDLL:
+    return ctypes.CDLL(str(file))
+
+
 def _file(build: str) -> Path:
     return FOLDER / f"kernels-{build}.so"
 
@@ -71,14 +77,14 @@ def _installed_builds(platform: str) -> list[str]:
 
 def _widest_vector() -> int:
     """In bytes. Merely loading a library for wider ones could be an illegal instruction."""
-    return ctypes.CDLL(str(_file("processor"))).jaxdrift_vector_bytes()
+    return _loaded(_file("processor")).jaxdrift_vector_bytes()
 
 
 def _cannot_run(build: str) -> str | None:
     try:
         if build in _VECTOR_BYTES and _VECTOR_BYTES[build] > _widest_vector():
             return f"this processor has no {build}"
-        ctypes.CDLL(str(_file(build)))
+        _loaded(_file(build))
     except OSError as error:
         return f"they do not load here: {error}"
     return None
@@ -105,7 +111,7 @@ def why_no_kernels(platform: str) -> str:
 
 @functools.cache
 def register(build: str, platform: str) -> Target:
-    handler = jax.ffi.pycapsule(ctypes.CDLL(str(_file(build))).jaxdrift_march)
+    handler = jax.ffi.pycapsule(_loaded(_file(build)).jaxdrift_march)
     jax.ffi.register_ffi_target(f"jaxdrift_{build}", handler, platform={"cpu": "cpu", "cuda": "CUDA"}[platform])
     jax.ffi.register_ffi_target_as_batch_partitionable(f"jaxdrift_{build}")
     return Target(f"jaxdrift_{build}", platform, _file(build))
@@ -149,6 +155,8 @@ def choose_target(
             _say_once(f"{elsewhere}. Until then everything runs on JAX")
         return None
     target = register(runnable_builds(platform)[-1], platform)
+    if platform == "cpu":
+        _loaded(target.file).jaxdrift_stop_on_interrupt(signal.getsignal(signal.SIGINT) is signal.default_int_handler)
     if backend == "native" or unchecked or platform == "cpu":
         return target
     if not (trials := recorded_trials(machine_of(device, target.file))):

@@ -23,9 +23,10 @@ PORTABLE void march_forward(const Team& team, const Loop<T>& loop, Tiles& tiles)
     for (; stage < batch.stages && (is_over || done == stage * batch.stage_length); ++stage) {
       copy_nearest(team, tiles.potential(), loop.checkpoint(stage));
     }
-    if (is_over) return;
+    if (is_over || team.must_stop()) return;
     int until = smaller(loop.keep[slot], loop.steps());
     if (stage < batch.stages) until = smaller(until, stage * batch.stage_length);
+    until = team.next_pause(done, until, int64_t(batch.shape.row) * batch.shape.column);
     tiles.advance(done, until);
     done = until;
   }
@@ -40,7 +41,10 @@ PORTABLE void march_backward(const Team& team, const Loop<T>& loop, Tiles& tiles
   team.clear(d_coefficients, size_t(batch.periods) * batch.fields);
   int slot = batch.slots - 1;
   tiles.begin_backward(loop.steps());
-  for (int stage = smaller(batch.stages, loop.stages()); stage-- > 0;) tiles.undo(stage, slot, d_coefficients);
+  for (int stage = smaller(batch.stages, loop.stages()); stage-- > 0;) {
+    if (team.must_stop()) return;
+    tiles.undo(stage, slot, d_coefficients);
+  }
   tiles.add_snapshots(0, slot);
   add_nearest(team, d_initial, d_initial.box, tiles.potential());
 }

@@ -43,6 +43,9 @@ struct ThreadBlock {
   double* scratch;
   Barrier sync;
 
+  PORTABLE bool must_stop() const { return false; }
+  PORTABLE int next_pause(int, int until, int64_t) const { return until; }
+
   template <class F>
   PORTABLE void each(int rows, int columns, int /* stride is 1 */, F f) const {
     ROLLED

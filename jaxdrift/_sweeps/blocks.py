@@ -5,8 +5,9 @@ import dataclasses
 import functools
 import math
 import os
+import threading
 from collections.abc import Callable, Hashable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from typing import Any, Protocol
 
 import jax
@@ -191,13 +192,33 @@ def run_blocks(
         if len(places) <= fitted.games:
             yield run(compiled, fitted, places)
             return
+        failed = threading.Event()
+
+        def unless_failed(block: Places) -> tuple[Places, PyTree[np.ndarray]]:
+            # Ctrl-C ends the blocks that are running, and those that wait must not then begin.
+            if failed.is_set():
+                raise CancelledError
+            try:
+                return run(compiled, fitted, block)
+            except BaseException:
+                failed.set()
+                raise
+
         with ThreadPoolExecutor(fitted.threads) as pool:
             running: collections.deque[Future[tuple[Places, PyTree[np.ndarray]]]] = collections.deque()
-            for first in range(0, len(places), fitted.games):
-                running.append(pool.submit(run, compiled, fitted, places[first : first + fitted.games]))
-                if len(running) > 2 * fitted.threads:
+            try:
+                for first in range(0, len(places), fitted.games):
+                    running.append(pool.submit(unless_failed, places[first : first + fitted.games]))
+                    if len(running) > 2 * fitted.threads:
+                        yield running.popleft().result()
+                while running:
                     yield running.popleft().result()
-            while running:
-                yield running.popleft().result()
+            except KeyboardInterrupt:
+                failed.set()
+                # A block that finished behind a slower one is kept.
+                yield from (future.result() for future in running if future.done() and not future.exception())
+                raise
+            finally:
+                failed.set()
 
     return blocks()

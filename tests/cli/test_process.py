@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 SOLVE = ["-m", "jaxdrift", "solve", "--loss", "ZeroOne", "--delta", "1", "--json"]
 
 
@@ -30,3 +32,30 @@ def test_a_damaged_cache_is_passed_over_in_silence(tmp_path):
     entry.write_bytes(entry.read_bytes()[:50])
     second = run()
     assert (second.stdout, second.stderr) == (first.stdout, b"")
+
+
+@pytest.mark.exhaustive
+def test_ctrl_c_ends_a_native_loop(python):
+    """Each of these would run for many minutes. The signal comes soon after the program is compiled."""
+    code = """
+import os, signal, threading, jax, jaxdrift as jd
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.alarm(120)
+game = jd.Game(loss=jd.losses.Interval(1), delta=1)
+solver = jd.solvers.Recursion(6)
+
+def interrupt_soon(event, duration, fun_name="", **_):
+    if event.endswith("backend_compile_duration") and fun_name in ("jit(_outcome)", "jit(on_device)"):
+        threading.Timer(2, os.kill, (os.getpid(), signal.SIGINT)).start()
+
+jax.monitoring.register_event_duration_secs_listener(interrupt_soon)
+for work in (
+    lambda: float(jd.value(game.discretize(10**8), solver)),
+    lambda: jd.sweep(game, {"delta": [0.5, 1, 1.5, 2, 2.5], "rounds": [10**8]}, solver=solver, progress=False),
+):
+    try:
+        work()
+    except KeyboardInterrupt:
+        print("stopped")
+"""
+    assert python(code) == "stopped\nstopped\n"
