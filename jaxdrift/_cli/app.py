@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import os
 import sys
 from typing import Annotated
 
@@ -13,6 +14,7 @@ from jaxdrift._cli.one_game import play, solve
 from jaxdrift._cli.studies import calibrate, design
 from jaxdrift._cli.sweeps import sweep
 from jaxdrift._native.library import kernel_summary
+from jaxdrift._sweeps.hosts import PartnerLost
 from jaxdrift._sweeps.record import release
 
 _LONGEST_MESSAGE = 500
@@ -61,5 +63,7 @@ def main(arguments: list[str] | None = None) -> None:
         cause = (str(error).strip().splitlines() or [""])[0]
         if len(cause) > _LONGEST_MESSAGE:
             cause = f"{cause[: _LONGEST_MESSAGE // 3]} … {cause[-_LONGEST_MESSAGE // 2 :]}"
-        print(f"Error: {cause}", file=sys.stderr)
+        print(f"Error: {cause}", file=sys.stderr, flush=True)
+        if isinstance(error, PartnerLost):
+            os._exit(1)  # At exit JAX would wait for the process that is gone.
         sys.exit(1)

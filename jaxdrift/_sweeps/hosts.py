@@ -21,6 +21,10 @@ _WORKING, _DONE, _FAILED = range(3)
 _SECONDS_BETWEEN_ROLL_CALLS = 0.5
 
 
+class PartnerLost(ConnectionError):
+    pass
+
+
 def deal(groups: list[Group], games: int) -> Owners:
     """The process that solves each game. Each gets an equal share of every kind, and of every number of rounds."""
     owners, dealt = np.zeros(games, np.int32), 0
@@ -57,8 +61,14 @@ def together() -> Iterator[Callable[[], None]]:
         signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM) or signal.SIG_DFL)
     state, finished = _WORKING, threading.Event()
 
+    def roll_call() -> Int[np.ndarray, " processes"]:
+        try:
+            return multihost_utils.process_allgather(np.int32(state))
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            raise PartnerLost("another process of this sweep has ended; start them all again to resume") from error
+
     def roll_calls() -> None:
-        while not ((states := multihost_utils.process_allgather(np.int32(state))) == _DONE).all():
+        while not ((states := roll_call()) == _DONE).all():
             if (states == _FAILED).any():
                 raise RuntimeError(f"process {np.argmax(states == _FAILED)} of this sweep failed; see its error")
             finished.wait(_SECONDS_BETWEEN_ROLL_CALLS)

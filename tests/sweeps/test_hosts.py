@@ -85,3 +85,13 @@ def test_sigterm_stops_them_and_they_resume(tmp_path):
         assert processes[0].wait(60) == -signal.SIGTERM
     with two_processes("-c", STALLING, tmp_path / "two.nc", "0") as processes:
         assert sum(sum(json.loads(text.splitlines()[-1])) for text in printed_by(processes)) == 5
+
+
+@pytest.mark.exhaustive
+def test_the_command_ends_when_its_partner_dies(tmp_path, capfd):
+    with two_processes(*COMMAND, "--delta", "0:2:20000", "--rounds", "200000", "-o", tmp_path / "two.nc") as processes:
+        while processes[0].poll() is None and not list(tmp_path.glob("*.partial/*.npz")):
+            time.sleep(0.05)
+        processes[1].terminate()
+        assert processes[0].wait(60) == 1
+    assert "start them all again to resume" in capfd.readouterr().err
