@@ -89,6 +89,11 @@ def release_1_description(loss: Loss | Norm) -> dict[str, str]:
     return {"fingerprint": digest.hexdigest()[:16]}
 
 
+def with_fused(record: str) -> str:
+    """A sweep's record as releases 1 and 2 wrote it for `Recursion(fused=True)`."""
+    return record.replace('"fused": false', '"fused": true')
+
+
 def is_trusted(status: Int[np.ndarray, " games"], attributes: Mapping[str, object]) -> Bool[np.ndarray, " games"]:
     """Release 1 wrote no checksum, and recorded any error, a lack of memory included, as BAD_INPUT."""
     return (status != Status.BAD_INPUT) | ("checksum" in attributes)

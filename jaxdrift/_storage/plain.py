@@ -73,6 +73,7 @@ def to_plain(value: Any, describe: Describe = lambda own: {}) -> Any:
     if isinstance(value, Printable):
         # The back end changes a result only by rounding, so it is no part of a sweep's identity.
         fields = {name: field for name, field in arguments(value).items() if name != "backend"}
+        fields |= {"fused": False} if "fused" in fields else {}
         return {"type": _stored_name(type(value)), **to_plain(fields, describe)}
     if isinstance(value, Mapping):
         return {str(key): to_plain(entry, describe) for key, entry in value.items()}

@@ -1,13 +1,15 @@
 """The results of a sweep as they come in: in memory, and on the disk."""
 
+import contextlib
 import shutil
 import tempfile
 import time
 import uuid
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import filelock
 import numpy as np
 from jaxtyping import Int
 
@@ -66,6 +68,21 @@ class Journal:
         """Find out before the work whether anything can be saved."""
         self.folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=self.folder).close()
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep any other sweep from this output. The system frees the lock of a process that is killed."""
+        lock = filelock.FileLock(self.folder / "lock", timeout=0)
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise FileExistsError(f"another sweep is writing {self.folder}; wait, or choose another output") from None
+        except NotImplementedError:
+            pass  # Some clusters' file systems have no locks.
+        try:
+            yield
+        finally:
+            lock.release()
 
     def _read(self, file: Path) -> None:
         try:

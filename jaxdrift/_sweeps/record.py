@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxdrift._compatibility import release_1_description
+from jaxdrift._compatibility import release_1_description, with_fused
 from jaxdrift._games.common import AbstractGame
 from jaxdrift._schemes.solver import Solver
 from jaxdrift._storage.files import SWEEP_VERSION
@@ -65,15 +65,18 @@ class Description:
         return _fingerprint(self.record, [axis.labels for axis in self.axes])
 
     @functools.cached_property
-    def _release_1_fingerprint(self) -> str:
-        record = json.dumps(self._record(release_1_description))
-        return _fingerprint(record, [axis.exact_labels for axis in self.axes])
+    def _older_fingerprints(self) -> set[str]:
+        records = [
+            (self.record, [axis.labels for axis in self.axes]),
+            (json.dumps(self._record(release_1_description)), [axis.exact_labels for axis in self.axes]),
+        ]
+        return {_fingerprint(text, labels) for record, labels in records for text in (record, with_fused(record))}
 
     def has(self, fingerprint: str | None) -> bool:
         """Whether results with this fingerprint are certainly of this sweep."""
         if fingerprint == self.fingerprint:
             return True
-        return not (self.code or "").startswith(UNKNOWN_CODE) and fingerprint == self._release_1_fingerprint
+        return not (self.code or "").startswith(UNKNOWN_CODE) and fingerprint in self._older_fingerprints
 
     def dataset(self, ledger: Ledger, failures: list[str], axes: Sequence[Axis] = ()) -> "xr.Dataset":
         import xarray as xr  # It takes half a second to import, which `import jaxdrift` should not.

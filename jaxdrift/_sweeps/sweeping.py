@@ -1,11 +1,14 @@
 """The `sweep` function."""
 
+import contextlib
 import dataclasses
 import itertools
 import math
 import os
 import uuid
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -16,8 +19,10 @@ from jaxdrift._display.progress import progress_bar
 from jaxdrift._games import paths
 from jaxdrift._games.common import AbstractGame
 from jaxdrift._games.conversion import as_game
+from jaxdrift._games.discrete import DiscreteGame
 from jaxdrift._schemes.solver import Solver
 from jaxdrift._solving.driver import value
+from jaxdrift._storage.atomic import refuse_to_replace
 from jaxdrift._storage.files import result_path, save
 from jaxdrift._sweeps import hosts
 from jaxdrift._sweeps.axes import read_axes
@@ -68,13 +73,20 @@ def sweep(
         A wrong path raises. A bad value gets a failing status and NaN, and `attrs["failures"]` gives the causes.
     """
     description = _describe(game, axes, solver, atol, gradients)
+    with contextlib.ExitStack() as locks:
+        return _sweep(description, None if output is None else result_path(output), overwrite, progress, locks)
+
+
+def _sweep(
+    description: Description, path: Path | None, overwrite: bool, progress: bool | None, locks: contextlib.ExitStack
+) -> "xr.Dataset":
     groups = make_groups(description.game, description.axes, description.solvers, description.gradients)
     solvers = _assign_solvers(groups, description.solvers)
     if (description := _with_code(description, groups, solvers)).code is not None:
         groups = [dataclasses.replace(group, code=description.code) for group in groups]
     games = math.prod(len(axis.labels) for axis in description.axes)
     ledger, owners = Ledger(games, _variable_shapes(groups, solvers, description)), hosts.deal(groups, games)
-    path, finished, journal = None if output is None else result_path(output), None, None
+    finished, journal, is_first = None, None, jax.process_index() == 0
     with hosts.together():
         if path is not None:
             finished = reuse_finished(description, ledger, path, overwrite)
@@ -82,8 +94,11 @@ def sweep(
             if finished is None:
                 rehearse_saving(description, ledger, path)
                 journal.begin()
+                if is_first:
+                    locks.enter_context(journal.locked())
+                    refuse_to_replace(path, overwrite)
 
-    is_first, here = jax.process_index() == 0, owners == jax.process_index()
+    here = owners == jax.process_index()
     with (
         hosts.together() as check_others,
         progress_bar("Solving", int(here.sum()), progress if is_first else False) as show,
@@ -96,6 +111,7 @@ def sweep(
         advance(int(here.sum()) - len(ledger.unsolved(np.flatnonzero(here))))
         faults = _solve_all(groups, here, description, ledger, journal, advance)
     hosts.share(ledger, owners)
+    _warn_of_still_jumps(groups, description.gradients, ledger)
 
     with hosts.together():
         if finished is not None and np.array_equal(finished["status"].values.ravel(), ledger.status):
@@ -107,6 +123,20 @@ def sweep(
         if journal is not None and is_first:
             journal.remove()
     return dataset
+
+
+def _warn_of_still_jumps(groups: list[Group], gradients: tuple[str, ...], ledger: Ledger) -> None:
+    for group, path in itertools.product(groups, gradients):
+        if group.fault or path.split(".")[0] not in ("loss", "start") or not isinstance(group.stand_in, DiscreteGame):
+            continue
+        loss, slopes = group.template._loss, ledger.numbers[gradient_name(path)][group.members()]
+        if (loss._is_staircase or loss._may_hide_breaks) and (slopes == 0).any() and not np.nan_to_num(slopes).any():
+            warnings.warn(
+                f"the gradient in {path!r} is 0, since a small move of a jump passes no point of the lattice; "
+                "ask the limit, with rounds=inf",
+                stacklevel=4,
+            )
+            return
 
 
 def _with_code(description: Description, groups: list[Group], solvers: list[Solver | None]) -> Description:

@@ -83,3 +83,17 @@ def test_a_killed_command_resumes_to_the_identical_result(tmp_path):
     for name in ("cut.nc", "whole.nc"):
         subprocess.run([*command, tmp_path / name], check=True, capture_output=True)
     xr.testing.assert_identical(jd.load(tmp_path / "cut.nc"), jd.load(tmp_path / "whole.nc"))
+
+
+def test_a_second_sweep_with_the_same_output_is_refused_before_its_work(tmp_path, solved, monkeypatch):
+    counting = sweeping.solve_group
+
+    def with_a_rival(*arguments):
+        with pytest.raises(FileExistsError, match="another sweep is writing"):
+            jd.sweep(GAME, AXES, output=tmp_path / "a.nc")
+        assert not solved
+        return counting(*arguments)
+
+    monkeypatch.setattr(sweeping, "solve_group", with_a_rival)
+    jd.sweep(GAME, AXES, output=tmp_path / "a.nc")
+    assert (sum(solved), os.listdir(tmp_path)) == (300, ["a.nc"])
