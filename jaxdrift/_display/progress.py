@@ -13,7 +13,7 @@ _LONG_SECONDS = 2.0
 
 
 @contextlib.contextmanager
-def progress_bar(label: str, total: int, show: bool | None) -> Iterator[Callable[[int], None]]:
+def progress_bar(label: str, total: int | None, show: bool | None) -> Iterator[Callable[[int], None]]:
     """A function that advances a bar on standard error. If `show` is None, it appears once the work proves long."""
     began, done, bar = time.monotonic(), 0, None
 
@@ -33,7 +33,7 @@ def progress_bar(label: str, total: int, show: bool | None) -> Iterator[Callable
             bar.stop()
 
 
-def _started_bar(label: str, total: int, began: float) -> "Progress":
+def _started_bar(label: str, total: int | None, began: float) -> "Progress":
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxdrift._display.progress import progress_bar
 from jaxdrift._games.common import AbstractGame
 from jaxdrift._games.conversion import as_game
 from jaxdrift._schemes.plan import Batch, Request
@@ -42,12 +43,13 @@ def tune(
         raise ValueError("atol or rtol must be positive")
     if (values := all_known(as_game(game))) is None:
         raise ValueError("tune runs eagerly; tune outside jit and vmap, and pass the solver in")
-    with jax.core.eval_context():
+    with jax.core.eval_context(), progress_bar("Tuning: grids tried", None, None) as advance:
         game = as_game(values)
         request = as_request(game, times, region)
         refinement = Refinement(game, choose_solver(game, solver), request, Batch.of(game))
         while not (excess := _excess(game, refinement, request, atol, rtol))[0] <= 1:
             refinement.refine(*excess)
+            advance(1)
     return refinement.solver
 
 
