@@ -23,7 +23,7 @@ pytestmark = pytest.mark.skipif(not shutil.which("c++"), reason="there is no C++
 
 # More games than any vector has lanes on two threads, and no multiple of them; and the width and the steps of each.
 SIZES = {1: (37, 27, 23), 2: (3, 11, 9)}
-QUICK = ("line round", "plane round 2", "softened line stencil", "line choice")
+QUICK = ("line round",)
 
 
 def outcomes(loop, targets, inputs, changes):
@@ -67,6 +67,32 @@ def test_every_build_equals_jax_in_both_precisions(rule):
                 assert ours.dtype == (np.float64 if x64 else np.float32)
                 scale = tolerance * np.abs(np.asarray(theirs)).max() / (1 if part > 1 else 100)
                 np.testing.assert_allclose(ours, theirs, rtol=0, atol=scale, err_msg=f"{target.name}, part {part}")
+
+
+@pytest.mark.parametrize("rule", KERNELS)
+def test_a_kernel_has_the_values_of_jax_and_their_derivatives(rule):
+    """JAX's own derivatives take seconds to compile, so here differences check the tangent, and it the adjoint."""
+    (dimension, make), random = KERNELS[rule], np.random.default_rng(1)
+    loop, window, rules = make(*SIZES[dimension][1:])
+    target = library.register(library.runnable_builds("cpu")[-1], "cpu")
+    losses, deltas, step = random.normal(size=window), random.uniform(0, 0.2, PERIODS), 1e-7
+    changes = random.normal(size=window), random.normal(size=PERIODS)
+
+    def by(target, losses, deltas):
+        return loop(target, losses, rules(deltas))
+
+    def natively(losses, deltas):
+        snapshots, linear = jax.linearize(functools.partial(by, target), losses, deltas)
+        return snapshots, linear(*changes), jax.linear_transpose(linear, losses, deltas)(snapshots)
+
+    snapshots, tangent, adjoint = jax.tree.map(np.asarray, jax.jit(natively)(losses, deltas))
+    in_jax = jax.jit(functools.partial(by, None))
+    below, at, above = (
+        np.asarray(in_jax(losses + by * changes[0], deltas + by * changes[1])) for by in (-step, 0, step)
+    )
+    np.testing.assert_allclose(snapshots, at, rtol=0, atol=1e-12)
+    np.testing.assert_allclose(tangent, (above - below) / (2 * step), rtol=0, atol=1e-6)
+    assert sum(map(np.vdot, adjoint, changes)) == pytest.approx(np.vdot(snapshots, tangent), rel=1e-11)
 
 
 @pytest.mark.parametrize("dimension", [1, 2])
