@@ -100,7 +100,10 @@ def tolerance_of(case):
 
 def tuned(case):
     tolerance = tolerance_of(case) / (1 if case["quantity"] == "phi" else 10)
-    return jd.tune(game_of(case), jd.solvers.HighOrder(), atol=tolerance / 2, rtol=tolerance / 2, **request_of(case))
+    # At the case's own point these add up to the tolerance, relative to max(1, |φ|).
+    size = min(1, abs(np.ravel(case["value"])[0])) if case["quantity"] == "phi" else 1
+    tolerances = {"atol": tolerance * (1 - size / 2), "rtol": tolerance / 2}
+    return jd.tune(game_of(case), jd.solvers.HighOrder(), **tolerances, **request_of(case))
 
 
 def each_of(cases, quick):

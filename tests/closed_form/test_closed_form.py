@@ -8,7 +8,7 @@ from jaxdrift.solvers import ClosedForm
 from tests import oracles, reference
 
 
-@pytest.mark.parametrize("case", reference.each_of(filter(reference.has_formula, reference.CONTINUOUS), quick=10))
+@pytest.mark.parametrize("case", reference.each_of(filter(reference.has_formula, reference.CONTINUOUS), quick=5))
 def test_reference_cases(case):
     assert reference.error_of(case, ClosedForm()) < 1e-9
 

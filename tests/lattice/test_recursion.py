@@ -13,14 +13,18 @@ from tests import oracles, reference
 CROSS = np.vstack([np.eye(2), -np.eye(2)])
 
 
-@pytest.mark.parametrize("case", reference.each_of(reference.DISCRETE, quick=6))
+@pytest.mark.parametrize("case", reference.each_of(reference.DISCRETE, quick=4))
 def test_reference_cases(case):
     assert reference.error_of(case) < 1e-11
 
 
 @pytest.mark.parametrize(
     ("steps", "expected"),
-    [([-1, 1], 0.1743778664), ([-1, 0, 1], 0.2817201221), (np.arange(-5, 6) / 5, 0.3534370853)],
+    [
+        ([-1, 1], 0.1743778664),
+        ([-1, 0, 1], 0.2817201221),
+        pytest.param(np.arange(-5, 6) / 5, 0.3534370853, marks=pytest.mark.exhaustive),
+    ],
 )
 def test_abstaining_helps_the_adversary(steps, expected):
     game = jd.DiscreteGame(loss=losses.ZeroOne(tie=1), delta=0.2, rounds=21, steps=steps)

@@ -30,7 +30,7 @@ def curves(loss, points):
         losses.Hinge(0.7),
         losses.PiecewiseConstant([-0.5, 0.2, 3], [1, -1, 2, 0]),
         losses.PiecewiseLinear([-1, 0, 0.7, 1], [2, 0, 1, 3]),
-        losses.PiecewiseLinear([-1, 0, 1], [0, 2, 3]),
+        pytest.param(losses.PiecewiseLinear([-1, 0, 1], [0, 2, 3]), marks=pytest.mark.exhaustive),
     ],
     ids=repr,
 )

@@ -6,6 +6,7 @@ import pytest
 import jaxdrift as jd
 from jaxdrift import losses
 from jaxdrift._pde.stencil import softened_slope
+from jaxdrift._schemes import running
 from jaxdrift.solvers import HighOrder
 from tests import oracles, random_games, reference
 
@@ -13,7 +14,12 @@ from tests import oracles, random_games, reference
 @pytest.mark.parametrize(
     "case", reference.each_of((case for case in reference.CONTINUOUS if not reference.has_formula(case)), quick=1)
 )
-def test_reference_cases_with_a_tuned_solver(case):
+def test_reference_cases_with_a_tuned_solver(case, monkeypatch):
+    # The tuned solver repeats the last solve of `tune`, which in three dimensions takes half a minute.
+    run, solved = running._compiled_run, {}
+    monkeypatch.setattr(
+        running, "_compiled_run", lambda game, plan: solved.get(plan) or solved.setdefault(plan, run(game, plan))
+    )
     assert reference.error_of(case, reference.tuned(case)) < reference.tolerance_of(case)
 
 

@@ -71,7 +71,10 @@ def test_singular_matrices_in_any_three_directions():
     assert jd.value(game) == pytest.approx(np.exp(((directions @ rate) ** 2).max() / 2), abs=1e-3)
 
 
-@pytest.mark.parametrize("noise", [{"diffusion": [[[0.25]], [[1]]]}, {"steps": [-1, -0.5, 0.5, 1]}])
+@pytest.mark.parametrize(
+    "noise",
+    [{"diffusion": [[[0.25]], [[1]]]}, pytest.param({"steps": [-1, -0.5, 0.5, 1]}, marks=pytest.mark.exhaustive)],
+)
 def test_discretize_tends_to_the_game(noise):
     game = jd.Game(loss=losses.ZeroOne(tie=0.5), delta=1, **noise)
     coarse, fine = (abs(jd.value(game.discretize(rounds)) - 0.21154034) for rounds in (100, 1600))

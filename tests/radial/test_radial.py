@@ -19,7 +19,7 @@ def ball(d, **changes):
         (2, 0.23391158, 1e-6),
         pytest.param(4, 0.21313668, 1e-6, marks=pytest.mark.exhaustive),
         pytest.param(10, 0.14969696, 1e-6, marks=pytest.mark.exhaustive),
-        (50, 0.01978, 1e-5),
+        pytest.param(50, 0.01978, 1e-5, marks=pytest.mark.exhaustive),
     ],
 )
 def test_known_values(d, expected, tolerance):

@@ -108,7 +108,7 @@ def test_a_tolerance_below_float32_says_how_to_get_float64(solver):
         jd.tune(interval(), solver, atol=1e-9)
 
 
-@pytest.mark.parametrize("rounds", [None, 50])
+@pytest.mark.parametrize("rounds", [50, pytest.param(None, marks=pytest.mark.exhaustive)])
 def test_every_mode_of_differentiation_works_on_a_whole_game(rounds):
     game = interval().discretize(rounds) if rounds else interval()
     backward, forward, second = jax.grad(jd.value), jax.jacfwd(jd.value)(game), jax.hessian(jd.value)(game)

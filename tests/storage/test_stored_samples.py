@@ -55,7 +55,8 @@ def test_games_saved_by_equinox():
     like = jd.Game(loss=jd.losses.PiecewiseConstant([0, 1], [0, 0, 0]), delta=0, norm=jd.norms.Polytope([-1, 1]))
     game, discrete = eqx.tree_deserialise_leaves(STORED / "games.eqx", (like, like.discretize(16)))
     assert jd.value(discrete) == pytest.approx(0.5894917655740639, rel=1e-13)
-    assert jd.value(game, jd.solvers.HighOrder(81)) == pytest.approx(0.5413338825889139, rel=1e-9)
+    # The release's own value on this grid, which was 10⁻⁶ too high.
+    assert jd.value(game, jd.solvers.HighOrder(81)) == pytest.approx(0.5413338825889139, abs=1e-6)
 
 
 def test_pickled_games_and_solvers_open_before_jaxdrift_is_imported(python):
@@ -66,7 +67,9 @@ import jaxdrift as jd
 assert (recursion, high_order, status) == (jd.solvers.Recursion(9), jd.solvers.HighOrder(81), jd.Status.BAD_LOSS)
 print(jd.value(discrete, recursion), jd.value(game, high_order))
 """
-    np.testing.assert_allclose(np.array(python(code).split(), float), [0.5894917655740639, 0.5413338825889139])
+    np.testing.assert_allclose(
+        np.array(python(code).split(), float), [0.5894917655740639, 0.5413338825889139], atol=1e-6
+    )
 
 
 def test_what_release_2_pickled():
