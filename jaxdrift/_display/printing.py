@@ -1,6 +1,8 @@
 """Printing modules the way that they are constructed."""
 
 import dataclasses
+from types import MethodType
+from typing import TYPE_CHECKING
 
 import equinox as eqx
 import jax
@@ -31,3 +33,10 @@ class Printable(eqx.Module):
 
     def __repr__(self) -> str:
         return printed(type(self).__name__, arguments(self))
+
+    if not TYPE_CHECKING:
+
+        def __getattribute__(self, name: str) -> object:
+            # Equinox makes each bound method a pytree, which takes longer than most of them do. Public ones need it.
+            found = object.__getattribute__(self, name)
+            return super().__getattribute__(name) if type(found) is MethodType and name[0] != "_" else found

@@ -64,6 +64,8 @@ def own_parts(tree: PyTree) -> list[Any]:
 
 def to_plain(value: Any, describe: Describe = lambda own: {}) -> Any:
     """`describe` adds entries for each of the user's own losses and norms."""
+    if value is None or type(value) in (int, str) or (type(value) is float and math.isfinite(value)):
+        return value
     if is_own(value) and isinstance(value, solvers.Solver):
         return {"type": "Custom", "function": _name(value), "settings": repr(value)}
     if is_own(value):
@@ -78,7 +80,7 @@ def to_plain(value: Any, describe: Describe = lambda own: {}) -> Any:
     if isinstance(value, Mapping):
         return {str(key): to_plain(entry, describe) for key, entry in value.items()}
     if isinstance(value, jax.Array | np.ndarray | np.generic):
-        return to_plain(value.tolist())
+        return to_plain(np.asarray(value).tolist())
     if isinstance(value, list | tuple):
         return [to_plain(entry, describe) for entry in value]
     if isinstance(value, float) and not math.isfinite(value):

@@ -43,7 +43,7 @@ _CPU_JAX_BYTES, _CPU_KERNEL_BYTES, _CPU_WIDTH_IN_JAX = 2**16, 2**20, 32.0
 # For a plan that knows no sizes. Its compiled program tells the truth, and the blocks then shrink to fit.
 _LEAST_GIGABYTES = 2e-5
 _CPU_BLOCK_UPDATES = 2**28
-_WORTH_A_THREAD = 2**20
+_WORTH_A_THREAD, _WORTH_A_THREAD_IN_KERNELS = 2**20, 2**26
 _SURVEY_WIDTH = 2**14
 _ACCELERATOR_BATCH_GIGABYTES = 2.0
 _ACCELERATOR_BATCH_UPDATES = 2**38
@@ -84,7 +84,11 @@ def choose_blocking(plan: Plan, updates: float, games: int, *, gradients: bool) 
         return Blocking(width, batches=1, threads=1, devices=devices, gigabytes=budget)
     # XLA runs so small a program on one core, hence the threads.
     threads = max(1, int(min(math.ceil(_cores() / len(devices)), limit / gigabytes)))
-    threads = min(threads, math.ceil(per_device * updates / _WORTH_A_THREAD))
+    # A kernel spreads one block over the cores itself, and sooner than threads would start.
+    in_kernel = isinstance(plan, LoopPlan) and plan.target is not None and per_device <= in_cache
+    threads = min(
+        threads, math.ceil(per_device * updates / (_WORTH_A_THREAD_IN_KERNELS if in_kernel else _WORTH_A_THREAD))
+    )
     per_thread, budget = math.ceil(per_device / threads), limit / threads
     width = _even_share(per_thread, min(in_cache, budget / gigabytes, _CPU_BLOCK_UPDATES / updates))
     batches = _even_share(math.ceil(per_thread / width), _CPU_BLOCK_UPDATES / (updates * width))

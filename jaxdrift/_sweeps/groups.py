@@ -22,7 +22,7 @@ from jaxdrift._schemes.plan import Batch
 from jaxdrift._schemes.solver import Solver
 from jaxdrift._sweeps.axes import Axis
 from jaxdrift._sweeps.blocks import Columns, Places, run_blocks, survey_blocking
-from jaxdrift._validation.arrays import Scalar, as_count, float_type
+from jaxdrift._validation.arrays import Scalar, Shape, as_count, float_type
 from jaxdrift._validation.status import GameError
 from jaxdrift.solvers import Recursion
 from jaxdrift.solvers._auto import choose_solver
@@ -69,13 +69,16 @@ class Group:
             places = (places[:, None] * len(axis.labels) + np.array(entries)).ravel()
         return places
 
+    @functools.cached_property
+    def _shapes(self) -> dict[str, Shape]:
+        return {path: paths.read(self.template, path).shape for path in self.recipe.paths}
+
     def columns(self, places: Places) -> Columns:
         entries = np.unravel_index(places, [len(axis.labels) for axis in self.axes]) if self.axes else ()
         values, horizons = [], None
         for axis, entry in zip(self.axes, entries, strict=True):
             if axis.is_parameter:
-                shape = paths.read(self.template, axis.path).shape
-                values.append(np.asarray(axis.values)[entry].astype(float_type()).reshape(-1, *shape))
+                values.append(np.asarray(axis.values)[entry].astype(float_type()).reshape(-1, *self._shapes[axis.path]))
             elif len(self.choices[axis.path]) > 1:
                 horizons = np.array([axis.values[index] for index in entry], float_type())
         return values, horizons

@@ -100,7 +100,7 @@ def checksum(dataset: "xr.Dataset") -> str:
     """A digest of the results, which shows whether they were edited after the sweep."""
     digest = hashlib.sha256()
     for name in sorted(map(str, dataset.data_vars)):
-        digest.update(np.nan_to_num(dataset[name].values.astype(float) + 0.0, nan=np.inf).tobytes())
+        digest.update(np.nan_to_num(dataset.variables[name].values.astype(float) + 0.0, nan=np.inf).tobytes())
     return digest.hexdigest()[:20]
 
 

@@ -28,7 +28,7 @@ _MOST_COUNT = 2e9
 
 def float_type() -> np.dtype:
     """The working precision, which follows JAX's x64 switch."""
-    return jnp.result_type(float)
+    return jax.dtypes.canonicalize_dtype(float)
 
 
 def epsilon() -> float:

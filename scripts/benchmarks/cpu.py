@@ -43,7 +43,7 @@ def pde(dimension, tolerance, truth, edges=None, peers=PEERS):
                 return solver, resolution, error
         raise AssertionError(f"no resolution meets {tolerance}")
 
-    game, grids = workload_game(dimension, **loss), range(97 if dimension == 1 else 49, 400, 8)
+    game, grids = workload_game(dimension, **loss), range(65 if dimension == 1 else 49, 400, 8)
     ours, size, error = coarsest(lambda points: swept(game, jd.solvers.HighOrder(points)), grids)
     yield f"{seconds(ours, deltas, repeats=30):.3f} s, {size} points, error {error:.1e}, {peak_gigabytes():.2f} GB"
     size, step = (32, 8) if dimension == 1 else (16, 4)
