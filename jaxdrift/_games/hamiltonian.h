@@ -16,21 +16,31 @@ template <>
 struct Terms<1> {
   static std::string fields() { return "diffusivity delta drift"; }
   enum { kDiffusivity, kDelta, kDrift, kTerms };
+  static constexpr bool kHasDrift = true;
 };
 
 template <>
 struct Terms<2> {
   static std::string fields() { return "diffusivity delta to_weights"; }
   enum { kDiffusivity, kDelta = kDiffusivity + 2, kToWeights, kTerms = kToWeights + 4 };
+  static constexpr bool kHasDrift = false;
 };
 
-// The scheme supplies ½ tr(D∇²φ) as `spreading`, the slope as `rise`, and `norm_of_weights`. The last two are taken
-// across two cells. Halving their coefficients in their place moves a multiplication out of the loop over cells.
+// Each has an entry for every cell.
+template <int kDimension>
+struct VaryingTerms {
+  static std::string fields() { return "diffusivity delta drift"; }
+  enum { kDiffusivity, kDelta = kDimension, kDrift, kTerms = kDrift + kDimension };
+  static constexpr bool kHasDrift = true;
+};
+
+// The scheme supplies ½ tr(D∇²φ) as `spreading`, b·∇φ as `transport`, and `norm_of_weights`. The last is taken across
+// two cells. Halving δ in its place moves a multiplication out of the loop over cells.
 template <class Scheme, class X>
 PORTABLE auto hamiltonian(const X& x) {
   const auto of_game = Scheme::spreading(x) - 0.5 * field<Scheme::kDelta>(x) * Scheme::norm_of_weights(x);
-  if constexpr (Scheme::kDimension == 1) {
-    return of_game + 0.5 * field<Scheme::kDrift>(x) * Scheme::rise(x);
+  if constexpr (Scheme::kHasDrift) {
+    return of_game + Scheme::transport(x);
   } else {
     return of_game;
   }

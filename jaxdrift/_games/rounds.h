@@ -51,4 +51,26 @@ struct PlaneRound {
   }
 };
 
+// A stage of stage.h, for a δ that varies. The round before it took the norm of the weights off the first tap.
+template <int kAxes>
+struct VaryingRound {
+  static std::string name() { return kAxes == 1 ? "varying line round" : "varying plane round"; }
+  static std::string fields() { return "zero_step delta"; }
+  enum { kZeroStep, kScalars = kAxes, kDelta = kScalars, kFields };
+
+  static constexpr int kTaps = kAxes + 1;
+  static constexpr Cell tap(int k) { return {k == 2, k == 1}; }
+
+  template <class X>
+  static auto next(const X& x) {
+    const auto here = at<0, 0>(x);
+    const auto of_drift = field<kDelta>(x) * (field<kFields>(x) - here);
+    if constexpr (kAxes == 1) {
+      return here + (field<kZeroStep>(x) * (at<0, 1>(x) - here) + of_drift);
+    } else {
+      return here + (dot<kZeroStep>(x, at<1, 0>(x) - here, at<0, 1>(x) - here) + of_drift);
+    }
+  }
+};
+
 }  // namespace jaxdrift

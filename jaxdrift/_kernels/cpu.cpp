@@ -39,9 +39,9 @@ struct Scratch {
 template <class T, Mode kMode>
 class LoopsOnThreads {
  public:
-  LoopsOnThreads(CompiledSteps<T> steps, const Batch<T>& batch, int64_t threads, Watch watch)
-      : steps_(steps), batch_(batch), watch_(watch), size_(batch, batch.shape, steps.footprint(), kMode) {
-    if (kMode == Mode::kValue && Interleaved<T>::suits(steps.rule, batch) && games() >= threads * kLanes<T>) {
+  LoopsOnThreads(const Chain<T>& chain, const Batch<T>& batch, int64_t threads, Watch watch)
+      : chain_(chain), batch_(batch), watch_(watch), size_(batch, batch.shape, chain.footprint, kMode) {
+    if (kMode == Mode::kValue && Interleaved<T>::suits(steps_, batch) && games() >= threads * kLanes<T>) {
       width_ = kLanes<T>;
     }
   }
@@ -57,7 +57,7 @@ class LoopsOnThreads {
       // The finest level comes last in a game, and takes longest, so it begins first.
       const int64_t game = claim / batch_.levels * width_, level = batch_.levels - 1 - claim % batch_.levels;
       const int64_t first = game * batch_.levels + level, count = smaller(width_, games() - game);
-      if (count == kLanes<T> && Interleaved<T>(steps_.rule, batch_, first).run(memory)) continue;
+      if (count == kLanes<T> && Interleaved<T>(steps_, batch_, first).run(memory)) continue;
       for (int64_t k = 0; k < count; ++k) {
         const Loop<T> loop(batch_, first + k * batch_.levels, steps_.footprint());
         Tile<CompiledSteps<T>, T, kMode, OneThread> tile({}, steps_, loop, batch_.shape, memory,
@@ -71,7 +71,8 @@ class LoopsOnThreads {
  private:
   int64_t games() const { return batch_.loops / batch_.levels; }
 
-  const CompiledSteps<T> steps_;
+  const Chain<T> chain_;
+  const CompiledSteps<T> steps_{chain_};
   const Batch<T> batch_;
   const Watch watch_;
   const ScratchSize size_;
@@ -104,20 +105,20 @@ ffi::Future finished(ffi::Error outcome) {
 
 // It returns a future and never waits for a task to begin, since it may itself be running on the pool.
 template <class T, Mode kMode>
-ffi::Future run(ffi::ThreadPool& pool, CompiledSteps<T> steps, const Batch<T>& batch) {
+ffi::Future run(ffi::ThreadPool& pool, const Chain<T>& chain, const Batch<T>& batch) {
   const int64_t threads = greater<int64_t>(1, pool.num_threads()), games = batch.loops / batch.levels;
   const double most_steps = double(batch.stage_length) * batch.stage_length;
   const double updates = most_steps * batch.shape.row * batch.shape.column;
   const Watch watch = batch.loops * updates > kWorthAWatch ? std::make_shared<InterruptWatch>() : nullptr;
-  Tiling<T> tiling{batch, steps.footprint(), kMode, int(clamp<double>(updates / kWorthATile, 1, threads))};
+  Tiling<T> tiling{batch, chain.footprint, kMode, int(clamp<double>(updates / kWorthATile, 1, threads))};
   tiling.threads = tiling.count(tiling.longest());
   if (tiling.threads > games && most_steps >= kStepsBetweenSnapshots * batch.slots) {
-    return finished(in_tiles<T, kMode>(pool, steps, tiling, {{}, watch.get()}));
+    return finished(in_tiles<T, kMode>(pool, {chain}, tiling, {{}, watch.get()}));
   }
 
   const int64_t workers =
       int64_t(clamp<double>(batch.loops * updates / kWorthAThread, 1, smaller(batch.loops, threads)));
-  const auto loops = std::make_shared<LoopsOnThreads<T, kMode>>(steps, batch, workers, watch);
+  const auto loops = std::make_shared<LoopsOnThreads<T, kMode>>(chain, batch, workers, watch);
   ffi::CountDownPromise done(workers);
   ffi::Future future(done);
   for (int64_t worker = 1; worker < workers; ++worker) pool.Schedule([=]() mutable { done.CountDown(loops->work()); });
@@ -126,21 +127,13 @@ ffi::Future run(ffi::ThreadPool& pool, CompiledSteps<T> steps, const Batch<T>& b
 }
 
 template <class T>
-const CompiledRule<T>* find_rule(std::string_view name) {
-  for (const CompiledRule<T>& rule : compiled_rules<T>()) {
-    if (rule.name == name) return &rule;
-  }
-  return nullptr;
-}
-
-template <class T>
 ffi::Future in_precision(ffi::ThreadPool& pool, const Call& call) {
-  const CompiledRule<T>* rule = find_rule<T>(call.rule());
-  if (!rule) return finished(out_of_date());
-  const Batch<T> batch = call.batch<T>(rule->footprint.dimension);
-  if (batch.fields < rule->least_fields) return finished(out_of_date());
+  const std::optional<Chain<T>> chain = Chain<T>::read(call.rule());
+  if (!chain) return finished(out_of_date());
+  const Batch<T> batch = call.batch<T>(chain->footprint.dimension);
+  if (!chain->fits(batch.shape, batch.fields)) return finished(out_of_date());
   if (batch.loops == 0) return finished(ffi::Error::Success());
-  return with_mode(call.mode(), [&](auto mode) { return run<T, mode>(pool, {*rule, batch.fields}, batch); });
+  return with_mode(call.mode(), [&](auto mode) { return run<T, mode>(pool, *chain, batch); });
 }
 
 ffi::Future on_cpu(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::RemainingRets results, Settings settings) {
@@ -155,8 +148,10 @@ JAXDRIFT_EXPORT(jaxdrift::on_cpu, .Ctx<xla::ffi::ThreadPool>());
 
 JAXDRIFT_PUBLIC void jaxdrift_stop_on_interrupt(bool is_wanted) { jaxdrift::InterruptWatch::is_wanted = is_wanted; }
 
-// The names of a rule's fields in order, or null if this library lacks the rule.
+// The names of the fields of a rule or a stage in order, or null if this library lacks it.
 JAXDRIFT_PUBLIC const char* jaxdrift_fields(const char* name) {
-  const auto* rule = jaxdrift::find_rule<double>(name);
-  return rule ? rule->field_names.c_str() : nullptr;
+  using namespace jaxdrift;
+  const auto* rule = find_named(compiled_rules<double>(), name);
+  const auto* stage = find_named(compiled_stages<double>(), name);
+  return rule ? rule->field_names.c_str() : stage ? stage->field_names.c_str() : nullptr;
 }

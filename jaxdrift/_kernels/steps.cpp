@@ -1,5 +1,7 @@
-// Every rule's steps for a CPU, in the precision REAL. The two precisions compile side by side.
+// Every rule's steps and every stage for a CPU, in the precision REAL. The two precisions compile side by side.
+#include "../_native/chain.h"
 #include "../_pde/choice_stencil.h"
+#include "../_pde/stages.h"
 #include "rules.h"
 
 namespace jaxdrift {
@@ -10,10 +12,21 @@ const std::vector<CompiledRule<REAL>>& compiled_rules() {
     std::vector<CompiledRule<REAL>> all;
     each_rule([&](auto rule) { all.push_back(Compiled<decltype(rule), REAL>::rule()); });
     all.push_back(Compiled<Euler<LineChoice>, REAL>::rule());
-    each_norm([&](auto norm) { all.push_back(PlaneChoice<norm, REAL>::rule()); });
     return all;
   }();
   return rules;
+}
+
+template <>
+const std::vector<CompiledStage<REAL>>& compiled_stages() {
+  auto of = [](auto... stages) { return std::vector{Stage<decltype(stages), REAL>::compiled()...}; };
+  static const auto stages = [&] {
+    auto all = of(Payments{}, Obstacle{}, VaryingRound<1>{}, VaryingRound<2>{}, Euler<Varying<1>>{},
+                  Euler<Varying<2>>{}, VaryingChoice{}, Edges<1>{}, Edges<2>{});
+    all.insert(all.end(), {Widest<REAL, false>::compiled(), Widest<REAL, true>::compiled()});
+    return all;
+  }();
+  return stages;
 }
 
 }  // namespace jaxdrift

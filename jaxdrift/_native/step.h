@@ -70,6 +70,9 @@ class Step {
   };
   PORTABLE static Sums zero_sums() { return {}; }
 
+  // Only the stages of chain.h care which round it is.
+  PORTABLE static Step in_round(int, T* = nullptr) { return {}; }
+
   template <class Team>
   PORTABLE static void value(const Team& team, const T* coefficients, const Window<T>& from, Window<T> to) {
     const Arguments x(from.on(to.box), coefficients);

@@ -107,13 +107,15 @@ class Tile {
       const T* coefficients = in_force(done);
       const Window<T> earlier = next_window(done);
       potential = padding_.window(tape_, done - first, earlier.box);
-      state = steps_.adjoint(team_, coefficients, potential, state, earlier,
-                             padding_.window(working_, 2, state.box).cells, padding_.size, sums.data());
+      T* of_period = gradients + period_ * size_t(loop_.batch.fields);
+      state = steps_.in_round(loop_.rounds - 1 - done, of_period)
+                  .adjoint(team_, coefficients, potential, state, earlier,
+                           padding_.window(working_, 2, state.box).cells, padding_.size, sums.data());
       fold_ghosts(team_, steps_.footprint(), state);
       if (done > first && (period_ == 0 || loop_.ends[period_ - 1] < done)) continue;
       for (int k = 0; k < int(sums.size()); ++k) {
         const double sum = team_.sum(lane_sum(sums.data()[k]));
-        if (team_.index == 0) gradients[period_ * size_t(loop_.batch.fields) + k] += T(sum);
+        if (team_.index == 0) of_period[k] += T(sum);
         sums.data()[k] = Lanes<T>{};
       }
     }
@@ -127,12 +129,13 @@ class Tile {
 
   PORTABLE Window<T> step(int done, const Window<T>& from, Window<T> to) {
     const T* coefficients = in_force(done);
+    const Steps steps = steps_.in_round(loop_.rounds - 1 - done);
     if constexpr (kMode == Mode::kTangent) {
       const T* d_coefficients = loop_.in_period(loop_.batch.d_coefficients, period_);
-      steps_.tangent(team_, coefficients, d_coefficients, from, tangent_of(from), to, tangent_of(to));
+      steps.tangent(team_, coefficients, d_coefficients, from, tangent_of(from), to, tangent_of(to));
       fill_ghosts(team_, steps_.footprint(), tangent_of(to));
     } else {
-      steps_.value(team_, coefficients, from, to);
+      steps.value(team_, coefficients, from, to);
     }
     fill_ghosts(team_, steps_.footprint(), to);
     return to;

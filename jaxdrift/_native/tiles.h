@@ -7,7 +7,7 @@
 
 #include <deque>
 
-#include "compiled_steps.h"
+#include "chain.h"
 #include "helpers.h"
 #include "tile.h"
 
@@ -27,7 +27,7 @@ struct Tiling {
 
   // A shorter tile would spend more on its halo and on meeting the others than it saves.
   int shortest() const {
-    return greater(footprint.dimension == 1 ? 48 * kLanes<T> : 16 * reach(),
+    return greater(footprint.dimension == 1 ? 128 * kLanes<T> : 16 * reach(),
                    mode == Mode::kAdjoint ? batch.stage_length * reach() / 2 : 0);
   }
   int count(int length) const { return clamp(length / shortest(), 1, threads); }

@@ -47,6 +47,9 @@ struct Padding {
     pitch = in_whole_vectors<T>(shape.column) + 2 * columns;
     origin = rows * pitch + columns;
     size = size_t(shape.row + 2 * rows) * pitch;
+    // A CPU makes a load wait for a recent store at the same place in another page, so windows lie half a page apart.
+    constexpr size_t kPage = 4096 / sizeof(T);
+    if (kLanes<T> > 1 && size > kPage / 2) size += (kPage + kPage / 2 - size % kPage) % kPage;
   }
 
   PORTABLE Window<T> window(T* memory, int number, Box box) const {

@@ -1,7 +1,9 @@
 // The steps of choice_stencil.py, where the adversary picks the variance. They run on a CPU only.
 #pragma once
 
-#include "../_native/compiled_steps.h"
+#include <vector>
+
+#include "../_native/stage.h"
 #include "stencil.h"
 
 namespace jaxdrift {
@@ -22,87 +24,118 @@ struct LineChoice : Line {
   }
 };
 
-// The greatest spreading of any choice in the plane. The offsets of its differences and the number of choices are known
-// only as it runs, so it has no formula for `Step`, and its derivatives are written out.
-template <class T>
+// A stage that adds the greatest spreading of any choice in the plane. The number of choices is known only as it runs,
+// so it has no formula for `Stage`, and its derivatives are written out. Rates that are numbers come with their
+// offsets. Rates that vary `kByCell` are for the axes and the diagonals.
+template <class T, bool kByCell>
 class Widest {
-  static constexpr int kPairs = 3;
+  static constexpr int kPairs = kByCell ? 4 : 3;
+  // `LONGEST` in directions.py.
+  static constexpr int kLongest = kByCell ? 1 : 4;
   using V = Lanes<T>;
+  using Cells = const Window<T>&;
 
  public:
-  // `LONGEST` in directions.py.
-  static constexpr int kLongest = 4;
+  static CompiledStage<T> compiled() {
+    const Footprint footprint{2, kLongest, kLongest, 0, false};
+    return {kByCell ? "varying widest" : "widest",
+            kByCell ? "rates" : "rates offsets",
+            0,
+            kByCell ? -1 : 0,
+            footprint,
+            false,
+            value,
+            tangent,
+            adjoint,
+            nullptr};
+  }
 
-  // The rates of all choices, and then their offsets.
-  Widest(const T* rates, int fields, int pitch) : rates_(rates), choices_(fields / (3 * kPairs)) {
+ private:
+  Widest(const Fields<T>& fields, Cells from)
+      : fields_(fields), from_(from), choices_(int(fields.count / (kPairs * (kByCell ? fields.size : 3)))) {
     auto cells = [](T offset) { return int(clamp<T>(offset, -kLongest, kLongest)); };
-    for (const T* offset = rates + choices_ * kPairs; offset < rates + 3 * choices_ * kPairs; offset += 2) {
-      apart_.push_back(cells(offset[0]) * pitch + cells(offset[1]));
+    const int fixed[] = {from.pitch, 1, from.pitch + 1, from.pitch - 1};
+    for (int term = 0; term < choices_ * kPairs; ++term) {
+      const T* offset = fields.numbers + choices_ * kPairs + 2 * term;
+      apart_.push_back(kByCell ? fixed[term % kPairs] : cells(offset[0]) * from.pitch + cells(offset[1]));
     }
   }
 
-  void add_value(Window<T> from, Window<T> to) const {
+  static void value(const Fields<T>& fields, Cells from, Cells before, Cells to) {
+    const Widest own(fields, from);
     OneThread{}.each(to.box.rows.size, to.box.columns.size, kLanes<T>, [&](int row, int column) {
-      V most = spreading(0, rates_, &from(row, column));
-      for (int k = 1; k < choices_; ++k) most = greater(most, spreading(k, rates_, &from(row, column)));
-      store(&to(row, column), load(&to(row, column)) + most);
+      V most = own.spreading(0, fields.numbers, from, row, column);
+      for (int k = 1; k < own.choices_; ++k) most = greater(most, own.spreading(k, fields.numbers, from, row, column));
+      store(&to(row, column), load(&before(row, column)) + most);
     });
   }
 
-  void add_tangent(const T* d_rates, Window<T> from, Window<T> d_from, Window<T> d_to) const {
-    std::vector<V> weights(choices_);
+  static void tangent(const Fields<T>& fields, const T* d_rates, Cells from, Cells d_from, Cells to, Cells d_to) {
+    const Widest own(fields, from);
+    std::vector<V> weights(own.choices_);
     OneThread{}.each(d_to.box.rows.size, d_to.box.columns.size, kLanes<T>, [&](int row, int column) {
       V change = load(&d_to(row, column));
-      weigh(&from(row, column), in_every_lane(T(1)), weights.data());
-      for (int k = 0; k < choices_; ++k) {
-        change += weights[k] * (spreading(k, rates_, &d_from(row, column)) + spreading(k, d_rates, &from(row, column)));
+      own.weigh(row, column, in_every_lane(T(1)), weights.data());
+      for (int k = 0; k < own.choices_; ++k) {
+        change += weights[k] * (own.spreading(k, fields.numbers, d_from, row, column) +
+                                own.spreading(k, d_rates, from, row, column));
       }
       store(&d_to(row, column), change);
     });
+    value(fields, from, to, to);
   }
 
   // A row is spread along one offset at a time, so that no store overlaps the load that follows it.
-  void add_adjoint(Window<T> from, Window<T> mass, Window<T> earlier, V* sums) const {
-    const int vectors = in_whole_vectors<T>(mass.box.columns.size) / kLanes<T>;
-    std::vector<V> weights(size_t(vectors) * choices_);
+  static void adjoint(const Fields<T>& fields, T* d_rates, Cells from, Cells, Cells mass, Cells passed, Cells flows) {
+    const Widest own(fields, from);
+    const int vectors = in_whole_vectors<T>(mass.box.columns.size) / kLanes<T>, choices = own.choices_;
+    std::vector<V> weights(size_t(vectors) * choices), sums(choices * kPairs);
     for (int row = 0; row < mass.box.rows.size; ++row) {
       for (int v = 0; v < vectors; ++v) {
-        weigh(&from(row, v * kLanes<T>), load(&mass(row, v * kLanes<T>)), &weights[v * choices_]);
+        const V here = load(&mass(row, v * kLanes<T>));
+        own.weigh(row, v * kLanes<T>, here, &weights[v * choices]);
+        store(&passed(row, v * kLanes<T>), here);
       }
-      for (int term = 0; term < choices_ * kPairs; ++term) {
+      for (int term = 0; term < choices * kPairs; ++term) {
         const V* weight = &weights[term / kPairs];
-        V sum{};
-        for (int v = 0; v < vectors; ++v) sum += weight[v * choices_] * bend(term, &from(row, v * kLanes<T>));
-        sums[term] += sum;
-        if (rates_[term] == 0) continue;
+        for (int v = 0; v < vectors; ++v) {
+          const V slope = weight[v * choices] * own.bend(term, &from(row, v * kLanes<T>));
+          kByCell ? add_to(d_rates + fields.place(0, term, row, v * kLanes<T>), slope) : void(sums[term] += slope);
+        }
+        if (!kByCell && fields.numbers[term] == 0) continue;
         for (const int side : {-1, 0, 1}) {
-          T* cell = &earlier(row, 0) + side * apart_[term];
-          const T rate = side ? rates_[term] : -2 * rates_[term];
-          for (int v = 0; v < vectors; ++v, cell += kLanes<T>) {
-            const V total = load(cell) + rate * weight[v * choices_];
-            std::memcpy(cell, &total, sizeof total);
+          T* cells = &flows(row, 0) + side * own.apart_[term];
+          for (int v = 0; v < vectors; ++v) {
+            const V rate = own.rate(term, fields.numbers, row, v * kLanes<T>);
+            add_to(cells + v * kLanes<T>, T(side ? 1 : -2) * rate * weight[v * choices]);
           }
         }
       }
     }
+    for (int term = 0; !kByCell && term < choices * kPairs; ++term) d_rates[term] += lane_sum(sums[term]);
   }
 
- private:
   V bend(int term, const T* cell) const {
     return (load(cell + apart_[term]) + load(cell - apart_[term])) - 2 * load(cell);
   }
 
-  V spreading(int choice, const T* rates, const T* cell) const {
-    const int first = choice * kPairs;
-    return rates[first] * bend(first, cell) + rates[first + 1] * bend(first + 1, cell) +
-           rates[first + 2] * bend(first + 2, cell);
+  V rate(int term, const T* rates, int row, int column) const {
+    return kByCell ? load(rates + fields_.place(0, term, row, column)) : in_every_lane(rates[term]);
+  }
+
+  V spreading(int choice, const T* rates, Cells of, int row, int column) const {
+    V sum = -V{};
+    unrolled<kPairs>([&](auto pair) {
+      sum += rate(choice * kPairs + pair, rates, row, column) * bend(choice * kPairs + pair, &of(row, column));
+    });
+    return sum;
   }
 
   // The best choices share the `total` equally.
-  void weigh(const T* cell, V total, V* weights) const {
-    V most = weights[0] = spreading(0, rates_, cell), size = absolute(most), count{};
+  void weigh(int row, int column, V total, V* weights) const {
+    V most = weights[0] = spreading(0, fields_.numbers, from_, row, column), size = absolute(most), count{};
     for (int k = 1; k < choices_; ++k) {
-      weights[k] = spreading(k, rates_, cell);
+      weights[k] = spreading(k, fields_.numbers, from_, row, column);
       most = greater(most, weights[k]), size = greater(size, absolute(weights[k]));
     }
     const V one = in_every_lane(T(1));
@@ -111,44 +144,10 @@ class Widest {
     for (int k = 0; k < choices_; ++k) weights[k] *= each;
   }
 
-  const T* rates_;
-  int choices_;
+  const Fields<T> fields_;
+  const Window<T> from_;
+  const int choices_;
   std::vector<int> apart_;
-};
-
-// The plain stencil, plus the widest choice.
-template <Norm kNorm, class T>
-struct PlaneChoice {
-  using Plain = Compiled<Euler<Plane<kNorm>>, T>;
-  static constexpr int kTerms = Terms<2>::kTerms;
-
-  static void value(const T* coefficients, const Window<T>& from, const Window<T>& to, int fields) {
-    Plain::value(coefficients, from, to, kTerms);
-    Widest<T>(coefficients + kTerms, fields - kTerms, from.pitch).add_value(from.on(to.box), to);
-  }
-
-  static void tangent(const T* coefficients, const T* d_coefficients, const Window<T>& from, const Window<T>& d_from,
-                      const Window<T>& to, const Window<T>& d_to, int fields) {
-    Plain::tangent(coefficients, d_coefficients, from, d_from, to, d_to, kTerms);
-    const Widest<T> widest(coefficients + kTerms, fields - kTerms, from.pitch);
-    widest.add_value(from.on(to.box), to);
-    widest.add_tangent(d_coefficients + kTerms, from.on(to.box), d_from.on(to.box), d_to);
-  }
-
-  static T* adjoint(const T* coefficients, const Window<T>& from, const Window<T>& mass, const Window<T>& earlier,
-                    T* flows, size_t apart, Lanes<T>* sums, int fields) {
-    Plain::adjoint(coefficients, from, mass, earlier, flows, apart, sums, kTerms);
-    Widest<T>(coefficients + kTerms, fields - kTerms, from.pitch)
-        .add_adjoint(from.on(mass.box), mass, earlier.on(mass.box), sums + kTerms);
-    return earlier.cells;
-  }
-
-  static CompiledRule<T> rule() {
-    Footprint footprint = Plain::rule().footprint;
-    footprint.before = footprint.after = Widest<T>::kLongest;
-    const std::string names = Terms<2>::fields() + " rates offsets";
-    return {"plane choice " + name_of(kNorm), names, kTerms + 9, footprint, value, tangent, adjoint, {}};
-  }
 };
 
 }  // namespace jaxdrift

@@ -36,6 +36,10 @@ struct Line : Terms<1> {
     return rise_along<0, 1>(x);
   }
   template <class X>
+  PORTABLE static auto transport(const X& x) {
+    return 0.5 * field<kDrift>(x) * rise(x);
+  }
+  template <class X>
   PORTABLE static auto spreading(const X& x) {
     return field<kDiffusivity>(x) * bend_along<0, 1>(x);
   }

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,19 +12,12 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxdrift._native.library import Target
+from jaxdrift._native.packing import packed
 from jaxdrift._native.primitive import Kernel, LoopBounds, native_march
 
 State = TypeVar("State")
 Rule = TypeVar("Rule")
 Index = Int[Array, ""]
-
-
-class HasKernel(Protocol):
-    @property
-    def kernel(self) -> str: ...
-
-
-LocalRule = TypeVar("LocalRule", bound=HasKernel)
 
 
 def stage_length(count: int) -> int:
@@ -87,10 +80,10 @@ def march(
 
 
 def run_loop(
-    definition: Callable[[LoopBounds, Array, LocalRule], Array],
+    definition: Callable[[LoopBounds, Array, Rule], Array],
     bounds: LoopBounds,
     initial: Float[Array, "*windows"],
-    rules: LocalRule,
+    rules: Rule,
     target: Target | None,
     steps: int,
 ) -> Float[Array, "*snapshots"]:
@@ -101,18 +94,9 @@ def run_loop(
     """
     if target is None:
         return definition(bounds, initial, rules)
-    leaves, structure = jax.tree.flatten_with_path(rules)
-    fields = {path[-1].name: leaf for path, leaf in leaves}
-    shapes = {name: leaf.shape for name, leaf in fields.items()}
-    names = target.ordered(rules.kernel, fields.keys())
-    columns = [fields[name].reshape(*np.shape(bounds.ends), -1) for name in names]
-    cuts = np.cumsum([column.shape[-1] for column in columns[:-1]])
+    name, coefficients, unpacked = packed(rules, np.shape(bounds.ends), target)
 
     def from_coefficients(bounds: LoopBounds, initial: Array, coefficients: Array) -> Array:
-        parts = dict(zip(names, jnp.split(coefficients, cuts, -1), strict=True))
-        return definition(
-            bounds, initial, jax.tree.unflatten(structure, [parts[name].reshape(shapes[name]) for name in shapes])
-        )
+        return definition(bounds, initial, unpacked(coefficients))
 
-    kernel = Kernel(target, rules.kernel, steps, from_coefficients)
-    return native_march(kernel, bounds, initial, jnp.concatenate(columns, -1))
+    return native_march(Kernel(target, name, steps, from_coefficients), bounds, initial, coefficients)
