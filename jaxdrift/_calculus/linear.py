@@ -20,7 +20,7 @@ def dot(left: EitherArray, right: EitherArray) -> Any:
     if left.shape[-1] <= 2 and right.ndim == 2:
         # So short a sum fuses with its neighbours, where a matrix product would be a kernel of its own.
         rows = right.reshape((len(right),) + (1,) * (left.ndim - 1) + (-1,))
-        return total(left[..., k : k + 1] * rows[k] for k in range(len(right)))
+        return total(jnp.asarray(left[..., k : k + 1] * rows[k]) for k in range(len(right)))
     return jnp.matmul(left, right, precision=jax.lax.Precision.HIGHEST)
 
 

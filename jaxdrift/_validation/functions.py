@@ -1,16 +1,55 @@
 """A user's own function of one point."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, PyTree
 
 from jaxdrift._validation.arrays import Scalar, Shape, float_type
+from jaxdrift._validation.digests import array_bytes
 
 Function = Callable[[Array, PyTree], ArrayLike]
+
+
+@dataclasses.dataclass(frozen=True)
+class PlainFunction:
+    """A function with no parameters. Two wrappers of one function are equal, so that they share a compilation."""
+
+    function: Callable[..., ArrayLike]
+
+    def __call__(self, *arguments: PyTree) -> ArrayLike:
+        return self.function(*arguments[:-1])
+
+
+class ModuleSkeleton:
+    """All of an Equinox module but its floating arrays. Equal skeletons share a compilation."""
+
+    def __init__(self, skeleton: PyTree):
+        self.skeleton = skeleton
+        leaves, structure = jax.tree.flatten(skeleton)
+        contents = ((leaf.shape, leaf.dtype, array_bytes(leaf)) if eqx.is_array(leaf) else leaf for leaf in leaves)
+        self._identity = (structure, *contents)
+
+    def __call__(self, *arguments: PyTree) -> ArrayLike:
+        """The last argument is the arrays."""
+        return eqx.combine(arguments[-1], self.skeleton)(*arguments[:-1])
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ModuleSkeleton) and self._identity == other._identity
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
+
+
+def name_of(fn: Callable) -> str:
+    """The name of the user's function or module."""
+    inner = fn.function if isinstance(fn, PlainFunction) else fn.skeleton if isinstance(fn, ModuleSkeleton) else fn
+    return getattr(inner, "__name__", type(inner).__name__)
 
 
 def evaluate(function: Callable[[Array], ArrayLike], point: Array) -> Scalar:

@@ -208,16 +208,20 @@ class OpaqueLoss(StructuredLoss):
         return evaluate(self.loss, point[0] if len(point) == 1 else point)
 
     def _snapped(self, point: Point, slack: Scalar) -> Point:
-        # The function compares with thresholds such as 0.3 or 1/3, and 3 * 0.1 > 0.3. Dividing whole numbers gives the
-        # very float that the user wrote: the denominator is 10⁴·lcm(1, …, 16), or in float32 10³·9. The barrier keeps
-        # the compiler from multiplying by a reciprocal.
-        denominator = jax.lax.optimization_barrier(jnp.asarray(7207200000.0 if epsilon() < 1e-10 else 9000.0))
-        fraction = jnp.round(point * denominator) / denominator
-        snapped = jnp.where(abs(fraction - point) <= slack, fraction, point)
-        if len(point) == 1 and len(declared := self._breakpoints()):
-            nearest = declared[jnp.argmin(abs(declared - point))]
-            snapped = jnp.where(abs(nearest - point) <= slack, nearest, snapped)
-        return snapped
+        if len(point) > 1 or not len(declared := self._breakpoints()):
+            return snapped(point, slack)
+        nearest = declared[jnp.argmin(abs(declared - point))]
+        return jnp.where(abs(nearest - point) <= slack, nearest, snapped(point, slack))
+
+
+def snapped(points: Float[Array, "*shape"], slack: Float[Array, "*#shape"]) -> Float[Array, "*shape"]:
+    """The simple fractions within `slack` of these numbers, where there are any."""
+    # A function compares with thresholds such as 0.3 or 1/3, and 3 * 0.1 > 0.3. Dividing whole numbers gives the very
+    # float that the user wrote: the denominator is 10⁴·lcm(1, …, 16), or in float32 10³·9. The barrier keeps the
+    # compiler from multiplying by a reciprocal.
+    denominator = jax.lax.optimization_barrier(jnp.asarray(7207200000.0 if epsilon() < 1e-10 else 9000.0))
+    fractions = jnp.round(points * denominator) / denominator
+    return jnp.where(abs(fractions - points) <= slack, fractions, points)
 
 
 def structured(loss: Loss) -> StructuredLoss:

@@ -1,6 +1,5 @@
 """The user's own function or Equinox module as a loss."""
 
-import dataclasses
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -13,9 +12,8 @@ from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from jaxdrift._display.printing import printed
 from jaxdrift._validation.arrays import Numbers, Scalar, float_type
-from jaxdrift._validation.digests import array_bytes
 from jaxdrift._validation.fields import as_parameters
-from jaxdrift._validation.functions import Function, check_function, hoisted
+from jaxdrift._validation.functions import Function, ModuleSkeleton, PlainFunction, check_function, hoisted, name_of
 from jaxdrift._validation.status import GameError
 from jaxdrift.losses._base import Loss, LossLike, StructuredLoss, one_point, structured
 
@@ -76,44 +74,9 @@ class Custom(Loss):
         )
 
 
-@dataclasses.dataclass(frozen=True)
-class PlainFunction:
-    """A function of s alone. Two wrappers of one function are equal, so that they share a compilation."""
-
-    function: Callable[[Array], ArrayLike]
-
-    def __call__(self, s: Array, params: None) -> ArrayLike:
-        return self.function(s)
-
-
-class ModuleSkeleton:
-    """All of an Equinox module but its floating arrays. Equal skeletons share a compilation."""
-
-    def __init__(self, skeleton: PyTree):
-        self.skeleton = skeleton
-        leaves, structure = jax.tree.flatten(skeleton)
-        contents = ((leaf.shape, leaf.dtype, array_bytes(leaf)) if eqx.is_array(leaf) else leaf for leaf in leaves)
-        self._identity = (structure, *contents)
-
-    def __call__(self, s: Array, params: PyTree) -> ArrayLike:
-        return eqx.combine(params, self.skeleton)(s)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, ModuleSkeleton) and self._identity == other._identity
-
-    def __hash__(self) -> int:
-        return hash(self._identity)
-
-
 def _takes_two(module: Any) -> bool:
     kinds = [parameter.kind.name for parameter in inspect.signature(module.__call__).parameters.values()]
     return "VAR_POSITIONAL" in kinds or sum(kind.startswith("POSITIONAL") for kind in kinds) > 1
-
-
-def name_of(fn: Callable) -> str:
-    """The name of the user's function or module."""
-    inner = fn.function if isinstance(fn, PlainFunction) else fn.skeleton if isinstance(fn, ModuleSkeleton) else fn
-    return getattr(inner, "__name__", type(inner).__name__)
 
 
 def as_loss(loss: LossLike, dimension: int | None = None) -> Loss:

@@ -82,7 +82,7 @@ class StructuredNorm(Norm):
         """A subgradient u(w). The adversary's optimal drift is δ·u(w*); the paper's (13) holds only for p = 2."""
         return jax.grad(lambda components: self._of(components).sum())(list(weights))
 
-    def _either_way(self, vectors: Float[Array, "count d"]) -> Float[Array, " count"]:
+    def _either_way(self, vectors: Float[Array, "*batch d"]) -> Float[Array, "*batch"]:
         """The larger of the norms of v and −v: the most that a drift of size 1 moves the coordinate v·s."""
         return jnp.maximum(self(vectors), self(-vectors))
 

@@ -54,7 +54,7 @@ class PNorm(StructuredNorm):
     def _on_line(self, unit: Scalar) -> tuple[Scalar, Scalar]:
         return jnp.zeros_like(unit), magnitude(unit)
 
-    def _either_way(self, vectors: Float[Array, "count d"]) -> Float[Array, " count"]:
+    def _either_way(self, vectors: Float[Array, "*batch d"]) -> Float[Array, "*batch"]:
         return self(vectors)
 
     @property

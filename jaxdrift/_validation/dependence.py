@@ -1,0 +1,52 @@
+"""What a traced program shows of how its result depends on each input."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
+
+_JUMPING = {"lt", "le", "gt", "ge", "sign", "floor", "ceil", "round", "rem", "argmax", "argmin", "atan2"}
+_KINKED = {"abs", "max", "min", "clamp", "reduce_max", "reduce_min", "sqrt"}
+_HIDDEN = {"pure_callback", "io_callback", "ffi_call"}
+
+
+class Dependence(NamedTuple):
+    """For each input: whether the result may depend on it, jump in it, and have a kink or a jump in it."""
+
+    reads: tuple[bool, ...]
+    jumps: tuple[bool, ...]
+    kinks: tuple[bool, ...]
+
+
+def dependence(program: Jaxpr) -> Dependence:
+    """The inputs are the program's constants, and then its arguments."""
+    inputs = [*program.constvars, *program.invars]
+    sources: dict[Var, set[Var]] = {each: {each} for each in inputs}
+
+    def behind(atoms: list[Var | Literal]) -> set[Var]:
+        return set().union(*(sources[atom] for atom in atoms if isinstance(atom, Var)))
+
+    jumping: set[Var] = set()
+    kinked: set[Var] = set()
+    for equation in program.eqns:
+        sources |= dict.fromkeys(equation.outvars, behind(equation.invars))
+        if any(map(_may_jump, _with_inner(equation))):
+            jumping |= behind(equation.invars)
+        if any(each.primitive.name in _KINKED for each in _with_inner(equation)):
+            kinked |= behind(equation.invars)
+    read = behind(program.outvars)
+    return Dependence(*(tuple(each in read & found for each in inputs) for found in (read, jumping, jumping | kinked)))
+
+
+def _with_inner(equation: JaxprEqn) -> Iterator[JaxprEqn]:
+    yield equation
+    for program in jaxprs_in_params(equation.params):
+        for inner in program.eqns:
+            yield from _with_inner(inner)
+
+
+def _may_jump(equation: JaxprEqn) -> bool:
+    if equation.primitive.name == "convert_element_type":
+        return not jnp.issubdtype(equation.params["new_dtype"], jnp.floating)
+    return equation.primitive.name in _JUMPING | _HIDDEN
