@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Int
 
 from jaxdrift._design.designing import Design
+from jaxdrift._games.coefficients import Coefficient
 from jaxdrift._games.continuous import Game
 from jaxdrift._schemes.solver import Scheme
 from jaxdrift._validation.arrays import float_type
@@ -60,7 +61,7 @@ Game.__setstate__ = _unpickle_game  # type: ignore[attr-defined]
 Design.__setstate__ = _unpickle_design  # type: ignore[attr-defined]
 
 
-def release_1_description(loss: Loss | Norm) -> dict[str, str]:
+def release_1_description(loss: Loss | Norm | Coefficient) -> dict[str, str]:
     """What release 1's sweeps recorded of a function: its programs for d = 1 to 6, and their outermost constants.
 
     It is empty for a function with any other constants, since an edit of those would not show.

@@ -30,7 +30,7 @@ QUADRATURE_NODES = _PANELS * _ORDER
 def formula_for(game: Game) -> Formula | None:
     """The formula that the game's types show to apply, if any."""
     shape = game._loss._shape
-    if game._picks_variance:
+    if game._picks_variance or game._terms:
         return None
     if Shape.EXPONENTIAL in shape:
         return _exponential
@@ -53,22 +53,26 @@ def uses_quadrature(game: Game) -> bool:
 def _exponential(game: Game, point: Point, theta: Scalar) -> Scalar:
     (rate,) = game._loss._shape_parameters()
     variance = (dot(rate, game._spread) ** 2).sum()
-    return jnp.exp(dot(rate, point) + theta * variance / 2 - drift_to_go(game.delta, theta) * game._norm(-rate))
+    return jnp.exp(
+        dot(rate, point) + theta * variance / 2 - drift_to_go(game._scheduled_delta, theta) * game._norm(-rate)
+    )
 
 
 def _half_space(game: Game, point: Point, theta: Scalar) -> Scalar:
     inward, offset = game._loss._shape_parameters()
     deviation = jnp.sqrt(theta) * jnp.linalg.norm(dot(inward, game._spread))
-    return ndtr((offset - dot(inward, point) - drift_to_go(game.delta, theta) * game._norm(inward)) / deviation)
+    return ndtr(
+        (offset - dot(inward, point) - drift_to_go(game._scheduled_delta, theta) * game._norm(inward)) / deviation
+    )
 
 
 def _monotone(game: Game, point: Point, theta: Scalar) -> Scalar:
     """The weights keep one sign, so the drift is constant and the final position is Gaussian."""
     downhill = jnp.where(game._loss._rising() > 0, -1.0, 1.0)
     loss, origin = game._near_start(game._loss)
-    mean = (point if origin is None else point - origin)[0] + drift_to_go(game.delta, theta) * downhill * game._norm(
-        downhill
-    )
+    mean = (point if origin is None else point - origin)[0] + drift_to_go(
+        game._scheduled_delta, theta
+    ) * downhill * game._norm(downhill)
     deviation = jnp.sqrt(theta) * game._spread[0, 0]
     reach = _DEVIATIONS * deviation
     return _expected_loss(loss, lambda r: normal.pdf(r, mean, deviation), mean - reach, mean + reach, jnp.zeros(0))
@@ -79,7 +83,7 @@ def _in_deviations(game: Game, point: Point, theta: Scalar) -> tuple[Scalar, Sca
     deviation = jnp.sqrt(theta) * game._spread[0, 0]
     # φ has zero slope at 0, so either branch gives its derivatives there. `abs` would lose the second.
     distance = jnp.where(point[0] < 0, -point[0], point[0])
-    return deviation, distance / deviation, drift_to_go(game.delta, theta) / deviation
+    return deviation, distance / deviation, drift_to_go(game._scheduled_delta, theta) / deviation
 
 
 def _interval(game: Game, point: Point, theta: Scalar) -> Scalar:

@@ -32,6 +32,8 @@ class ClosedForm(Solver):
     _is_exact: ClassVar = True
 
     def refusal(self, game: AbstractGame) -> str | None:
+        if game._terms:
+            return f"ClosedForm cannot take {game._terms[0]}; use solvers.HighOrder(), or leave the solver out"
         if isinstance(game, Game) and formula_for(game) is not None:
             return None
         return (

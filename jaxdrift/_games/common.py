@@ -6,12 +6,16 @@ from typing import Self
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxdrift._display.printing import Printable
+from jaxdrift._games.coefficients import Coefficient, Varying, as_coefficient
 from jaxdrift._games.schedule import Delta, Schedule, as_delta, batch_shape
-from jaxdrift._validation.arrays import Numbers, Point, Scalar, as_float
+from jaxdrift._games.stakes import Stakes
+from jaxdrift._games.stopping import Adversary, Stopping, StoppingLike, as_stopping
+from jaxdrift._validation.arrays import Count, Numbers, Point, Scalar, as_float
 from jaxdrift._validation.checks import Check, finite, require
 from jaxdrift._validation.fields import unchecked
 from jaxdrift._validation.status import GameError
@@ -26,20 +30,34 @@ UNIT_STEPS = [-1.0, 1.0]
 
 
 class AbstractGame(Printable):
-    """A loss, a drift δ in a norm, and a start."""
+    """A loss, a drift δ in a norm, a start, and what may be paid before the deadline."""
 
     loss: losses.Loss
-    delta: Delta
+    delta: Delta | Coefficient
     norm: norms.Norm
     start: Float[Array, "*d"]
+    running_cost: Scalar | Coefficient | None = eqx.field(default=None, kw_only=True)
+    stopping: Stopping = eqx.field(default=None, kw_only=True)
     # A digest of the user's own functions, for the keys of JAX's caches. Only the copy that a solver gets has one.
-    _code: str | None = eqx.field(static=True, default=None)
+    _code: str | None = eqx.field(static=True, default=None, kw_only=True)
 
     def _convert(
-        self, dimension: int, *, loss: LossLike, delta: Schedule | ArrayLike, norm: NormLike, start: Numbers | None
+        self,
+        dimension: int,
+        loss: LossLike,
+        delta: Schedule | ArrayLike | Varying,
+        norm: NormLike,
+        start: Numbers | None,
+        running_cost: ArrayLike | Varying | None,
+        stopping: StoppingLike,
     ) -> None:
         self.loss = as_loss(loss, dimension)
-        self.delta = as_delta(delta)
+        self.delta = as_coefficient("delta", delta, dimension) if callable(delta) else as_delta(delta)
+        if callable(running_cost):
+            self.running_cost = as_coefficient("running_cost", running_cost, dimension)
+        else:
+            self.running_cost = None if running_cost is None else as_float(running_cost, "running_cost", ndim=(0,))
+        self.stopping = as_stopping(stopping)
         self.norm = as_norm(norm, dimension)
         position = np.zeros(dimension) if start is None else start
         self.start = as_float(position, "start", ndim=(0, 1), shape=lambda shape: () if shape == (1,) else shape)
@@ -49,11 +67,49 @@ class AbstractGame(Printable):
     @property
     def dimension(self) -> int:
         """The dimension d of the space that the sheep move in."""
+        if isinstance(self.delta, Coefficient):
+            return self.delta.traits.dimension
         return 1 if self.start.ndim == len(batch_shape(self.delta)) else self.start.shape[-1]
 
     @property
     def _origin(self) -> Point:
         return self.start.reshape(-1)
+
+    @property
+    def _functions(self) -> dict[str, Coefficient]:
+        """The coefficients that vary, by the names of their arguments."""
+        return {name: value for name, value in sorted(vars(self).items()) if isinstance(value, Coefficient)}
+
+    @property
+    def _terms(self) -> list[str]:
+        """What the game has beyond a loss, δ and noise, as a refusal names it."""
+        given = [name for name in ("running_cost", "stopping", "drift") if getattr(self, name, None) is not None]
+        return given + [f"a {name} that is a function" for name in self._functions if name not in given]
+
+    @property
+    def _rate(self) -> Scalar | None:
+        """The rate, or the chance in a round, at which the game ends early."""
+        return None if isinstance(self.stopping, str) else self.stopping
+
+    @property
+    def _constant_cost(self) -> Scalar | float:
+        return 0.0 if isinstance(self.running_cost, Coefficient | None) else self.running_cost
+
+    @property
+    def _adversary_stops(self) -> bool:
+        return isinstance(self.stopping, Adversary)
+
+    @property
+    def _horizon(self) -> Count:
+        """The time of the deadline."""
+        return 1
+
+    @property
+    def _stakes(self) -> losses.StructuredLoss:
+        if not isinstance(self.running_cost, Coefficient):
+            return self._loss
+        horizon = jnp.asarray(self._horizon, float)
+        return unchecked(Stakes, loss=self._loss, cost=self.running_cost, origin=self._origin, horizon=horizon)
 
     @property
     @abc.abstractmethod
@@ -72,6 +128,17 @@ class AbstractGame(Printable):
         return (loss, None) if moved is None else (moved, origin)
 
     @property
+    def _scheduled_delta(self) -> Delta:
+        """δ, unless it is a function. Then it is its mean at the start, for what only needs its size."""
+        return self._at_start(self.delta) if isinstance(self.delta, Coefficient) else self.delta
+
+    def _at_start(self, coefficient: Coefficient) -> Float[Array, "*shape"]:
+        """Its mean over time."""
+        shares = np.arange(0.5, 16) / 16 if "t" in coefficient.traits.reads else np.array([0.5])
+        times = jnp.asarray(self._horizon, float) * shares
+        return jax.vmap(coefficient._at, (None, 0))(self._origin, times).mean(0)
+
+    @property
     def _norm(self) -> norms.StructuredNorm:
         return norms.structured(self.norm)
 
@@ -79,7 +146,7 @@ class AbstractGame(Printable):
     def _has_derivative_in_delta(self) -> bool:
         return True
 
-    def _with_delta(self, delta: Schedule | ArrayLike) -> Self:
+    def _with_delta(self, delta: Schedule | ArrayLike | Coefficient) -> Self:
         """The same game with another δ, which is checked when the game is solved."""
         return unchecked(type(self), **vars(self) | {"delta": delta})
 
@@ -90,9 +157,16 @@ class AbstractGame(Printable):
     def _checks(self) -> Iterator[Check]:
         if isinstance(self.delta, Schedule):
             yield from self.delta._checks()
-        else:
+        elif not isinstance(self.delta, Coefficient):
             yield from finite(delta=self.delta)
             yield require("delta", self.delta, lambda x: x >= 0, "at least 0")
+        for name, coefficient in self._functions.items():
+            yield from coefficient._checks(name)
+        if not isinstance(self.running_cost, Coefficient | None):
+            yield from finite(running_cost=self.running_cost)
+        if self._rate is not None:
+            yield from finite(stopping=self._rate)
+            yield require("stopping", self._rate, lambda x: x >= 0, "at least 0")
         yield from finite(start=self.start)
         yield from self.loss._checks()
         yield from self._norm._checks_in(self.dimension)

@@ -1,5 +1,6 @@
 """The continuous game, and its T-round counterparts."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Iterator
@@ -13,10 +14,12 @@ from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from jaxdrift._calculus.linear import cholesky, dot, inverse
 from jaxdrift._games import noise
+from jaxdrift._games.coefficients import Coefficient, Varying, as_coefficient, per_round, sampled, traced
 from jaxdrift._games.common import UNIT_STEPS, AbstractGame
 from jaxdrift._games.discrete import DiscreteGame, ShortenedGame, measure_steps, within_limit
 from jaxdrift._games.hamiltonian import Hamiltonian
 from jaxdrift._games.schedule import Schedule, at_time, peak, stretched
+from jaxdrift._games.stopping import StoppingLike
 from jaxdrift._validation.arrays import (
     Matrix,
     Numbers,
@@ -30,11 +33,11 @@ from jaxdrift._validation.arrays import (
     peek,
     show,
 )
-from jaxdrift._validation.checks import Check, enforce, require
+from jaxdrift._validation.checks import Check, enforce, finite, require
 from jaxdrift._validation.failures import nan_gradient_unless, stop_gradient_unless, straight_through, unless_failed
 from jaxdrift._validation.fields import unchecked
 from jaxdrift._validation.status import GameError, Status
-from jaxdrift.losses._base import LossLike
+from jaxdrift.losses._base import LossLike, loss_at
 from jaxdrift.norms._base import NormLike
 from jaxdrift.steps._draws import Choices
 from jaxdrift.steps._frame import Steps
@@ -48,10 +51,15 @@ class Game(AbstractGame):
     Give either `steps`, any set that surrounds the origin, or the matrix `diffusion`. With neither, the steps are ±1.
     With more than d + 1 steps, or a list of matrices `(k, d, d)`, the adversary also picks the diffusion at every point
     and time. `delta` is a number or a `Schedule`. `norm` is a number p ≥ 1, `inf` or one of `norms`.
+
+    `running_cost` is paid per unit of τ, and `drift` is a velocity that every sheep has. Those two, `delta` and
+    `diffusion` may be functions or Equinox modules of `(s, τ)`. `stopping` is the rate at which the game ends early, or
+    "adversary", who may end it at any time; the loss is then paid where the sheep is.
     """
 
     steps: Steps | None
-    diffusion: Float[Array, "*choices d d"] | None
+    diffusion: Float[Array, "*choices d d"] | Coefficient | None
+    drift: Float[Array, "*d"] | Coefficient | None = eqx.field(default=None, kw_only=True)
     _choices: Choices | None = eqx.field(static=True)
     _lattice: Lattice | None = eqx.field(static=True)
 
@@ -59,32 +67,45 @@ class Game(AbstractGame):
         self,
         *,
         loss: LossLike,
-        delta: Schedule | ArrayLike,
+        delta: Schedule | ArrayLike | Varying,
         steps: Numbers | None = None,
-        diffusion: Numbers | None = None,
+        diffusion: Numbers | Varying | None = None,
         norm: NormLike = 2,
         start: Numbers | None = None,
+        running_cost: ArrayLike | Varying | None = None,
+        stopping: StoppingLike = None,
+        drift: Numbers | Varying | None = None,
     ):
         if diffusion is None:
             self.steps, self.diffusion = as_steps(UNIT_STEPS if steps is None else steps), None
             dimension, self._choices = self.steps.shape[1], noise.choices_of(self.steps)
-        elif steps is None:
+        elif steps is not None:
+            raise GameError("give steps or diffusion, not both: the steps fix the diffusion")
+        elif callable(diffusion):
+            dimension = _dimension_for(diffusion, start, loss)
+            self.steps, self.diffusion, self._choices = None, as_coefficient("diffusion", diffusion, dimension), None
+        else:
             self.steps, self.diffusion, self._choices = None, noise.as_diffusion(diffusion), None
             dimension = self.diffusion.shape[-1]
-        else:
-            raise GameError("give steps or diffusion, not both: the steps fix the diffusion")
-        self._convert(dimension, loss=loss, delta=delta, norm=norm, start=start)
+        self._convert(dimension, loss, delta, norm, start, running_cost, stopping)
+        self.drift = (
+            as_coefficient("drift", drift, dimension) if callable(drift) else _as_drift(drift, self.start.shape)
+        )
         enforce(self._checks())
-        self._lattice = noise.lattice_for(self.steps, self.diffusion)
+        self._lattice = None if callable(diffusion) else noise.lattice_for(self.steps, self.diffusion)
 
     def discretize(self, rounds: int) -> DiscreteGame:
         """The game of this many rounds that tends to this one: its steps are divided by √T, and each round gets its
-        integral of δ.
+        integral of δ. Round t gets 1/T of a function's value at τ = t/T, and ends the game with the chance that the
+        rate `stopping` does in that time. A `drift`, or a `diffusion` that is a function, has no such counterpart.
 
         Given one `diffusion`, the steps are `steps.regular(d)` mapped by the Cholesky factor of d·D. Given several on
         a line, they are three with the same least and greatest variance.
         """
         self._refuse_own_hamiltonian("discretize")
+        if self.drift is not None or isinstance(self.diffusion, Coefficient):
+            term = "a diffusion that is a function" if self.drift is None else "a drift"
+            raise GameError(f"discretize cannot take {term}, since the sheep would leave the lattice; solve the Game")
         rounds, lattice = as_count(rounds, "rounds"), self._round_lattice
         enforce(self._checks())
         if isinstance(self.steps, jax.Array) and not isinstance(self.steps, jax.core.Tracer):
@@ -95,17 +116,31 @@ class Game(AbstractGame):
             steps, scaled = eagerly(
                 functools.partial(_steps, lattice, self.steps is not None), self._noise, sound, math.sqrt(rounds)
             )
-        delta = jax.tree.map(lambda leaf: leaf if isinstance(leaf, jax.core.Tracer) else np.asarray(leaf), self.delta)
-        parts = jax.tree.map(lambda leaf: as_float(leaf, "delta"), {"delta": stretched(delta, rounds), "steps": scaled})
+        given = {"delta": self.delta, "running_cost": self.running_cost, "stopping": self.stopping}
+        given = jax.tree.map(lambda leaf: leaf if isinstance(leaf, jax.core.Tracer) else np.asarray(leaf), given)
+        parts = jax.tree.map(lambda leaf: as_float(leaf, "delta"), _per_round(given, rounds) | {"steps": scaled})
         game = unchecked(DiscreteGame, rounds=rounds, **parts, **self._discrete_fields)
-        enforce([self._enough(game, steps)])
+        if not isinstance(self.delta, Coefficient):
+            enforce([self._enough(game, steps)])
         enforce(game._checks())
         return game
 
-    def hamiltonian(self, t: ArrayLike, gradient: ArrayLike, hessian: ArrayLike) -> Scalar:
+    def hamiltonian(
+        self,
+        t: ArrayLike,
+        gradient: ArrayLike,
+        hessian: ArrayLike,
+        *,
+        s: ArrayLike | None = None,
+        value: ArrayLike | None = None,
+    ) -> Scalar:
         """H in ∂φ/∂τ + H = 0 at one point: ½ tr(D·hessian) − δ‖−gradient‖, as in (12), for the adversary's best D.
 
         `gradient` is `(d,)` and `hessian` is `(d, d)`, or both are scalars for d = 1. `t` is τ.
+
+        A game with more terms adds drift·gradient, the running cost and stopping·(L(s) − value). It needs the position
+        `s` if any of that varies with it, and φ as `value` if it stops at a rate. If the adversary stops, the equation
+        holds only where φ > L.
         """
         d, time = self.dimension, as_float(t, "t", ndim=(0,))
         slopes, bends = as_float(gradient, "gradient"), as_float(hessian, "hessian")
@@ -115,9 +150,21 @@ class Game(AbstractGame):
                 f"{bends.shape}; use jax.vmap for many"
             )
         enforce([require("t", time, lambda t: (t >= 0) & (t <= 1), "in [0, 1]")])
+        if s is None and (self._rate is not None or any("s" in each.traits.reads for each in self._functions.values())):
+            raise GameError("this game's hamiltonian depends on the position; pass it as s=")
+        if value is None and self._rate is not None:
+            raise GameError("this game stops at a rate, so its hamiltonian depends on φ; pass that as value=")
+        if (point := self._origin if s is None else as_float(s, "s").reshape(-1)).shape != (d,):
+            raise GameError(f"hamiltonian takes one point s of {d} coordinate(s), not {point.size}")
         # The one bend is the whole trace, so that D need not be diagonal.
-        trace = self._spreading(bends.reshape(d, d)).max()
-        result = Hamiltonian(jnp.ones(1), at_time(self.delta, time), self._norm)(list(slopes.reshape(d)), [trace])
+        trace = noise.spreading(self._diffusions_at(point, time), bends.reshape(d, d)).max()
+        drift = None if self.drift is None else sampled(self.drift, point, time).reshape(d)
+        rule = Hamiltonian(jnp.ones(1), self._delta_at(point, time), self._norm, drift=drift)
+        result = rule(list(slopes.reshape(d)), [trace])
+        if self.running_cost is not None:
+            result += sampled(self.running_cost, point, time)
+        if self._rate is not None and value is not None:
+            result += self._rate * (loss_at(self._loss, point) - as_float(value, "value", ndim=(0,)))
         return jnp.where((time >= 0) & (time <= 1), result, jnp.nan)
 
     def _refuse_own_hamiltonian(self, caller: str) -> None:
@@ -127,9 +174,28 @@ class Game(AbstractGame):
                 "solvers.Solver of your own"
             )
 
-    def _spreading(self, hessian: Matrix) -> Float[Array, " choices"]:
-        """½ tr(D·hessian), for each D."""
-        return (self._diffusions * hessian[None]).sum((1, 2)) / 2
+    def _delta_at(self, point: Point, time: Scalar) -> Scalar:
+        return self.delta._at(point, time) if isinstance(self.delta, Coefficient) else at_time(self.delta, time)
+
+    def _diffusions_at(self, point: Point, time: Scalar) -> noise.Diffusions:
+        if isinstance(self.diffusion, Coefficient):
+            return noise.as_choices(self.diffusion._at(point, time))
+        return self._diffusions
+
+    @property
+    def _may_rest(self) -> bool:
+        """Whether it is on a line, and had a least variance of 0 when it was built."""
+        return self.dimension == 1 and self._lattice is not None and self._lattice.origin in self._lattice.coordinates
+
+    @property
+    def _motion_varies(self) -> bool:
+        """Whether the sheep's motion needs coefficients for each cell."""
+        return self.drift is not None or bool(self._functions.keys() - {"running_cost"})
+
+    @property
+    def _is_flat_far_away(self) -> bool:
+        """Whether φ is, which spares a grid half of its width."""
+        return self._stakes._is_flat_far_away and not self._motion_varies
 
     def _hamiltonian(self, spacing: Point, delta: Scalar) -> Hamiltonian:
         """The local rule for one D, in cells this many standard deviations wide along the columns of `_spread`."""
@@ -137,21 +203,22 @@ class Game(AbstractGame):
 
     @property
     def _noise(self) -> Float[Array, "..."]:
+        """A function's is its mean at the start. That only sets the scale of a grid, so it has no derivative."""
         given = self.diffusion if self.steps is None else self.steps
         assert given is not None
-        return given
+        return jax.lax.stop_gradient(self._at_start(given)) if isinstance(given, Coefficient) else given
 
     @property
     def _picks_variance(self) -> bool:
-        return self._noise.size > self.dimension * (self.dimension + (self.steps is not None))
+        size = math.prod(self.diffusion.traits.shape) if isinstance(self.diffusion, Coefficient) else self._noise.size
+        return size > self.dimension * (self.dimension + (self.steps is not None))
 
     @property
     def _diffusions(self) -> noise.Diffusions:
         """The matrices among which the adversary picks."""
         if self.steps is not None:
             return noise.diffusions_of(self.steps, self._choices)
-        matrices = jnp.reshape(self._noise, (-1, self.dimension, self.dimension))
-        return matrices if self.dimension == 1 else (matrices + matrices.mT) / 2
+        return noise.as_choices(jnp.asarray(self._noise))
 
     @property
     def _spread(self) -> Matrix:
@@ -184,14 +251,14 @@ class Game(AbstractGame):
             return self.discretize(rounds)
         sound = [check.passed for check in self._noise_checks()]
         _, steps = _steps(self._round_lattice, self.steps is not None, self._noise, sound, jnp.sqrt(horizon))
-        delta = stretched(self.delta, horizon)
+        delta = stretched(self._scheduled_delta, horizon)
         return ShortenedGame(horizon, rounds=rounds, delta=delta, steps=steps, **self._discrete_fields)
 
     def _enough(self, played: DiscreteGame, steps: Steps) -> Check:
         _, limit, _ = measure_steps(played._lattice, steps, self._norm)
 
         def message() -> str:
-            delta = peak(jax.tree.map(peek, self.delta))
+            delta = peak(jax.tree.map(peek, self._scheduled_delta))
             least = math.ceil((float(delta) / float(limit)) ** 2 * (1 - 16 * epsilon()))
             return (
                 f"delta = {show(delta)} needs at least {least} rounds, not {played.rounds}: these steps have "
@@ -205,12 +272,44 @@ class Game(AbstractGame):
         yield from super()._checks()
         if isinstance(self.delta, Schedule):
             yield require("a Game's times", self.delta.times, lambda t: t <= 1, "in [0, 1]")
-        yield from self._noise_checks()
+        if not isinstance(self.drift, Coefficient | None):
+            yield from finite(drift=self.drift)
+        if not isinstance(self.diffusion, Coefficient):
+            yield from self._noise_checks()
 
     def _noise_checks(self) -> Iterator[Check]:
         if self.steps is not None:
             return noise.steps_checks(self.steps, self._choices)
         return noise.diffusion_checks(self._noise)
+
+
+def _dimension_for(diffusion: Varying, start: Numbers | None, loss: LossLike) -> int:
+    """That of the start or of the loss, or else the first that the function takes."""
+    if given := getattr(loss, "_dimension", None) if start is None else as_float(start, "start").size:
+        return given
+    for dimension in (1, 2, 3):
+        with contextlib.suppress(GameError):
+            return traced("diffusion", diffusion, dimension).traits.dimension
+    return 1
+
+
+def _as_drift(drift: Numbers | None, shape: tuple[int, ...]) -> Float[Array, "*d"] | None:
+    if drift is None:
+        return None
+    if (size := as_float(drift, "drift", ndim=(0, 1)).size) != math.prod(shape):
+        raise GameError(f"drift has {size} coordinate(s), but the game has d={math.prod(shape)}")
+    return as_float(drift, "drift", shape=lambda _: shape)
+
+
+def _per_round(given: dict[str, PyTree], rounds: int) -> dict[str, PyTree]:
+    shares: dict[str, PyTree] = {
+        name: per_round(each, rounds) if isinstance(each, Coefficient) else stretched(each, rounds)
+        for name, each in given.items()
+        if not isinstance(each, str | None)
+    }
+    if "stopping" in shares:
+        shares["stopping"] = -namespace(shares["stopping"]).expm1(-shares["stopping"])
+    return given | shares
 
 
 @jax.jit(static_argnums=(0, 1))

@@ -6,8 +6,10 @@ import jax
 import numpy as np
 from jaxtyping import Array, ArrayLike
 
+from jaxdrift._games.coefficients import Coefficient, traced
 from jaxdrift._games.common import AbstractGame
 from jaxdrift._games.schedule import batch_shape
+from jaxdrift._games.stopping import as_stopping
 from jaxdrift._validation.arrays import Point, as_float, float_type
 from jaxdrift._validation.digests import digest_of_call, holds_own_code
 from jaxdrift._validation.fields import unchecked
@@ -23,14 +25,21 @@ def as_game(game: GameType) -> GameType:
     """The game in the working precision. It may have been edited with `eqx.tree_at`, which converts nothing."""
     if not isinstance(game, AbstractGame):
         raise ValueError(f"game must be a Game or a DiscreteGame, not {game!r}")
-    if batch_shape(game.delta):
-        raise ValueError(
-            f"game has delta of shape {batch_shape(game.delta)}; solve a batch with jax.vmap or jaxdrift.sweep"
-        )
+    if shape := batch_shape(game.delta):
+        raise ValueError(f"game has delta of shape {shape}; solve a batch with jax.vmap or jaxdrift.sweep")
+    if np.ndim(game.start) > (game.dimension > 1) and isinstance(game.delta, Coefficient):
+        raise ValueError("this is a batch of games; solve it with jax.vmap or jaxdrift.sweep")
+    # A function may read something that has changed since it was last traced.
+    given = {name: getattr(game, name, None) for name in ("delta", "running_cost", "drift", "diffusion")}
+    changes: dict[str, object] = {
+        name: traced(name, each, game.dimension) for name, each in given.items() if callable(each)
+    }
+    if type(game.stopping) is str:
+        changes["stopping"] = as_stopping(game.stopping)
     loss = game.loss if isinstance(game.loss, Loss) else as_loss(game.loss, game.dimension)
     loss, norm = loss._without_closure(game.dimension), game.norm._without_closure(game.dimension)
-    if loss is not game.loss or norm is not game.norm:
-        game = unchecked(type(game), **vars(game) | {"loss": loss, "norm": norm})
+    if changes or loss is not game.loss or norm is not game.norm:
+        game = unchecked(type(game), **vars(game) | changes | {"loss": loss, "norm": norm})
     dtype = float_type()
     game = jax.tree.map(lambda leaf: leaf if _is_ready(leaf, dtype) else as_float(leaf, "a parameter"), game)
     if not holds_own_code((loss, norm)):

@@ -8,10 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
+from jaxdrift._calculus.blocks import beside
 from jaxdrift._display.printing import arguments
+from jaxdrift._games.coefficients import Coefficient, Varying, sampled
 from jaxdrift._games.common import UNIT_STEPS, AbstractGame
-from jaxdrift._games.rounds import Round, takes_drift
-from jaxdrift._games.schedule import Periods, Schedule, backwards, periods_of, step_means
+from jaxdrift._games.rounds import Round, Values, takes_drift
+from jaxdrift._games.schedule import Periods, Schedule, backwards, periods_of, step_means, values_of
+from jaxdrift._games.stopping import StoppingLike, stop_or_go_on
 from jaxdrift._validation.arrays import (
     Count,
     EitherArray,
@@ -24,9 +27,10 @@ from jaxdrift._validation.arrays import (
     real,
     show,
 )
-from jaxdrift._validation.checks import Check, enforce
+from jaxdrift._validation.checks import Check, enforce, require
+from jaxdrift._validation.failures import straight_through
 from jaxdrift._validation.status import Status
-from jaxdrift.losses._base import LossLike
+from jaxdrift.losses._base import LossLike, StructuredLoss, snapped
 from jaxdrift.norms._base import NormLike, StructuredNorm
 from jaxdrift.steps._frame import Frame, Steps
 from jaxdrift.steps._lattice import MOST_PLANES, Lattice
@@ -38,6 +42,10 @@ class DiscreteGame(AbstractGame):
 
     `steps` is any finite set that lies on a lattice, ±1 by default. `norm` is a number p ≥ 1, `inf` or one of
     `norms`. `delta` is a number or a `Schedule`, and may not exceed `steps.max_delta(steps, norm)`.
+
+    `running_cost` is paid in each round that is played. It and `delta` may be functions or Equinox modules of `(s, t)`,
+    where t counts the rounds from 0. Before each round the game ends with the chance `stopping`, or if that is
+    "adversary", whenever the adversary likes; the loss is then paid where the sheep is.
     """
 
     rounds: int = eqx.field(static=True)
@@ -48,16 +56,18 @@ class DiscreteGame(AbstractGame):
         self,
         *,
         loss: LossLike,
-        delta: Schedule | ArrayLike,
+        delta: Schedule | ArrayLike | Varying,
         rounds: int,
         steps: Numbers | None = None,
         norm: NormLike = 2,
         start: Numbers | None = None,
+        running_cost: ArrayLike | Varying | None = None,
+        stopping: StoppingLike = None,
     ):
         self.rounds = as_count(rounds, "rounds")
         self.steps = as_steps(UNIT_STEPS if steps is None else steps)
         self._lattice = lattice_of(self.steps)
-        self._convert(self.steps.shape[1], loss=loss, delta=delta, norm=norm, start=start)
+        self._convert(self.steps.shape[1], loss, delta, norm, start, running_cost, stopping)
         enforce(self._checks())
 
     @property
@@ -73,11 +83,47 @@ class DiscreteGame(AbstractGame):
         """The number of rounds that are played."""
         return self.rounds
 
-    def _round(self, played: Count) -> Round:
-        """The local rule of the round after this many."""
-        return self._round_with(step_means(self.delta, played))
+    def _round(self, played: Count, moves: Float[Array, "*cells d"] | None = None) -> Round:
+        """The local rule of the round after this many, at the start or these `moves` from it.
 
-    def _round_with(self, delta: Scalar) -> Round:
+        A δ that the steps cannot meet fails the game if sheep get there. Elsewhere it must do no harm, so it is 0.
+        """
+        if not isinstance(self.delta, Coefficient):
+            return self._round_with(step_means(self.delta, played))
+        deltas = self._sampled(self.delta, jnp.zeros(self.dimension) if moves is None else moves, played)
+        largest = jax.lax.stop_gradient(self._frame.drift_limits(self._norm)[1])
+        return self._round_with(jnp.where((deltas >= 0) & within_limit(deltas, largest), deltas, 0))
+
+    def _sampled(self, coefficient: Coefficient | Scalar, moves: Float[Array, "*cells d"], played: Count) -> Values:
+        points = moves + beside(self._origin, moves)
+        if isinstance(coefficient, Coefficient) and "s" in coefficient.traits.jumps:
+            slack = jax.lax.stop_gradient(self._frame.rounding(self._origin, moves, self._horizon))
+            points = straight_through(snapped(points, slack[..., None]), points)
+        return sampled(coefficient, points, jnp.asarray(played, float))
+
+    def _losses_at(self, moves: Float[Array, "*cells d"], loss: StructuredLoss | None = None) -> Values:
+        """The game's loss, or another, this far from the start. A position within rounding of a jump is on it."""
+        loss, origin = self._near_start(self._loss if loss is None else loss)
+        offset = self._origin if origin is None else self._origin - origin
+        return loss._sample(moves + beside(offset, moves), self._frame.rounding(self._origin, moves, self._horizon))
+
+    def _costs_at(self, moves: Float[Array, "*cells d"], played: Count) -> Values | float:
+        return 0.0 if self.running_cost is None else self._sampled(self.running_cost, moves, played)
+
+    def _stops(self, moves: Float[Array, "*cells d"], played: Count, after_round: Values) -> Values:
+        """The chance that the game ends before a round, where the round alone would leave this potential."""
+        if self._adversary_stops:
+            return real(self._losses_at(moves) > after_round + self._costs_at(moves, played))
+        return jnp.broadcast_to(0.0 if self._rate is None else self._rate, after_round.shape)
+
+    def _before_round(self, moves: Float[Array, "*cells d"], played: Count, after_round: Values) -> Values:
+        """The potential, from that which the round alone would leave."""
+        going_on = after_round if self.running_cost is None else after_round + self._costs_at(moves, played)
+        if self._adversary_stops:
+            return stop_or_go_on(self._losses_at(moves), going_on)
+        return going_on if self._rate is None else (1 - self._rate) * going_on + self._rate * self._losses_at(moves)
+
+    def _round_with(self, delta: Values) -> Round:
         frame = self._frame
         # The minimiser of (2) is minus the slope; the paper's (6) has the wrong sign.
         return Round(self._lattice, delta, self._norm, -frame.inverse_basis.T, frame.zero_step)
@@ -88,13 +134,13 @@ class DiscreteGame(AbstractGame):
         end = jnp.reshape(self._horizon, 1)
         if isinstance(self.delta, Schedule):
             return periods_of(backwards(self.delta, real(self._horizon)), end)
-        return Periods(end, self.delta[None])
+        return Periods(end, jnp.reshape(values_of(self._scheduled_delta), 1))
 
     @property
     def _delta_range(self) -> tuple[EitherArray, EitherArray]:
         """The least and the largest δ of any round; in NumPy if they are known."""
         if not isinstance(self.delta, Schedule):
-            return peek(self.delta), peek(self.delta)
+            return (peek(values_of(self._scheduled_delta)),) * 2
         deltas = peek(eagerly(_played_deltas, jax.tree.map(peek, self.delta), self._horizon))
         return deltas.min(), deltas.max()
 
@@ -110,11 +156,18 @@ class DiscreteGame(AbstractGame):
         yield from super()._checks()
         yield from step_checks(self.steps)
         least, largest, misfit = measure_steps(self._lattice, self.steps, self._norm)
-        weakest, delta = self._delta_range
         yield Check(
             misfit <= 64 * epsilon(), lambda: "steps have left the lattice they were built on; build a new game"
         )
         yield Check(largest >= 0, lambda: surround_message(self.steps))
+        if self._rate is not None:
+            yield require("stopping", self._rate, lambda x: x <= 1, "a chance, at most 1")
+        if not isinstance(self.delta, Coefficient):
+            yield from self._delta_checks(*self._delta_range, least, largest)
+
+    def _delta_checks(
+        self, weakest: EitherArray, delta: EitherArray, least: EitherArray, largest: EitherArray
+    ) -> Iterator[Check]:
         yield Check(within_limit(least, weakest), lambda: f"delta must be at least {show(least)} with these steps")
         yield Check(
             within_limit(delta, largest),

@@ -1,4 +1,5 @@
-"""The right side of the equation ∂φ/∂θ = H. It is written here and in hamiltonian.h, and every scheme calls it."""
+"""The right side of the equation ∂φ/∂θ = H. It is written here and in hamiltonian.h, and every scheme calls it.
+What is paid on the way is in stopping.py."""
 
 import dataclasses
 
@@ -26,7 +27,7 @@ class Hamiltonian(eqx.Module):
     delta: Float[Array, "*#points"]
     norm: StructuredNorm
     to_weights: Matrix | None = None
-    drift: Point | None = None
+    drift: Float[Array, "d *#points"] | None = None
 
     def __call__(
         self, slopes: Components, bends: Components, *, widest: Values | None = None, mean_norm: Values | None = None

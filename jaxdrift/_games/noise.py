@@ -38,6 +38,16 @@ def as_diffusion(diffusion: Numbers) -> Float[Array, "*choices d d"]:
     return array
 
 
+def as_choices(diffusion: Float[Array, "*choices d d"]) -> Diffusions:
+    matrices = diffusion.reshape(-1, *diffusion.shape[-2:])
+    return matrices if diffusion.shape[-1] == 1 else (matrices + matrices.mT) / 2
+
+
+def spreading(diffusions: Diffusions, hessian: Matrix) -> Float[Array, " choices"]:
+    """½ tr(D·hessian), for each D."""
+    return (diffusions * hessian[None]).sum((1, 2)) / 2
+
+
 def choices_of(steps: Steps) -> Choices | None:
     """None where the diffusions have a formula: on a line, and for d + 1 steps."""
     count, dimension = steps.shape
@@ -69,7 +79,8 @@ def lattice_for(steps: Steps | None, diffusion: Any) -> Lattice | None:
         return None
     gap = 1 - variances.min() / variances.max()
     cells = math.ceil(1.5 / gap - 1e-6) if gap > 1.5e-3 else 0
-    return Lattice(((0,), (cells - 1,), (cells,))) if cells else None
+    origin = (1.0,) if gap == 1 else None
+    return Lattice(((0,), (cells - 1,), (cells,)), origin) if cells else None
 
 
 def line_steps(diffusion: Diffusions, lattice: Lattice) -> Steps:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
+from jaxdrift._games.coefficients import Coefficient
 from jaxdrift._games.common import AbstractGame
 from jaxdrift._validation.arrays import Tree
 
@@ -30,7 +31,9 @@ def fixed_fields(node: PyTree) -> list[str]:
 
 
 def _children(node: PyTree) -> dict[str, PyTree]:
-    if dataclasses.is_dataclass(node):
+    if isinstance(node, Coefficient):
+        named = {"params": node.params} | _children(node.params)
+    elif dataclasses.is_dataclass(node):
         fields = (field for field in dataclasses.fields(node) if not field.metadata.get("static"))
         named = {field.name: getattr(node, field.name) for field in fields}
     elif isinstance(node, Mapping):

@@ -4,6 +4,7 @@ Each takes `following`, the potential after the round at s + z for each step z, 
 """
 
 from collections.abc import Callable, Sequence
+from typing import ClassVar
 
 import equinox as eqx
 import jax
@@ -15,11 +16,12 @@ from jaxdrift._calculus.blocks import shifted
 from jaxdrift._calculus.kinks import magnitude
 from jaxdrift._calculus.linear import combine, inverse, total
 from jaxdrift._games.envelope import Support, best_fair_draw, support
-from jaxdrift._validation.arrays import Matrix, Point, Scalar, Tree, epsilon, real
+from jaxdrift._native.chain import Stage
+from jaxdrift._validation.arrays import Matrix, Point, Tree, epsilon, real
 from jaxdrift._validation.failures import non_negative
 from jaxdrift.norms._base import Components, StructuredNorm
 from jaxdrift.steps._draws import MOST_SUBSETS
-from jaxdrift.steps._lattice import MOST_PLANES, Lattice
+from jaxdrift.steps._lattice import MOST_PLANES, Lattice, simplex
 
 Values = Float[Array, "*points"]
 Stacked = Float[Array, "rows *points"]
@@ -38,8 +40,8 @@ def takes_drift(lattice: Lattice) -> bool:
 class LineRound(eqx.Module):
     """(5) for two steps, where every norm is a multiple of the rise plus a multiple of its size."""
 
-    skew: Scalar
-    pull: Scalar
+    skew: Values
+    pull: Values
     kernel = "line round"
 
     def value(self, following: PerStep) -> Values:
@@ -54,10 +56,10 @@ class LineRound(eqx.Module):
 
 class Round(eqx.Module):
     """A round, in the coordinates of the lattice. `to_weights` takes the slopes along them to the weights, and
-    `zero_step` is where a step of zero would lead."""
+    `zero_step` is where a step of zero would lead. δ is one number, or has one for each cell."""
 
     lattice: Lattice = eqx.field(static=True)
-    delta: Scalar
+    delta: Values
     norm: StructuredNorm
     to_weights: Matrix
     zero_step: Point
@@ -126,16 +128,16 @@ class Round(eqx.Module):
             self.lattice.dimension == 1 and len(self.lattice.offsets) >= _MANY_ON_A_LINE
         )
 
-    def _worst_support(self, following: PerStep, delta: Scalar) -> Support:
+    def _worst_support(self, following: PerStep, delta: Values) -> Support:
         """The envelope is concave, so on a line the shepherd's choice of drift is one of the two furthest."""
 
-        def at(mean: Point) -> Support:
-            return support(self.lattice, list(following), jnp.broadcast_to(mean, (*following[0].shape, len(mean))))
+        def at(mean: Float[Array, "*#points d"]) -> Support:
+            return support(self.lattice, list(following), jnp.broadcast_to(mean, (*following[0].shape, mean.shape[-1])))
 
         if self.lattice.dimension > 1:
             return at(self.zero_step)
         odd, even = self.norm._on_line(self.to_weights[0, 0])
-        both = jax.vmap(at)(self.zero_step[None] - delta * jnp.stack([odd + even, odd - even])[:, None])
+        both = jax.vmap(at)(jnp.stack([self.zero_step[0] - delta * (odd + side * even) for side in (1, -1)])[..., None])
         is_lower = both.height[0] <= both.height[1]
         slopes, chances = (jnp.where(is_lower[..., None], part[0], part[1]) for part in both[1:])
         return Support(both.height.min(0), slopes, chances)
@@ -143,7 +145,7 @@ class Round(eqx.Module):
     def _weights(self, slopes: Components) -> Components:
         return [combine(row, slopes) for row in self.to_weights]
 
-    def _bound(self, plane: Array, following: PerStep, delta: Scalar) -> tuple[Values, Stacked]:
+    def _bound(self, plane: Array, following: PerStep, delta: Values) -> tuple[Values, Stacked]:
         """What the shepherd secures, less following[0], with the slope of the plane through one subset of the steps."""
         rises = _rises(following)
         slopes = [combine(row[1:], rises) for row in plane[1:]]
@@ -171,6 +173,27 @@ class Round(eqx.Module):
         return jax.lax.scan(keep_better, (jnp.full_like(score, jnp.inf), jnp.full_like(first, jnp.nan)), planes)[0][1]
 
 
+class VaryingRound(Stage):
+    """For a kernel: d + 1 steps, and a δ for each cell. It follows the round `unit(rule)`."""
+
+    zero_step: Point
+    delta: Values
+    scalars: ClassVar = ("zero_step",)
+
+    @staticmethod
+    def unit(rule: Round) -> Round | LineRound:
+        """The round that takes the norm of the weights off the first step's potential, and does nothing else."""
+        return Round(rule.lattice, jnp.ones(()), rule.norm, rule.to_weights, 0 * rule.zero_step).simplified()
+
+    @property
+    def kernel(self) -> str:
+        return f"varying {'line' if self.zero_step.shape[-1] == 1 else 'plane'} round"
+
+    def after(self, later: Float[Array, "*outer"], before: Values) -> Values:
+        following = [shifted(later, offset, 1) for offset in simplex(later.ndim).offsets]
+        return following[0] + (combine(self.zero_step, _rises(following)) + self.delta * (before - following[0]))
+
+
 def _times(matrix: Float[Array, "rows columns"], fields: Sequence[Values]) -> Stacked:
     return combine(matrix.T.reshape(matrix.T.shape + (1,) * fields[0].ndim), [field[None] for field in fields])
 
@@ -195,7 +218,7 @@ def _for_any_steps(rule: Round, potentials: Tree, following: Callable[[Tree], Pe
     if lattice.origin is None or lattice.dimension == 1 or lattice.subsets > MOST_SUBSETS:
         return general(potentials)
     # With no drift, the adversary's best distribution is one of a few that are known beforehand.
-    is_fair = (rule.delta == 0) & (abs(rule.zero_step - np.array(lattice.origin)).max() <= 64 * epsilon())
+    is_fair = (rule.delta == 0).all() & (abs(rule.zero_step - np.array(lattice.origin)).max() <= 64 * epsilon())
     return jax.lax.cond(
         is_fair, lambda potentials: best_fair_draw(lattice, list(following(potentials))), general, potentials
     )

@@ -10,6 +10,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxdrift._calculus.tables import count_below
 from jaxdrift._display.printing import Printable
+from jaxdrift._games.coefficients import Coefficient
 from jaxdrift._validation.arrays import Numbers, Scalar, as_float, peek, real, show
 from jaxdrift._validation.checks import Check, enforce, finite, require
 from jaxdrift._validation.fields import unchecked
@@ -55,8 +56,14 @@ def values_of(delta: Delta) -> Float[Array, "*periods"]:
     return delta.values if isinstance(delta, Schedule) else delta
 
 
-def batch_shape(delta: Delta) -> tuple[int, ...]:
-    """The leading axes that `vmap` has given δ."""
+def switches(delta: Delta | Coefficient) -> int:
+    return np.size(delta.times) if isinstance(delta, Schedule) else 0
+
+
+def batch_shape(delta: Delta | Coefficient) -> tuple[int, ...]:
+    """The leading axes that `vmap` has given δ, as far as it shows them."""
+    if isinstance(delta, Coefficient):
+        return ()
     return np.shape(delta.values)[:-1] if isinstance(delta, Schedule) else np.shape(delta)
 
 
@@ -65,8 +72,10 @@ def peak(delta: Delta) -> Scalar:
     return delta.values.max() if isinstance(delta, Schedule) else delta
 
 
-def without_drift(delta: Delta) -> Schedule | np.ndarray:
-    """A δ of 0 with the same structure."""
+def without_drift(delta: Delta | Coefficient) -> Schedule | Coefficient | np.ndarray:
+    """A δ with the same structure that any steps can meet. A function is not checked until it is solved."""
+    if isinstance(delta, Coefficient):
+        return delta
     zero = np.zeros_like(values_of(delta))
     return unchecked(Schedule, times=delta.times, values=zero) if isinstance(delta, Schedule) else zero
 

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from jaxdrift._calculus.tables import reduce_together
+from jaxdrift._games.common import AbstractGame
 from jaxdrift._validation.arrays import Scalar
 
 Range = tuple[Scalar, Scalar]
@@ -26,6 +27,10 @@ class Baseline(eqx.Module):
 
     def restore(self, potential: Float[Array, "*grid"]) -> Float[Array, "*grid"]:
         return potential * self.scale + self.shift
+
+    def for_game(self, game: AbstractGame) -> "Baseline":
+        """A running cost does not shrink with the loss."""
+        return self if game.running_cost is None else Baseline(self.shift, jnp.ones_like(self.scale))
 
     def magnified(self, losses: Range, wanted: Bool[Array, ""]) -> "Baseline":
         """If that is `wanted`, with the largest potential near the largest number whose square is finite."""

@@ -11,10 +11,10 @@ from jaxtyping import Array, Float
 
 from jaxdrift._calculus.blocks import mesh
 from jaxdrift._games.continuous import Game
-from jaxdrift._games.schedule import at_time
+from jaxdrift._games.noise import spreading
 from jaxdrift._schemes.field import Field
 from jaxdrift._schemes.plan import Request
-from jaxdrift._validation.arrays import Matrix, Point, Scalar, epsilon, show
+from jaxdrift._validation.arrays import Matrix, Point, Scalar, epsilon, real, show
 from jaxdrift._validation.checks import Check
 from jaxdrift._validation.failures import stop_gradient_unless
 from jaxdrift.losses._base import loss_at
@@ -48,13 +48,20 @@ class ContinuousField(Field):
         return -jax.grad(self.potential)(point, time)
 
     def drift(self, point: Point, time: Scalar) -> Point:
-        return at_time(self.game.delta, time) * jnp.stack(self.game._norm._direction(list(self.weights(point, time))))
+        return self.game._delta_at(point, time) * jnp.stack(self.game._norm._direction(list(self.weights(point, time))))
 
     def diffusion(self, point: Point, time: Scalar) -> Matrix:
+        diffusions = self.game._diffusions_at(point, time)
         if not self.game._picks_variance:
-            return self.game._diffusions[0]
+            return diffusions[0]
         constant, point, time = jax.lax.stop_gradient((self, point, time))
-        return self.game._diffusions[constant.game._spreading(constant.curvature(point, time)).argmax()]
+        return diffusions[spreading(diffusions, constant.curvature(point, time)).argmax()]
+
+    def stops(self, point: Point, time: Scalar) -> Scalar:
+        if not self.game._adversary_stops:
+            return jnp.zeros(())
+        loss, potential = loss_at(self.game._loss, point), self.potential(point, time)
+        return real(potential <= loss + 64 * epsilon() * abs(loss))
 
     def curvature(self, point: Point, time: Scalar) -> Matrix:
         return jax.hessian(self.potential)(point, time)

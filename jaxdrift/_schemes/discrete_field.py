@@ -12,7 +12,7 @@ from jaxdrift._calculus.linear import dot
 from jaxdrift._games.discrete import DiscreteGame
 from jaxdrift._games.rounds import PerStep, Round
 from jaxdrift._schemes.field import Field
-from jaxdrift._validation.arrays import Matrix, Point, Scalar, epsilon, known, real, show
+from jaxdrift._validation.arrays import Count, Matrix, Point, Scalar, epsilon, known, real, show
 from jaxdrift._validation.checks import Check
 
 # It sums the lattice coordinates of a sheep's steps.
@@ -27,7 +27,7 @@ class DiscreteField(Field):
     region: float = eqx.field(static=True)
 
     @abc.abstractmethod
-    def following(self, cell: Cell, played: Int[Array, ""]) -> PerStep:
+    def following(self, cell: Cell, played: Count) -> PerStep:
         """The potential after each step from the cell, divided by `scale` and less any constant."""
 
     @property
@@ -56,7 +56,15 @@ class DiscreteField(Field):
 
     def _round_at(self, point: Point, time: Scalar) -> tuple[Round, PerStep]:
         cell, played = self.locate(point, time)
-        return self.game._round(played), self.following(cell, played)
+        return self.game._round(played, self.game._frame.displacement(cell, played)), self.following(cell, played)
+
+    def after_round(self, cell: Cell, played: Count) -> Scalar:
+        """The potential, but for the cost and the stop that come before the round."""
+        return self.game._round(played, self.game._frame.displacement(cell, played)).value(self.following(cell, played))
+
+    def stops(self, point: Point, time: Scalar) -> Scalar:
+        cell, played = self.locate(point, time)
+        return self.game._stops(self.game._frame.displacement(cell, played), played, self.after_round(cell, played))
 
     def weights(self, point: Point, time: Scalar) -> Point:
         rule, following = self._round_at(point, time)

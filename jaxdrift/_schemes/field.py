@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxdrift._games.common import AbstractGame
+from jaxdrift._games.rounds import Round
 from jaxdrift._validation.arrays import Matrix, Point, Scalar
 from jaxdrift._validation.checks import Check
 from jaxdrift.losses._base import StructuredLoss
@@ -18,13 +19,15 @@ from jaxdrift.losses._base import StructuredLoss
 class RoundBlock(NamedTuple):
     """A round of a discrete game, on a block of cells from `corner`, for sheep to play on.
 
-    `following` is the potential after each step, divided by `scale` and less a constant. `covers(cells)` says whether
-    it is exact in all of these.
+    `following` is the potential after each step, divided by `scale` and less a constant. `stops` is the chance that
+    the game ends first. `covers(cells)` says whether it is exact in all of these.
     """
 
     corner: Int[Array, " d"]
+    rule: Round
     following: Sequence[Float[Array, "*block"]]
     scale: Scalar
+    stops: Float[Array, "*block"]
     covers: Callable[[Int[Array, "sheep d"]], Bool[Array, ""]]
 
 
@@ -47,6 +50,9 @@ class Field(eqx.Module):
 
     @abc.abstractmethod
     def diffusion(self, point: Point, time: Scalar) -> Matrix: ...
+
+    @abc.abstractmethod
+    def stops(self, point: Point, time: Scalar) -> Scalar: ...
 
     def probabilities(self, point: Point, time: Scalar) -> Float[Array, " k"]:
         raise ValueError("only a DiscreteGame has step probabilities; use drift(s, t), or game.discretize(rounds)")
@@ -101,6 +107,13 @@ class Flow(eqx.Module):
     @abc.abstractmethod
     def on_grid(self, slot: int, offset: Scalar) -> tuple[Float[Array, "*grid d"], Float[Array, "*grid"]]:
         """The nodes, and the distribution on them plus an `offset`, which is NaN for a failed game."""
+
+    def cost(self, slot: int) -> Scalar:
+        """The mean running cost that a sheep has paid."""
+        return jnp.zeros(())
+
+    def stopped(self, slot: int) -> Scalar:
+        return jnp.zeros(())
 
     def checks(self) -> Iterator[Check]:
         yield from ()

@@ -17,7 +17,7 @@ from jaxdrift._schemes.continuous_field import NODES_PER_AXIS, ContinuousField
 from jaxdrift._schemes.discrete_field import Cell, DiscreteField
 from jaxdrift._schemes.field import Field
 from jaxdrift._schemes.plan import Plan, Request
-from jaxdrift._validation.arrays import Point, Scalar, float_type
+from jaxdrift._validation.arrays import Count, Point, Scalar, float_type
 from jaxdrift._validation.digests import digest_of_call
 from jaxdrift._validation.failures import stop_gradient_unless
 from jaxdrift.losses._base import loss_at
@@ -99,9 +99,9 @@ class DiscreteFunctionField(DiscreteField):
     phi: PointFunction
     bound: PointFunction | None
 
-    def _of_cell(self, cell: Cell, played: Int[Array, ""]) -> Scalar:
+    def _of_cell(self, cell: Cell, played: Count) -> Scalar:
         point, is_over = self.game._origin + self.game._frame.displacement(cell, played), played == self.game.rounds
-        final = loss_at(*stop_gradient_unless(is_over, (self.game._loss, point)))
+        final = loss_at(*stop_gradient_unless(jnp.asarray(is_over), (self.game._loss, point)))
         return jnp.where(is_over, final, _at(self.phi, self.game, point, jnp.where(is_over, 0, played)))
 
     def value(self) -> Scalar:
@@ -110,7 +110,7 @@ class DiscreteFunctionField(DiscreteField):
     def potential(self, point: Point, time: Scalar) -> Scalar:
         return self._of_cell(*self.locate(point, time))
 
-    def following(self, cell: Cell, played: Int[Array, ""]) -> PerStep:
+    def following(self, cell: Cell, played: Count) -> PerStep:
         return list(jax.vmap(self._of_cell, (0, None))(cell[None] + self.game._lattice.offsets, played + 1))
 
     def error(self, point: Point, time: Scalar) -> Scalar | None:

@@ -55,7 +55,7 @@ class Batch(NamedTuple):
         def measure(function: Callable[..., Scalar]) -> np.ndarray | None:
             return None if (values := all_known(game)) is None else np.array([eagerly(_measure, function, values)])
 
-        return cls(1, measure, isinstance(game._noise, jax.core.Tracer))
+        return cls(1, measure, "diffusion" in game._functions or isinstance(game._noise, jax.core.Tracer))
 
 
 @jax.jit(static_argnums=0)

@@ -1,12 +1,13 @@
 """How much space a solver must keep. All lengths are in standard deviations of the final position, per axis."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool
+from jaxtyping import Array, Bool, Float
 
 from jaxdrift._calculus.linear import dot
 from jaxdrift._calculus.tables import reduce_together
@@ -20,6 +21,8 @@ CLEARANCE = 1.5
 # A Gaussian tail beyond this is 6e-16.
 ROUNDING_DEVIATIONS = 8.0
 
+Distances = Float[Array, "paths rays"]
+
 
 class Reach(eqx.Module):
     """What decides the width of a domain whose boundary has an effect of exp(−deviations²/2)."""
@@ -30,6 +33,15 @@ class Reach(eqx.Module):
     features: Point | None
     scale: Scalar | None
     defined: Bool[Array, ""]
+
+    @property
+    def speed(self) -> Point:
+        """The fastest that the sheep drift, in a time of 1."""
+        return self.drift
+
+    def checks(self) -> Iterator[Check]:
+        yield finite_loss(self.defined)
+        yield grows_slowly_enough(self.growth < np.inf)
 
     def half_width(self, region: Point | float) -> Point:
         """The half-width that answers queries this far from the start."""
@@ -54,12 +66,13 @@ class Reach(eqx.Module):
 
 
 def measure_reach(
-    game: AbstractGame, *, to_axes: Matrix, rays: Matrix, total_drift: Scalar, deviations: float
+    game: AbstractGame, *, to_axes: Matrix, rays: Matrix, total_drift: Scalar, deviations: float, flat: bool = True
 ) -> Reach:
     """Probe the loss. `to_axes` takes a displacement to its coordinates, and row k of `rays` is the likeliest
-    displacement that has coordinate k equal to 1."""
+    displacement that has coordinate k equal to 1. `flat` allows the shortcut for a loss that is constant far away."""
     drift = total_drift * game._norm._either_way(to_axes)
-    radius = game._loss._flat_radius(game.dimension)
+    stakes = game._stakes
+    radius = stakes._flat_radius(game.dimension) if flat else None
     if radius is not None:
         features = radius * jnp.linalg.norm(to_axes, axis=1) + abs(dot(to_axes, game._origin))
         return Reach(deviations, drift, growth=jnp.ones(()), features=features, scale=None, defined=jnp.ones((), bool))
@@ -70,7 +83,7 @@ def measure_reach(
     if len(rays) > 1:
         rays = jnp.concatenate([rays, rays.sum(0, keepdims=True) / len(rays) ** 0.5])
     directions = jnp.concatenate([rays, -rays])
-    losses = game._loss._sample(game._origin[None, None, None] + distances[..., None, None] * directions[None, None])
+    losses = stakes._sample(game._origin[None, None, None] + distances[..., None, None] * directions[None, None])
     changes = abs(losses - losses[0, 0, 0])
     change = jnp.where(jnp.isfinite(changes), changes, 0).max(-1)
 
@@ -88,15 +101,33 @@ def measure_reach(
     return Reach(deviations, drift, growth, features=None, scale=scales[0], defined=~jnp.isnan(losses[0, 0, 0]))
 
 
-def loss_checks(reach: Reach) -> Iterator[Check]:
-    yield finite_loss(reach.defined)
-    yield grows_slowly_enough(reach.growth < np.inf)
+def furthest_excursion(
+    speed: Callable[[Distances, Scalar], tuple[Distances, Distances]], least: Float[Array, " rays"], deviations: Scalar
+) -> Float[Array, " rays"]:
+    """How far out along each ray a sheep can get, from `least`, with noise that is this many deviations in all.
+
+    `speed(distances, τ)` is the outward drift there, and the noise's deviation. Against an inward drift the noise does
+    most in a short burst, so it is tried over the whole time, in each quarter and in each sixteenth.
+    """
+    times = np.arange(0.5, 64) / 64
+    bursts = np.concatenate([np.sqrt(n) * (np.floor(n * times)[:, None] == np.arange(n)) for n in (1, 4, 16)], 1)
+
+    def advance(distances: Distances, now: tuple[Scalar, Array]) -> tuple[Distances, Distances]:
+        drift, deviation = (jnp.where(jnp.isnan(each), 0, each) for each in speed(distances, now[0]))
+        distances = jnp.fmax(distances + (drift + deviations * now[1][:, None] * deviation) / len(times), least[None])
+        return distances, distances
+
+    start = jnp.broadcast_to(least, (bursts.shape[1], len(least)))
+    return jax.lax.scan(advance, start, (jnp.asarray(times), jnp.asarray(bursts)))[1].max((0, 1))
 
 
 def grows_slowly_enough(passed: Bool[Array, ""]) -> Check:
     return Check(
         passed,
-        lambda: "loss grows too fast for any grid to hold the paths that matter: faster than about exp(15·s/σ)",
+        lambda: (
+            "loss grows too fast for any grid to hold the paths that matter: faster than about exp(15·s/σ). "
+            "The same limit holds for a running cost"
+        ),
         Status.BAD_LOSS,
     )
 

@@ -83,6 +83,11 @@ class Solution(eqx.Module):
         """The adversary's best chance of taking each of the `steps` of a discrete game, along a last axis."""
         return self._ask("probabilities", s, t)
 
+    def stops(self, s: Points, t: Times = 0) -> Float[Array, "*points"]:
+        """1 where the adversary ends the game, and 0 where it goes on. In a discrete game that stops at random, the
+        chance of that. Where both are as good for the adversary, as where the loss is greatest, it may be either."""
+        return self._ask("stops", s, t)
+
     def on_grid(self, t: ArrayLike = 0) -> tuple[Float[Array, "*grid"], Float[Array, "*grid"]]:
         """Nodes, and the potential on them. For d ≥ 2 the nodes have a last axis of coordinates.
 

@@ -67,3 +67,30 @@ def with_switches(delta: Delta, ends: Float[Array, " steps"], thetas: tuple[floa
     switches = jnp.pad(is_inside.ravel(), (0, len(ends)))[order].astype(int)
     passed = count_below(to_go.times, jnp.zeros(()), or_at=True) + jnp.cumsum(switches) - switches
     return jnp.diff(merged[order], prepend=0.0), to_go.values[passed]
+
+
+def period_bounds(times: Timetable, begin: ArrayLike = 0.0) -> Float[Array, "levels bounds"]:
+    """The time to go at the beginning of the first period, and at the end of each."""
+    lengths = times.durations * real(jnp.diff(jnp.asarray(times.ends), prepend=0))
+    return jnp.reshape(begin, (-1, 1)) + jnp.pad(jnp.cumsum(lengths, 1), ((0, 0), (1, 0)))
+
+
+def subdivided(
+    times: Timetable, begin: ArrayLike, cuts: Int[np.ndarray, "levels cuts"], jumps: Float[Array, " jumps"]
+) -> Timetable:
+    """With periods that also end after the steps in `cuts`, and at each of the times to go in `jumps`. The steps beside
+    a jump stretch to meet it, unless it is within a step of a snapshot."""
+
+    def on_level(keep: Array, ends: Array, deltas: Array, bounds: Array, cuts: Array) -> tuple[Array, Array, Array]:
+        steps = real(jnp.pad(ends, (1, 0)))
+        at_jumps = jnp.round(jnp.interp(jumps, jax.lax.stop_gradient(bounds), steps)).astype(int)
+        merged = jnp.sort(jnp.concatenate([jnp.zeros(1, int), ends, cuts, at_jumps]))
+        is_jump = (merged[:, None] == at_jumps[None]) & ((merged[:, None] != keep[None]).all(1) & (merged > 0))[:, None]
+        moved = jnp.where(is_jump, jumps[None], 0).max(1, initial=0)
+        moments = jnp.where(is_jump.any(1), moved, jnp.interp(real(merged), steps, bounds))
+        parents = jnp.minimum(count_below(ends, merged[:-1], or_at=True), len(ends) - 1)
+        return merged[1:], jnp.diff(moments) / real(jnp.maximum(jnp.diff(merged), 1)), deltas[parents]
+
+    keep, ends = (jnp.asarray(part, int) for part in times[:2])
+    parts = jax.vmap(on_level)(keep, ends, times.deltas, period_bounds(times, begin), jnp.asarray(cuts, int))
+    return Timetable(times.keep, *parts)
