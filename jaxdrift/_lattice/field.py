@@ -11,7 +11,8 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxdrift._calculus.blocks import beside
 from jaxdrift._games.rounds import PerStep
 from jaxdrift._lattice.tails import deviations_of, for_tail
-from jaxdrift._lattice.window import Layout, Window, block_cells, displacements, from_start, sampled_loss
+from jaxdrift._lattice.terms import Extremes
+from jaxdrift._lattice.window import Layout, Window, block_cells, displacements, from_start
 from jaxdrift._schemes.baseline import Baseline, Range, is_finite
 from jaxdrift._schemes.discrete_field import Cell, DiscreteField
 from jaxdrift._schemes.field import RoundBlock
@@ -31,10 +32,13 @@ class LatticeField(DiscreteField):
     tail: Scalar
     loss_range: Range
     rounding: Rounding | None
+    extremes: Extremes | None
     layout: Layout = eqx.field(static=True)
 
     def checks(self) -> Iterator[Check]:
         yield finite_loss(is_finite(self.loss_range))
+        if self.extremes is not None:
+            yield from self.extremes.checks(self.game)
         if not self.layout.is_whole:
             yield self._tail_check()
         if self.rounding is not None:
@@ -69,8 +73,11 @@ class LatticeField(DiscreteField):
             return jnp.ones((), bool) if self.layout.is_whole else self.answers(cells.astype(int), played).all()
 
         corner = self.corner(played)
-        following = self.game._round(played).following(self.after(played, corner, self.layout.shape))
-        return RoundBlock(corner, following, self.baseline.scale, covers)
+        moves = displacements(self.game, corner, self.layout.shape, played)
+        rule = self.game._round(played, moves)
+        following = rule.following(self.after(played, corner, self.layout.shape))
+        stops = self.game._stops(moves, played, self.baseline.restore(rule.value(following)))
+        return RoundBlock(corner, rule, following, self.baseline.scale, stops, covers)
 
     def following(self, cell: Cell, played: Count) -> PerStep:
         block = self.after(played, cell, (1,) * len(cell))
@@ -80,15 +87,23 @@ class LatticeField(DiscreteField):
     def scale(self) -> Scalar:
         return self.baseline.scale
 
+    def after_round(self, cell: Cell, played: Count) -> Scalar:
+        return self.baseline.restore(super().after_round(cell, played))
+
+    def _of_cell(self, cell: Cell, played: Count) -> Scalar:
+        return self.game._before_round(
+            self.game._frame.displacement(cell, played), played, self.after_round(cell, played)
+        )
+
     def value(self) -> Scalar:
-        return self.baseline.restore(self.game._round(0).value(self.following(jnp.zeros(self.game.dimension, int), 0)))
+        return self._of_cell(jnp.zeros(self.game.dimension, int), 0)
 
     def potential(self, point: Point, time: Scalar) -> Scalar:
         cell, played = self.locate(point, time)
-        potential = self.baseline.restore(self.game._round(played).value(self.following(cell, played)))
+        potential = self._of_cell(cell, played)
         if self.kept_times()[-1] < self.game.rounds:
             return potential
-        final = sampled_loss(self.game, displacements(self.game, cell, (1,) * len(cell), self.game.rounds))
+        final = self.game._losses_at(displacements(self.game, cell, (1,) * len(cell), self.game.rounds))
         return jnp.where(played == self.game.rounds, final.reshape(()), potential)
 
     def answers(self, cells: Int[Array, "*batch d"], played: Count) -> Bool[Array, "*batch"]:

@@ -1,6 +1,7 @@
 """The recursion for one size of window."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from jaxdrift._games.discrete import DiscreteGame
 from jaxdrift._lattice.backward import play_back
 from jaxdrift._lattice.field import LatticeField
 from jaxdrift._lattice.tails import for_tail, tail_deviations, underflow_deviations
+from jaxdrift._lattice.terms import Pages, chain_back, round_back
 from jaxdrift._lattice.window import (
     Layout,
     Window,
@@ -23,10 +25,9 @@ from jaxdrift._lattice.window import (
     displacements,
     from_start,
     measure_lattice_reach,
-    sampled_loss,
 )
 from jaxdrift._native.library import Target
-from jaxdrift._schemes.baseline import Range, measure_baseline
+from jaxdrift._schemes.baseline import Baseline, Range, measure_baseline
 from jaxdrift._schemes.discrete_field import Cell
 from jaxdrift._schemes.plan import LoopPlan
 from jaxdrift._schemes.reach import Reach, finite_loss
@@ -45,7 +46,9 @@ class Survey(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class RecursionPlan(LoopPlan[DiscreteGame, Survey]):
-    """`kept_rounds` is None for all of them. `may_narrow` says that the user chose no band, so a kernel may."""
+    """`kept_rounds` is None for all of them. `may_narrow` says that the user chose no band, so a kernel may.
+
+    A game with further terms has `pages`, and `tables` of them for a kernel."""
 
     layout: Layout
     kept_rounds: tuple[int, ...] | None
@@ -53,6 +56,8 @@ class RecursionPlan(LoopPlan[DiscreteGame, Survey]):
     may_narrow: bool
     target: Target | None
     memory_limit: float
+    pages: Pages | None = None
+    tables: int = 0
 
     @property
     def keep(self) -> np.ndarray:
@@ -74,7 +79,10 @@ class RecursionPlan(LoopPlan[DiscreteGame, Survey]):
     def arrays(self) -> float:
         kept = self.layout.rounds if self.kept_rounds is None else 2 * len(self.kept_rounds)
         lattice = self.layout.lattice
-        return 3 + lattice.dimension + kept + (0 if lattice.is_simplex else 2 * len(lattice.offsets))
+        tables = (
+            0 if self.pages is None else 2 * self.tables * self.pages.count * math.prod(self.pages.shape) / self.cells
+        )
+        return 3 + lattice.dimension + kept + tables + (0 if lattice.is_simplex else 2 * len(lattice.offsets))
 
     @property
     def relative_rounding(self) -> float:
@@ -93,29 +101,40 @@ class RecursionPlan(LoopPlan[DiscreteGame, Survey]):
         layout, rounds = self.layout, game._horizon
         corner = layout.corner(survey.velocity, rounds)
         moves = displacements(game, corner, layout.shape, rounds)
-        losses = sampled_loss(game, moves)
+        losses = game._losses_at(moves)
         matters, central = self._masks(game, survey, corner)
         losses = jnp.where(matters, losses, 0)
         baseline, loss_range, central_range = measure_baseline(losses, central)
-        if game.dimension > 1:
+        baseline = baseline.for_game(game)
+        if game.dimension > 1 and game.running_cost is None:
             # A norm squares the weights, which underflow long before the potential does.
             baseline = baseline.magnified(loss_range, survey.tail > underflow_deviations() / 2)
 
-        final, (ends, deltas) = Window(baseline.remove(losses), corner), game._periods
-        rules = jax.vmap(lambda delta: game._round_with(delta).simplified())(deltas)
         return LatticeField(
             game=game,
             kept_rounds=self.kept_rounds,
             region=self.region,
-            windows=play_back(layout, final, rules, ends, self._cones(game, survey), self.keep, self.kernels),
+            windows=self._play_back(game, survey, baseline, Window(baseline.remove(losses), corner)),
             baseline=baseline,
             reach=survey.reach,
             velocity=survey.velocity,
             tail=survey.tail,
             loss_range=loss_range,
             rounding=_position_rounding(game, moves, central_range),
+            extremes=None if self.pages is None else self.pages.extremes(game, survey.velocity),
             layout=layout,
         )
+
+    def _play_back(self, game: DiscreteGame, survey: Survey, baseline: Baseline, final: Window) -> Window:
+        ends, deltas = game._periods
+        rest = ends, self._cones(game, survey), self.keep, self.kernels
+        if self.pages is not None and self.target is not None:
+            chains = jax.vmap(functools.partial(self.pages.chain, game, baseline, survey.velocity))(deltas)
+            return play_back(self.layout, final, chains, *rest, chain_back)
+        rules = jax.vmap(lambda delta: game._round_with(delta).simplified())(deltas)
+        if self.pages is None:
+            return play_back(self.layout, final, rules, *rest)
+        return play_back(self.layout, final, rules, *rest, functools.partial(round_back, game, baseline))
 
     def _masks(self, game: DiscreteGame, survey: Survey, corner: Cell) -> tuple[Bool[Array, "*block"], ...]:
         """The final cells that the answers depend on, and those within three deviations of where sheep drift."""

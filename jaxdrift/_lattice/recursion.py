@@ -11,9 +11,11 @@ from jaxtyping import Array, Float
 
 from jaxdrift._games.common import AbstractGame
 from jaxdrift._games.discrete import DiscreteGame
+from jaxdrift._games.schedule import switches
 from jaxdrift._lattice.density import lattice_flow
 from jaxdrift._lattice.plan import RecursionPlan
 from jaxdrift._lattice.tails import for_tail, tail_deviations, underflow_deviations
+from jaxdrift._lattice.terms import Pages, cycle_of
 from jaxdrift._lattice.window import Layout, measure_lattice_reach, rounded_up
 from jaxdrift._native.library import Backend, Target, as_backend, choose_target
 from jaxdrift._schemes.plan import DEFAULT_MEMORY_LIMIT, Batch, DensityPlan, Plan, Request, Times
@@ -65,7 +67,7 @@ class Recursion(Scheme):
     def _fit(self, game: AbstractGame, request: Request, batch: Batch) -> RecursionPlan:
         assert isinstance(game, DiscreteGame)
         bands = [self.band] if self.band is not None else self._bands(game, request, batch)
-        plans = [self._with_band(game, request, band) for band in bands]
+        plans = [self._with_band(game, request, batch, band) for band in bands]
         # Games that need a wider band than there is memory for fail, and leave the rest to be solved.
         plan = next((plan for plan in plans if plan.gigabytes <= self.memory_limit), plans[-1])
         plan.check_size(game, _REMEDY)
@@ -81,14 +83,14 @@ class Recursion(Scheme):
 
         # Later rounds are asked about wherever sheep are, which can be a band's width from the start.
         later, region = request.times != (0,), _region_on_lattice(game, request.region)
-        traced = self._with_band(game, request, region + _traced_band(game) * (2 if later else 1))
-        if (later or traced.layout.is_whole) and is_cheap(self._with_band(game, request, math.inf)):
+        traced = self._with_band(game, request, batch, region + _traced_band(game) * (2 if later else 1))
+        if (later or traced.layout.is_whole) and is_cheap(self._with_band(game, request, batch, math.inf)):
             return [math.inf]
         narrowest = region + ROUNDING_DEVIATIONS / 2
-        self._with_band(game, request, narrowest).check_work(game, _REMEDY)
+        self._with_band(game, request, batch, narrowest).check_work(game, _REMEDY)
         if (measured := batch.measure(_NeededBand(region, later))) is None:
             # A kernel works on just the cells that a game needs, so on a line there can be room for any tail.
-            wide = self._with_band(game, request, max(traced.layout.band, region + underflow_deviations() + 2))
+            wide = self._with_band(game, request, batch, max(traced.layout.band, region + underflow_deviations() + 2))
             has_room = game.dimension == 1 and wide.target and not later and wide.is_reversible
             return [(wide if has_room else traced).layout.band]
         needed = np.unique(np.ceil(8 * measured) / 8)
@@ -96,10 +98,16 @@ class Recursion(Scheme):
             return [traced.layout.band]
         return [rounded_up(band) for band in needed[::-1] if band > 0] or [narrowest]
 
-    def _with_band(self, game: DiscreteGame, request: Request, band: float) -> RecursionPlan:
+    def _with_band(self, game: DiscreteGame, request: Request, batch: Batch, band: float) -> RecursionPlan:
         layout = Layout(game._lattice, game.rounds, band, _region_on_lattice(game, request.region))
         rounds = None if request.times == "all" else tuple(map(int, request.times))
-        return RecursionPlan(layout, rounds, request.region, self.band is None, self._target(game), self.memory_limit)
+        pages = Pages(layout, None if batch.varies_noise else cycle_of(game)) if game._terms else None
+        # A page for every round takes as long to fill as JAX takes to play it, and much memory in a batch.
+        target = self._target(game) if pages is None or pages.cycle or self.backend == "native" else None
+        tables = 0 if pages is None or target is None else pages.tables(game) * (2 * switches(game.delta) + 1)
+        return RecursionPlan(
+            layout, rounds, request.region, self.band is None, target, self.memory_limit, pages, tables
+        )
 
     def _target(self, game: DiscreteGame) -> Target | None:
         obstacle = None
@@ -107,14 +115,14 @@ class Recursion(Scheme):
             obstacle = f"it has {len(game.steps)} steps in d={game.dimension}, and not d + 1 steps in d = 1 or 2"
         elif game.dimension == 2 and game._norm._kernel is None:
             obstacle = f"its norm is {game.norm!r}, and not 1, 2 or inf"
-        return choose_target(self.backend, obstacle, unchecked=self.fused)
+        return choose_target(self.backend, obstacle, unchecked=self.fused, on_gpu=not game._terms)
 
     def _serves_fewer_rounds(self, game: DiscreteGame) -> bool:
         """Whether shorter games can use this game's plan at little cost, as `ShortenedGame`s."""
-        plan = self._with_band(game, Request(), self.band or _traced_band(game))
+        plan = self._with_band(game, Request(), Batch.of(game), self.band or _traced_band(game))
         # Only a kernel can end a game early, so it must be sure to run.
         is_native = plan.target is not None and plan.target.trials is None
-        return is_native and plan.cells <= _SMALL_WINDOW and plan.is_reversible
+        return is_native and not game._terms and plan.cells <= _SMALL_WINDOW and plan.is_reversible
 
     def _pinned(self, plan: Plan) -> Self:
         assert isinstance(plan, RecursionPlan)

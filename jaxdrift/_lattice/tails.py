@@ -26,7 +26,7 @@ def tail_deviations(game: DiscreteGame, reach: Reach, region: float) -> Scalar:
     if reach.features is not None:
         return region + (reach.drift + reach.features).max()
     distances, rays = np.arange(0, math.ceil(underflow_deviations()) + 1.0), likeliest_rays(game)
-    losses = game._loss._sample(
+    losses = game._stakes._sample(
         game._origin[None, None] + distances[:, None, None] * jnp.concatenate([rays, -rays])[None]
     )
     return region + reach.drift.max() + jnp.where(losses != losses[0, 0], distances[:, None], distances[-1]).min()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -10,13 +11,13 @@ from jaxtyping import Array, Float, Int
 
 from jaxdrift._calculus.blocks import beside, mesh
 from jaxdrift._calculus.linear import dot
+from jaxdrift._games.coefficients import Coefficient
 from jaxdrift._games.discrete import DiscreteGame
 from jaxdrift._schemes.discrete_field import Cell
-from jaxdrift._schemes.reach import ROUNDING_DEVIATIONS, Reach, measure_reach
-from jaxdrift._validation.arrays import Count, EitherArray, Matrix, Point, real
+from jaxdrift._schemes.reach import ROUNDING_DEVIATIONS, Reach, furthest_excursion, measure_reach
+from jaxdrift._validation.arrays import Count, EitherArray, Matrix, Point, Scalar, real
 from jaxdrift._validation.checks import Check
 from jaxdrift._validation.status import Status
-from jaxdrift.losses._base import StructuredLoss
 from jaxdrift.steps._lattice import Lattice
 
 
@@ -44,13 +45,30 @@ def likeliest_rays(game: DiscreteGame) -> Matrix:
 
 
 def measure_lattice_reach(game: DiscreteGame) -> Reach:
+    to_axes = game._frame.inverse_basis / cells_per_deviation(game._lattice, game._horizon)[:, None]
+    total_drift = game._delta_range[1] * real(game._horizon)
+    if isinstance(game.delta, Coefficient):
+        total_drift = _total_drift(game, game._norm._either_way(to_axes).max())
+    rays, flat = likeliest_rays(game), not game._functions
     return measure_reach(
-        game,
-        to_axes=game._frame.inverse_basis / cells_per_deviation(game._lattice, game._horizon)[:, None],
-        rays=likeliest_rays(game),
-        total_drift=game._delta_range[1] * real(game._horizon),
-        deviations=ROUNDING_DEVIATIONS,
+        game, to_axes=to_axes, rays=rays, total_drift=total_drift, deviations=ROUNDING_DEVIATIONS, flat=flat
     )
+
+
+def _total_drift(game: DiscreteGame, per_drift: Scalar) -> Scalar:
+    """The sum of a varying δ along the paths that go furthest. A drift of 1 is `per_drift` deviations."""
+    rounds, rays = float(game.rounds), likeliest_rays(game)
+    directions = np.array(
+        [each for each in itertools.product([-1.0, 0, 1], repeat=len(rays)) if 0 < np.abs(each).sum() < 3]
+    )
+    rays = dot(directions / np.linalg.norm(directions, axis=1, keepdims=True), rays)
+
+    def speed(distances: Array, time: Scalar) -> tuple[Array, Array]:
+        deltas = game._round(jnp.floor(time * rounds), distances[..., None] * rays[None]).delta
+        return deltas * rounds * per_drift, jnp.ones_like(deltas)
+
+    furthest = furthest_excursion(speed, jnp.zeros(len(rays)), jnp.asarray(ROUNDING_DEVIATIONS)).max()
+    return jnp.maximum(furthest - ROUNDING_DEVIATIONS, 0) / per_drift
 
 
 def block_cells(corner: Cell, shape: tuple[int, ...]) -> Int[Array, "*block d"]:
@@ -66,16 +84,6 @@ def displacements(
 
 def from_start(game: DiscreteGame, moves: Float[Array, "*block d"]) -> Float[Array, "*block d"]:
     return moves + beside(game._origin, moves)
-
-
-def sampled_loss(
-    game: DiscreteGame, moves: Float[Array, "*block d"], loss: StructuredLoss | None = None
-) -> Float[Array, "*block"]:
-    """The game's loss, or another, this far from the start. A position within rounding of a jump is on it."""
-    loss, origin = game._near_start(game._loss if loss is None else loss)
-    offset = game._origin if origin is None else game._origin - origin
-    points = moves + beside(offset, moves)
-    return loss._sample(points, game._frame.rounding(game._origin, moves, game._horizon))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,7 +15,6 @@ from jaxtyping import Float, Int
 from scipy import optimize, special
 
 from jaxdrift._games.discrete import DiscreteGame
-from jaxdrift._lattice.window import sampled_loss
 from jaxdrift._schemes.solution import Solution
 from jaxdrift._solving.driver import solve
 from jaxdrift.losses import Custom
@@ -68,7 +67,7 @@ def _tabulate(game: DiscreteGame, solution: Solution) -> tuple[jax.Array, jax.Ar
     """The weight of every margin in every round, NaN where no sheep can be, and the loss of every margin."""
     positions = jnp.arange(-game.rounds, game.rounds + 1.0) / math.sqrt(game.rounds)
     weights = jax.lax.map(lambda played: solution.weights(positions, played), jnp.arange(game.rounds))
-    return weights, sampled_loss(game, positions[:, None])
+    return weights, game._losses_at(positions[:, None])
 
 
 def _soft_zero_one(s: jax.Array, params: tuple[jax.Array, jax.Array]) -> jax.Array:
