@@ -14,6 +14,7 @@ from jaxdrift._games.discrete import DiscreteGame
 from jaxdrift._validation.arrays import Scalar, epsilon
 
 Weights = Float[Array, "kinds d"]
+Deltas = Float[Array, "*#kinds"]
 PerSheep = Int[Array, " sheep"]
 
 
@@ -29,16 +30,16 @@ def look_up(table: Array, index: PerSheep) -> Array:
     return table.ravel().at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def score_move(game: DiscreteGame, delta: Scalar, weights: Weights, kinds: PerSheep, choices: PerSheep) -> Move:
+def score_move(game: DiscreteGame, delta: Deltas, weights: Weights, kinds: PerSheep, choices: PerSheep) -> Move:
     """Sheep of one kind, such as those in one cell, have the same weights, so those are listed by kind."""
-    surpluses = dot(weights, game.steps.T) - delta * game._norm._of_rows(weights)[:, None]
+    surpluses = dot(weights, game.steps.T) - (delta * game._norm._of_rows(weights))[:, None]
     surplus = look_up(surpluses, kinds * len(game.steps) + choices).sum()
     return Move(choices, surplus, look_up(abs(weights).sum(1), kinds).sum() * abs(game.steps).max())
 
 
 def best_move(
     game: DiscreteGame,
-    delta: Scalar,
+    delta: Deltas,
     weights: Weights,
     chances: Sequence[Array],
     kinds: PerSheep,

@@ -1,5 +1,6 @@
 """The `play` function."""
 
+import dataclasses
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -13,14 +14,13 @@ from jaxdrift._calculus.tables import take
 from jaxdrift._display.printing import printed
 from jaxdrift._games.conversion import as_game
 from jaxdrift._games.discrete import DiscreteGame
-from jaxdrift._lattice.window import sampled_loss
+from jaxdrift._play.accounts import Accounts
 from jaxdrift._play.adversary import best_move, score_move
 from jaxdrift._schemes.plan import DEFAULT_MEMORY_LIMIT, Batch, Request, check_memory
 from jaxdrift._schemes.solution import Solution
 from jaxdrift._schemes.solver import Solver
 from jaxdrift._solving.driver import solve
 from jaxdrift._validation.arrays import (
-    Count,
     Scalar,
     all_known,
     as_count,
@@ -45,9 +45,10 @@ class Play(eqx.Module):
     """What `play` returns. Positions have no axis of coordinates when d = 1.
 
     Attributes:
-        loss: The sheep's average final loss.
+        loss: The sheep's average loss, with their running costs. If the game stops at random, it is the mean over the
+            round in which it does.
         bound: The game's value. By (3), `loss` is at most this whenever the shepherd is the optimal one.
-        positions: Where the sheep end.
+        positions: Where the sheep end. If the game stops at random, each has drawn its own last round.
         surplus: For each round, the average of w·z − δ‖w‖ over the sheep, which (1) keeps from being negative.
         trajectories: The positions after 0, 1, …, T rounds, or None if they were not asked for.
         status: A code of `Status`; 0 is `OK`.
@@ -116,7 +117,9 @@ def play(
             `status` is `ILLEGAL_MOVE`.
 
     Positions, weights and steps are `(sheep,)` for d = 1 and `(sheep, d)` otherwise. Both players are compiled, so
-    they are written with `jax.numpy`, and `t` is traced.
+    they are written with `jax.numpy`, and `t` is traced. An adversary who may stop does so at the best time, and a
+    sheep that is stopped has no weight. A game that stops at random is played to its last round, since the loss is the
+    mean over when it stops.
     """
     if not isinstance(game := as_game(game), DiscreteGame):
         raise ValueError("play needs a DiscreteGame; call game.discretize(rounds)")
@@ -124,7 +127,9 @@ def play(
     if not isinstance(key, jax.Array) or key.shape != (() if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else (2,)):
         raise ValueError(f"key must be one random key, such as jax.random.key(0), not {key!r}")
     limit = getattr(solver, "memory_limit", DEFAULT_MEMORY_LIMIT)
-    arrays = 4 * len(game.steps) + game.dimension * (4 + (2 * game.rounds if trajectories else 0))
+    arrays = (
+        4 * len(game.steps) + 4 * bool(game._terms) + game.dimension * (4 + (2 * game.rounds if trajectories else 0))
+    )
     check_memory(gigabytes_of(arrays * sheep), limit, "use fewer sheep or no trajectories")
     solution = solve(game, solver or _widest(game), times="all", region=0, throw=throw)
     result, verdicts = _play(solution, sheep, key, shepherd, adversary, trajectories)
@@ -154,8 +159,8 @@ def _play(
     assert isinstance(game, DiscreteGame)
     positions_shape = (sheep, *game.start.shape)
 
-    def places(cells: Cells, played: Count) -> Positions:
-        return (game._origin[None] + game._frame.displacement(cells.astype(int), played)).reshape(positions_shape)
+    def places(moves: Float[Array, "sheep d"]) -> Positions:
+        return (game._origin[None] + moves).reshape(positions_shape)
 
     def as_vectors(move: ArrayLike, name: str) -> Float[Array, "sheep d"]:
         move = jnp.asarray(move, float_type())
@@ -164,55 +169,66 @@ def _play(
         return jnp.broadcast_to(move.reshape(-1, game.dimension), (sheep, game.dimension))
 
     def play_round(
-        cells: Cells, inputs: tuple[Int[Array, ""], PRNGKeyArray, Array]
-    ) -> tuple[Cells, tuple[_Verdicts, Positions | None]]:
-        played, key, seeds = inputs
-        rule = game._round(played)
-        corner, following, scale, covers = constant._round_block(played)
+        state: tuple[Cells, Accounts], inputs: tuple[Int[Array, ""], PRNGKeyArray, Array]
+    ) -> tuple[tuple[Cells, Accounts], tuple[_Verdicts, Positions | None]]:
+        (cells, accounts), (played, key, seeds) = state, inputs
+        corner, rule, following, scale, stops, covers = constant._round_block(played)
         shape = following[0].shape
         kinds = jnp.zeros(sheep, cells.dtype)
         for axis, size in enumerate(shape):
             kinds = kinds * size + jnp.clip(cells[:, axis] - corner[axis].astype(cells.dtype), 0, size - 1)
-        following = [values.ravel() for values in following]
+        following, moves = [values.ravel() for values in following], game._frame.displacement(cells.astype(int), played)
+        rule = dataclasses.replace(rule, delta=rule.delta.ravel()) if rule.delta.ndim else rule
+        accounts = accounts.before_round(game, moves, played, stops.ravel()[kinds], key)
+        positions = places(accounts.moves(moves))
+        seen = positions if game._adversary_stops else places(moves)
 
         # Many sheep share a cell, so the optimal moves are found for the cells.
         if shepherd is None:
             best = rule.weights(following)
-            weights, chances = scale * jnp.stack(best, -1), rule.probabilities(following, best)
+            weights, chances, delta = scale * jnp.stack(best, -1), rule.probabilities(following, best), rule.delta
         else:
-            weights = as_vectors(shepherd(places(cells, played), played), "shepherd")
-            chances = rule.probabilities([values[kinds] for values in following], list(weights.T))
+            delta = rule.delta[kinds] if rule.delta.ndim else rule.delta
+            weights = as_vectors(shepherd(seen, played), "shepherd")
+            chances = dataclasses.replace(rule, delta=delta).probabilities(
+                [values[kinds] for values in following], list(weights.T)
+            )
             kinds = jnp.arange(sheep, dtype=cells.dtype)
+        if game._adversary_stops:
+            # A sheep that the adversary has stopped has no weight, so its further steps count for nothing.
+            delta, chances = delta[kinds] if delta.ndim else delta, [chance[kinds] for chance in chances]
+            weights, kinds = weights[kinds] * accounts.playing[:, None], jnp.arange(sheep, dtype=cells.dtype)
 
         known_steps = jnp.ones((), bool)
         if adversary is None:
-            move = best_move(game, rule.delta, weights, chances, kinds, tags, seeds)
+            move = best_move(game, delta, weights, chances, kinds, tags, seeds)
         else:
-            moves = adversary(places(cells, played), weights[kinds].reshape(positions_shape), played, key)
-            misses = abs(as_vectors(moves, "adversary")[:, None] - game.steps[None]).max(-1)
-            move = score_move(game, rule.delta, weights, kinds, misses.argmin(1).astype(cells.dtype))
+            steps = adversary(seen, weights[kinds].reshape(positions_shape), played, key)
+            misses = abs(as_vectors(steps, "adversary")[:, None] - game.steps[None]).max(-1)
+            move = score_move(game, delta, weights, kinds, misses.argmin(1).astype(cells.dtype))
             known_steps = (misses.min(1) <= 1e-6 * abs(game.steps).max()).all()
         legal = jnp.isfinite(move.size), known_steps, move.surplus >= -64 * epsilon() * move.size
         verdicts = _Verdicts(covers(cells), *legal, move.surplus / sheep)
         taken = jnp.stack([take(jnp.asarray(axis, cells.dtype), move.choices) for axis in game._lattice.offsets.T], -1)
-        return cells + taken, (verdicts, places(cells, played) if keep else None)
+        return (cells + taken, accounts), (verdicts, positions if keep else None)
 
     # Only the default adversary uses the bits, and only another uses the keys.
     tags, seeds = jnp.split(jax.random.bits(key, (sheep + 3 * game.rounds,), jnp.uint32), [sheep])
     per_round = jnp.arange(game.rounds), jax.random.split(key, game.rounds), seeds.reshape(-1, 3)
     cells = jnp.zeros((sheep, game.dimension), jnp.int32)
-    cells, (verdicts, before) = jax.lax.scan(play_round, cells, per_round)
-    final = places(cells, game.rounds)
+    (cells, accounts), (verdicts, before) = jax.lax.scan(play_round, (cells, Accounts.opened(game, sheep)), per_round)
+    moves = game._frame.displacement(cells.astype(int), game.rounds)
+    final = places(accounts.moves(moves))
     status = jnp.where(solution.status == Status.OK, first_failure(verdicts.checks()), solution.status)
     # Random steps hide how the loss depends on the game, so its derivative is NaN rather than 0.
     nan_gradient = nan_gradient_unless(jnp.zeros((), bool), solution._game)
     loss = unless_failed(
         status == Status.OK,
-        sampled_loss(game, game._frame.displacement(cells.astype(int), game.rounds)).mean(),
+        accounts.mean_loss(game, moves),
         nan_gradient,
     )
     paths = None if before is None else jnp.concatenate([before, final[None]])
     result = Play(loss, solution.value, final, verdicts.surplus, paths, status)
-    return result, verdicts._make(
-        jnp.where(solution.status == Status.OK, seen, jnp.ones_like(seen)) for seen in verdicts
+    return result, jax.tree.map(
+        lambda seen: jnp.where(solution.status == Status.OK, seen, jnp.ones_like(seen)), verdicts
     )

@@ -49,7 +49,10 @@ class Density(eqx.Module):
         return np.array(self._times)
 
     def expect(self, f: Callable[[Array], ArrayLike], t: float | None = None) -> Float[Array, "..."]:
-        """The mean of `f` over the sheep. `f` is a loss, or a function from one point to a number or an array."""
+        """The mean of `f` over the sheep. `f` is a loss, or a function from one point to a number or an array.
+
+        A sheep that has stopped counts where it stopped.
+        """
         dimension, slot = self._flow.game.dimension, self._slot(t)
         if callable(f) and not isinstance(f, Loss | type):
             shape = jax.eval_shape(lambda s: jnp.asarray(f(s)), self._flow.game.start).shape
@@ -59,10 +62,18 @@ class Density(eqx.Module):
         loss = as_loss(f, dimension)
         return _expect(self, structured(loss._without_closure(dimension)), slot)
 
+    def cost(self, t: float | None = None) -> Scalar:
+        """The mean running cost paid by then. At the end, it and the mean loss add up to the value."""
+        return unless_failed(self.status == Status.OK, self._flow.cost(self._slot(t)), self._nan_gradient)
+
+    def stopped(self, t: float | None = None) -> Scalar:
+        """The share of the sheep whose game has ended before then."""
+        return unless_failed(self.status == Status.OK, self._flow.stopped(self._slot(t)), self._nan_gradient)
+
     def on_grid(self, t: float | None = None) -> tuple[Float[Array, "*grid"], Float[Array, "*grid"]]:
         """Nodes, and the probability of each in a discrete game, or the density at each in a continuous one.
 
-        For d ≥ 2 the nodes have a last axis of coordinates.
+        It is of the sheep that still play. For d ≥ 2 the nodes have a last axis of coordinates.
         """
         failure = unless_failed(self.status == Status.OK, jnp.zeros(()), self._nan_gradient)
         nodes, values = self._flow.on_grid(self._slot(t), failure)
@@ -85,7 +96,8 @@ def _expect(density: Density, loss: StructuredLoss, slot: Int[Array, ""]) -> Sca
 def density(
     game: AbstractGame, solver: Solver | None = None, *, times: TimesLike = None, throw: bool = True
 ) -> Density:
-    """The sheep's distribution when both players are optimal, so that `.expect(game.loss)` is the value (15).
+    """The sheep's distribution when both players are optimal, so that `.expect(game.loss)` is the value (15), less
+    any `.cost()`.
 
     It is exact for a discrete game. For a continuous one it solves the Fokker–Planck equation (14). Either way it
     keeps its mass and is never negative.
