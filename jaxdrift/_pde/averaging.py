@@ -30,7 +30,7 @@ _BLUR = 0.8
 LINE_BLUR = 1.25
 _KERNEL_CELLS = 6
 # A rank-1 lattice rule in the cell: its 16 points are evenly spaced along every axis.
-_CELL_SAMPLES = ((np.arange(16)[:, None] + 0.5) * [1, 7, 5] / 16) % 1 - 0.5
+CELL_SAMPLES = ((np.arange(16)[:, None] + 0.5) * [1, 7, 5] / 16) % 1 - 0.5
 
 
 class Flaws(NamedTuple):
@@ -53,8 +53,7 @@ def averages(
     With `perturb`, those on the first grid are raised by a bound on the error from breaks that were not located.
     `drifts` are as for `_blurred_sample`.
     """
-    loss, origin = game._near_start(loss)
-    grids = grids if origin is None else dataclasses.replace(grids, centre=grids.centre - origin[None])
+    loss, grids = in_coordinates_of(game, loss, grids)
     stacks, has_jump, is_thin = [], jnp.zeros((), bool), jnp.zeros((), bool)
     for part in loss._parts():
         breaks = find_breaks(part, grids.level(-1)) if part._may_hide_breaks else None
@@ -62,6 +61,16 @@ def averages(
         has_jump = has_jump if breaks is None else has_jump | breaks.has_jump
         is_thin = is_thin | _is_thin(stacks[-1][-1]) if part._may_be_thin else is_thin
     return total(stacks), Flaws(has_jump, is_thin)
+
+
+def in_coordinates_of(game: Game, loss: StructuredLoss, grids: Grid) -> tuple[StructuredLoss, Grid]:
+    """The loss as a function of the nodes of these grids, and the grids, which may have moved to the origin."""
+    if grids.stretch is not None:
+        stretch = grids.level(0).stretch
+        assert stretch is not None
+        return stretch.of_loss(loss), dataclasses.replace(grids, stretch=None)
+    loss, origin = game._near_start(loss)
+    return loss, grids if origin is None else dataclasses.replace(grids, centre=grids.centre - origin[None])
 
 
 def _is_thin(blurred: OnGrid) -> Bool[Array, ""]:
@@ -153,7 +162,7 @@ def _cell_means(loss: StructuredLoss, grid: Grid, breaks: Breaks) -> OnGrid:
     def add_sample(sums: OnGrid, offset: Array) -> tuple[OnGrid, None]:
         return sums + loss._sample(nodes + beside(dot(sampled.axes, offset), nodes)), None
 
-    offsets = jnp.asarray(_CELL_SAMPLES[:, : len(grid.centre)])
+    offsets = jnp.asarray(CELL_SAMPLES[:, : len(grid.centre)])
     means = jax.lax.scan(add_sample, jnp.zeros_like(nodes[..., 0]), offsets)[0] / len(offsets)
     motion = jnp.moveaxis(dot(grid.nodes() - nodes, inverse(fixed_grid.axes).T), -1, 0)
     slopes = list(jnp.gradient(means))
