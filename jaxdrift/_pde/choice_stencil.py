@@ -1,17 +1,21 @@
 """An Euler step back in time, where the adversary picks the best of several diffusions."""
 
+import itertools
 from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
+from jaxdrift._calculus.blocks import shifted
 from jaxdrift._calculus.kinks import largest, magnitude, softened, tie
 from jaxdrift._calculus.linear import combine
 from jaxdrift._games.hamiltonian import Hamiltonian
+from jaxdrift._native.chain import Chain, Stage
 from jaxdrift._pde.directions import LONGEST
 from jaxdrift._pde.grid import with_ghosts, without_ghosts
-from jaxdrift._pde.stencil import Inner, Padded, Stencil, diagonal, differences, for_step
+from jaxdrift._pde.stencil import Inner, Padded, Stencil, differences, for_step
 from jaxdrift._validation.arrays import Scalar
 
 Rates = Float[Array, "choices pairs"]
@@ -56,30 +60,51 @@ class LineChoiceStencil(Stencil):
         return self.hamiltonian([slope], [bend], widest=self.half_range * size)
 
 
-class ChoiceStencil(Stencil):
-    """For each D, `rates` multiply the second differences at the `offsets`, which are whole numbers of cells."""
+class Widest(Stage):
+    """It adds the greatest spreading of any D. For each, `rates` multiply the second differences at the `offsets`,
+    which are whole numbers of cells."""
 
     rates: Rates
     offsets: Offsets
-    ghosts: ClassVar[int] = LONGEST
+    scalars: ClassVar = ("rates", "offsets")
+    ghosts: ClassVar = LONGEST
 
     @property
     def kernel(self) -> str:
-        return f"plane choice {self.hamiltonian.norm._kernel}"
+        return "widest"
 
-    def change(self, padded: Padded) -> Inner:
-        slopes, hessian = differences(without_ghosts(padded, LONGEST - 1))
-        if len(self.rates) <= _UNROLLED:
-            widest = largest([_spreading(padded, *choice) for choice in zip(self.rates, self.offsets, strict=True)])
-        else:
-            widest = _widest_of_many(padded, self.rates, self.offsets)
-        return self.hamiltonian(slopes, diagonal(hessian), widest=widest)
+    def after(self, later: Padded, before: Inner) -> Inner:
+        if len(self.rates) > _UNROLLED:
+            return before + _widest_of_many(later, self.rates, self.offsets)
+        return before + largest([_spreading(later, *choice) for choice in zip(self.rates, self.offsets, strict=True)])
 
 
-def choice_stencil(drift: Hamiltonian, rates: Rates, offsets: Offsets, duration: Scalar, *, soften: bool) -> Stencil:
+class VaryingWidest(Stage):
+    """The same with rates for each cell: along each axis, and then along the two diagonals of each pair of axes."""
+
+    rates: Float[Array, "choices pairs *inner"]
+    ghosts: ClassVar = 1
+
+    @property
+    def kernel(self) -> str:
+        return "varying widest"
+
+    def after(self, later: Padded, before: Inner) -> Inner:
+        units = np.eye(later.ndim, dtype=int)
+        offsets = [*units, *(one + sign * other for one, other in itertools.combinations(units, 2) for sign in (1, -1))]
+        bends = [
+            (shifted(later, 1 + each, 2) + shifted(later, 1 - each, 2)) - 2 * without_ghosts(later) for each in offsets
+        ]
+        return before + largest([combine(rates, bends) for rates in self.rates])
+
+
+def choice_stencil(
+    drift: Hamiltonian, rates: Rates, offsets: Offsets, duration: Scalar, *, soften: bool
+) -> Stencil | Chain[Stencil]:
     """`drift` is H with no diffusion, and `rates` are for a unit of time."""
-    if offsets.shape[-1] > 1:
-        return ChoiceStencil(for_step(drift.upwind(), duration), duration * rates, offsets)
+    if (d := offsets.shape[-1]) > 1:
+        stages = (Widest(duration * rates, offsets),)
+        return Chain(Stencil(for_step(drift.upwind(), duration)), stages, jnp.zeros((1, d)), jnp.zeros(d), (0,) * d)
     least, most = rates.min(), rates.max()
     midway = Hamiltonian(((least + most) / 2)[None], drift.delta, drift.norm, drift.to_weights)
     share = softening(rates) if soften else jnp.zeros_like(duration)

@@ -26,18 +26,20 @@ from jaxdrift._pde.choice_stencil import choice_stencil, softening, widened
 from jaxdrift._pde.directions import LONGEST, Directions, find_directions, in_axes_of
 from jaxdrift._pde.error_estimate import RivalExtrapolations
 from jaxdrift._pde.euler import Snapshots, euler_steps
-from jaxdrift._pde.field import GridField
+from jaxdrift._pde.field import GridField, LossSummary
 from jaxdrift._pde.grid import Domain, Grid, stacked_grids
-from jaxdrift._pde.plan import FullGridPlan, Stack, euler_target, summarise_loss
-from jaxdrift._pde.stencil import Stencil
+from jaxdrift._pde.plan import FullGridPlan, Stack, Tables, euler_target, summarise_loss
+from jaxdrift._pde.resting import at_rest
+from jaxdrift._pde.stencil import Rule, Stencil
 from jaxdrift._schemes.plan import Request
-from jaxdrift._schemes.reach import ROUNDING_DEVIATIONS, Reach, loss_checks
-from jaxdrift._validation.arrays import Matrix, Scalar, epsilon, float_type
+from jaxdrift._schemes.reach import ROUNDING_DEVIATIONS, Reach
+from jaxdrift._validation.arrays import Scalar, epsilon, float_type
 from jaxdrift._validation.checks import Check
 
 # By dimension: the proportions of the grids' cells, and the finest one's cells to a deviation.
 _LEVELS = {1: (1, 2, 4, 8, 16), 2: (2, 3, 4, 6), 3: (2, 3, 4, 6)}
 _PER_DEVIATION = {1: 256, 2: 16, 3: 7}
+_PER_DEVIATION_AT_REST = 160
 # On a finer grid a step changes the potential by a few of its last places, and the roundings all lean one way.
 # A loss that is flat far away stays small, and its jumps need the cells.
 _MOST_IN_FLOAT32, _MOST_IN_FLOAT32_IF_FLAT = 32, 96
@@ -52,8 +54,12 @@ def plan_variances(
     game: Game, request: Request, points: int | None, backend: Backend, memory_limit: float, *, extrapolates: bool
 ) -> "VariancePlan":
     d = game.dimension
-    domain, levels = Domain(request.region, _DEVIATIONS[d], flat=False), _LEVELS[d] if extrapolates else (1,)
-    per_deviation = _PER_DEVIATION[d]
+    domain, levels = (
+        Domain(request.region, _DEVIATIONS[d], flat=False, holds_speed=True),
+        _LEVELS[d] if extrapolates else (1,),
+    )
+    may_rest = extrapolates and game._may_rest and game._loss._is_staircase and not game._terms
+    per_deviation = _PER_DEVIATION_AT_REST if may_rest else _PER_DEVIATION[d]
     if float_type() == np.float32:
         per_deviation = min(
             per_deviation, _MOST_IN_FLOAT32_IF_FLAT if game._loss._is_flat_far_away else _MOST_IN_FLOAT32
@@ -63,7 +69,10 @@ def plan_variances(
     is_raised = extrapolates and request.estimate and game._loss._may_hide_breaks
     raised, choices = levels[1:2] if is_raised else (), jax.eval_shape(lambda game: game._diffusions, game).shape[0]
     target = euler_target(game, backend)
-    return VariancePlan(request, d, raised + levels, cells, target, memory_limit, domain, is_raised, choices)
+    tables = Tables.of(game)._replace(per_cell=3, vary_in_time=True) if may_rest else Tables.of(game)
+    return VariancePlan(
+        request, d, raised + levels, cells, target, memory_limit, domain, tables, is_raised, choices, may_rest
+    )
 
 
 class Survey(NamedTuple):
@@ -73,10 +82,14 @@ class Survey(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class VariancePlan(FullGridPlan[Survey]):
-    """If it `is_raised`, the first level begins from a loss that is raised by all that its averages may have missed."""
+    """If it `is_raised`, the first level begins from a loss that is raised by all that its averages may have missed.
+
+    If the sheep `may_rest`, the least variance was 0 when the game was built, and its loss is a staircase on a line.
+    """
 
     is_raised: bool
     choices: int
+    may_rest: bool
 
     @property
     def time_steps(self) -> int:
@@ -94,6 +107,10 @@ class VariancePlan(FullGridPlan[Survey]):
 
     def survey(self, game: Game) -> Survey:
         directions = find_directions(game)
+        if "diffusion" in game._functions:
+            directions = directions._replace(
+                axes=game._deviations[None] if self.dimension == 1 else game._spread, found=jnp.ones((), bool)
+            )
         return Survey(directions, dataclasses.replace(self.domain, flat=True).measure(game, directions.axes))
 
     def checks(self, game: Game, survey: Survey) -> Iterator[Check]:
@@ -104,47 +121,56 @@ class VariancePlan(FullGridPlan[Survey]):
                 f"{LONGEST} cells to a difference; round them to simple ratios, or add a multiple of the identity"
             ),
         )
-        yield from loss_checks(survey.reach)
+        yield from survey.reach.checks()
         yield from self.pulse_checks(game, survey.reach, self.grids(game, survey))
 
     def grids(self, game: Game, survey: Survey) -> Grid:
         # Cells of unequal widths would turn whole directions into irrational ones.
         reach = dataclasses.replace(survey.reach, features=None)
         widest = self.domain.half_width(game, survey.directions.axes, reach).max()
-        return stacked_grids(game._origin, survey.directions.axes, jnp.full(self.dimension, widest), self.sizes)
+        return stacked_grids(game._origin, survey.directions.axes, jnp.full(self.dimension, widest), self.sizes, reach)
 
     def run(self, game: Game, survey: Survey) -> GridField:
         grids = self.grids(game, survey)
         losses, flaws = averages(game, game._loss, grids, perturb=self.is_raised)
         loss = summarise_loss(game, losses, flaws, survey.reach)
-        snapshots = self._evolve(game, survey, grids, loss.baseline.remove(losses))
+        snapshots, loss = self._evolve(game, survey, grids, loss, loss.baseline.remove(losses))
         if len(self.levels) == 1:
             return self.field(game, grids, snapshots, loss)
         spacings = grids.spacing[self.is_raised :, 0]
-        weights, gaps, radius = _extrapolation(jax.lax.stop_gradient(game), survey.directions.axes, spacings)
+        weights, gaps, radius = _extrapolation(jax.lax.stop_gradient(game), survey, spacings, self.may_rest)
         # Where a step adds the same again and again, it rounds the same way too.
         rounding = epsilon() * (self.time_steps**0.5 + self.time_steps / 10) * abs(weights).sum()
         truncation = survey.reach.truncation(loss.range)
         model = RivalExtrapolations(radius, truncation, rounding, self.levels, self.is_raised, gaps)
         return self.field(game, grids, snapshots, loss, tuple(weights), model)
 
-    def _evolve(self, game: Game, survey: Survey, grids: Grid, losses: Stack) -> Snapshots:
+    def _evolve(
+        self, game: Game, survey: Survey, grids: Grid, loss: LossSummary, losses: Stack
+    ) -> tuple[Snapshots, LossSummary]:
         finest = self.step_counts(self.time_steps / self.levels[-1] ** 2)
         # The drift's share of the stable rate falls only like h, so the coarsest grid sets the proportion.
         finest = np.maximum(finest, self.step_counts(self._steps(min(self.sizes)) / min(self.levels) ** 2))
         times = self.timetable(game, np.outer(np.square(self.levels), finest))
-        rates, soften = survey.directions.rates(game._diffusions), self.dimension == 1 and len(self.levels) > 1
+        # Beside an obstacle's kink the switch would be averaged over a third difference that does not exist.
+        soften = self.dimension == 1 and len(self.levels) > 1 and not game._adversary_stops
+        rates = survey.directions.rates(game._diffusions)
         if soften and game._loss._is_staircase:
             losses = jax.vmap(widened, (0, None))(losses, softening(rates))
 
-        def stencil(grid: Grid, duration: Scalar, delta: Scalar) -> Stencil:
+        def stencil(grid: Grid, duration: Scalar, delta: Scalar) -> Rule:
             drift = Hamiltonian(0 * grid.spacing, delta, game._norm, -inverse(grid.axes).T)
             scaled = rates / (2 * grid.spacing[0] ** 2)
             return choice_stencil(drift, scaled, survey.directions.offsets(), duration, soften=soften)
 
-        stencils = jax.vmap(jax.vmap(stencil, (None, 0, 0)))(grids, times.durations, times.deltas)
+        rules, loss = self.rules(game, survey.reach, grids, times, loss, losses, stencil, upwind=True)
+        if self.may_rest:
+            assert isinstance(rules, Stencil)
+            rules = at_rest(
+                game, grids, times, loss.baseline, jax.lax.stop_gradient(2 * loss.range[0] - loss.range[1]), rules
+            )
         cones = jax.vmap(functools.partial(self._cones, game, survey))(grids, jnp.asarray(times.keep[:, -1], float))
-        return euler_steps(stencils, losses, self.sizes, times, self.kernels, cones)
+        return euler_steps(rules, losses, self.sizes, times, self.kernels, None if game._motion_varies else cones), loss
 
     def _cones(self, game: Game, survey: Survey, grid: Grid, steps: Scalar) -> Float[Array, "d 4"]:
         """The cells that the answers depend on by more than rounding, as `LoopBounds` describes them."""
@@ -158,14 +184,21 @@ class VariancePlan(FullGridPlan[Survey]):
         return jnp.stack([jnp.zeros_like(spread), margin / grid.spacing, half_width, spread], 1)
 
 
-def _extrapolation(game: Game, axes: Matrix, spacings: Float[Array, " levels"]) -> tuple[Array, Array, Scalar]:
+def _extrapolation(
+    game: Game, survey: Survey, spacings: Float[Array, " levels"], may_rest: bool
+) -> tuple[Array, Array, Scalar]:
     """The levels' weights in the answer, and the `gaps` and `radius` of its error estimate."""
+    axes = survey.directions.axes
     least = jnp.maximum(jnp.linalg.eigvalsh(in_axes_of(axes, game._diffusions)).min(), 0)
-    added = drift_to_go(game.delta, jnp.ones(())) * game._norm._either_way(inverse(axes)).max() * spacings
+    added = drift_to_go(game._scheduled_delta, jnp.ones(())) * game._norm._either_way(inverse(axes)).max() * spacings
+    added = survey.reach.speed.max() * spacings if game._motion_varies else added
+    if may_rest:
+        # The obstacle keeps the kinks that the viscosity would smear, so all is as smooth as with one variance.
+        least, added = jnp.where(least == 0, jnp.inf, least), jnp.where(least == 0, 0, added)
     # Upwinding adds δh to the least variance, and the value is smooth in the least deviation. So the error goes with
     # this measure, which is of order h, but of order √h where that variance is 0.
-    measures = jnp.sqrt(least + added) - jnp.sqrt(least) + spacings
-    count = 4 if game.dimension == 1 else 3
+    measures = jnp.where(added > 0, jnp.sqrt(least + added) - jnp.sqrt(least), 0) + spacings
+    count = 4 if game.dimension == 1 and not (may_rest or game._adversary_stops) else 3
     answer = jnp.asarray(to_zero(measures, count))
     rivals = jnp.stack([to_zero(measures, order) for order in (count - 1, count + 1, 1)])
     # Where most of the least variance is the grid's own, the potential can have jumps that no grid resolves.
