@@ -1,5 +1,7 @@
 """Seeded games with known values, on which to judge the error estimates."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -127,3 +129,47 @@ def radial_games(seed, count):
 
     kinds = [(2, losses.Ball), (30, losses.Ball), (3, _radial_square), (6, _shell)]
     return np.hstack([judged(*kind, part) for kind, part in zip(kinds, np.array_split(draws, 4), strict=True)])
+
+
+def _with_terms(kind, size, start, delta, a, b, c):
+    """a, b and c lie in [0, 1]."""
+    return jd.Game(
+        start=start,
+        **[
+            lambda: {"loss": losses.Interval(size), "delta": delta, "stopping": 8 * a * a, "running_cost": b - c},
+            lambda: {
+                "loss": losses.ClippedSquare(size),
+                "delta": lambda s, t: 2 * delta / (1 + (2 * a * s) ** 2),
+                "running_cost": lambda s, t: b * abs(s - c) * jnp.cos(4 * a * t),
+            },
+            lambda: {
+                "loss": losses.ZeroOne(1 - size),
+                "delta": lambda s, t: delta * (b + t),
+                "drift": lambda s, t: (1 - 3 * a) * s + c,
+                "stopping": 2 * b,
+            },
+            lambda: {
+                "loss": losses.Hinge(size),
+                "delta": delta,
+                "diffusion": lambda s, t: (1 + 0.6 * a * jnp.sin(2 * b * s + t)) ** 2,
+                "running_cost": lambda s, t: jnp.where(s < c, b, 0),
+            },
+            lambda: {
+                "loss": losses.Interval(size) * a + losses.ClippedSquare(1 + b),
+                "delta": delta,
+                "stopping": "adversary",
+                "running_cost": -c * c,
+            },
+        ][kind](),
+    )
+
+
+def games_with_terms(seed, count):
+    """Five kinds on a line. The truth is that of a grid about three times as fine, or twice if the adversary stops."""
+    draws = np.random.default_rng(seed).uniform([0.3, -1, 0, 0, 0, 0], [2, 1, 2, 1, 1, 1], (count, 6))
+
+    def judged(kind, part):
+        make, fine = functools.partial(_with_terms, kind), jd.solvers.HighOrder(5001 if kind == 4 else 2401)
+        return _judged(make, lambda *row: jd.value(make(*row), fine), part)
+
+    return np.hstack([judged(*each) for each in enumerate(np.array_split(draws, 5))])

@@ -6,7 +6,7 @@ A monotone step's transpose keeps mass and sign. Means are extrapolated over the
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
@@ -16,17 +16,18 @@ from jaxtyping import Array, Float, Int
 from jaxdrift._calculus.extrapolation import second_order_weights
 from jaxdrift._calculus.linear import dot, total
 from jaxdrift._games.continuous import Game
-from jaxdrift._native.library import Backend, Target
+from jaxdrift._native.library import Backend
 from jaxdrift._pde.averaging import averages
-from jaxdrift._pde.euler import Snapshots, euler_steps, stencils_for
+from jaxdrift._pde.euler import Snapshots, euler_steps, one_diffusion
 from jaxdrift._pde.field import GridField
 from jaxdrift._pde.grid import Domain, Grid
-from jaxdrift._pde.plan import GridPlan, Stack, default_half_cells, euler_target, summarise_loss
-from jaxdrift._pde.stencil import Inner, centred_stencil, softened_stencil
+from jaxdrift._pde.plan import GridPlan, Stack, Tables, default_half_cells, euler_target, payoffs_on, summarise_loss
+from jaxdrift._pde.stencil import Inner, Stencil, centred_stencil, softened_stencil
+from jaxdrift._pde.terms import Payoffs, with_terms
 from jaxdrift._schemes.field import Flow
 from jaxdrift._schemes.plan import DensityPlan, Request, Times
 from jaxdrift._schemes.reach import Reach
-from jaxdrift._schemes.timetable import Timetable, timetable
+from jaxdrift._schemes.timetable import timetable
 from jaxdrift._validation.arrays import Scalar, all_known, eagerly, epsilon
 from jaxdrift._validation.checks import Check
 from jaxdrift._validation.failures import nan_gradient_unless, non_negative, straight_through
@@ -42,24 +43,50 @@ _LEVELS = (1, 2)
 _DEVIATIONS = {1: 6.5, 2: 4.5, 3: 4.0}
 _PER_DEVIATION = {1: 80, 2: 14, 3: 6}
 
+# The masses of the sheep that play, and what the rest have paid.
+_State = tuple[Stack, Payoffs]
+
 
 class GridFlow(Flow):
-    """The masses on a grid, and on one with half its spacing."""
+    """The masses of the sheep that still play, on a grid and on one with half its spacing. `paid` is the gradient in
+    what those that have stopped would pay, which is their mass; and in the factor of the cost, which is the cost."""
 
     game: Game
     grids: Grid
     masses: Float[Array, "times 2 *grid"]
+    paid: Payoffs | None
+    on_edge: Float[Array, "2 d *grid d"] | None
 
     def expect(self, loss: StructuredLoss, slot: Int[Array, ""]) -> Scalar:
         losses, flaws = averages(self.game, loss, self.grids)
-        mean = dot(second_order_weights(_LEVELS, 2), (self.masses[slot] * losses).reshape(2, -1).sum(1))
-        mean = straight_through(jnp.clip(mean, losses[1].min(), losses[1].max()), mean)
+        masses = self.masses[slot] if self.paid is None else self.masses[slot] + self.paid.means[slot]
+        mean = _extrapolated(masses * losses)
+        if self.paid is None or self.paid.stops is None or self.on_edge is None:
+            mean = straight_through(jnp.clip(mean, losses[1].min(), losses[1].max()), mean)
+        else:
+            # The adversary stops on the high side of a jump, where a local mean would be too low.
+            nodes, edges = jax.vmap(lambda grid: grid.nodes())(self.grids), self.on_edge
+            for points, stopped in ((nodes, self.paid.stops.losses[slot]), (edges, self.paid.stops.at_edge[slot])):
+                positions = self.grids.level(0).positions(jnp.reshape(points, (-1, self.game.dimension)))
+                mean += _extrapolated(stopped * loss._sample(positions).reshape(stopped.shape))
         mean = jnp.where(slot == 0, loss._sample(self.game._origin), mean)
         return mean + nan_gradient_unless(~flaws.has_jump, loss) if loss._may_hide_breaks else mean
 
     def on_grid(self, slot: int, offset: Scalar) -> tuple[Float[Array, "*grid d"], Float[Array, "*grid"]]:
         grid = self.grids.level(-1)
-        return grid.nodes(), self.masses[slot, -1] / grid.axes.diagonal().prod() + offset
+        return grid.positions(grid.nodes()), self.masses[slot, -1] / (
+            grid.axes.diagonal().prod() * grid.widths()[0]
+        ) + offset
+
+    def cost(self, slot: int) -> Scalar:
+        return jnp.zeros(()) if self.paid is None else _extrapolated(self.paid.cost_factor[slot])
+
+    def stopped(self, slot: int) -> Scalar:
+        return jnp.zeros(()) if self.game.stopping is None else 1 - _extrapolated(self.masses[slot])
+
+
+def _extrapolated(terms: Float[Array, "2 *cells"]) -> Scalar:
+    return dot(second_order_weights(_LEVELS, 2), terms.reshape(2, -1).sum(1))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,7 +122,7 @@ class MonotonePlan(GridPlan):
 
     def least_half_cells(self, game: Game, reach: Reach) -> Scalar:
         """Centred differences are monotone up to a cell Péclet number of 1, and softened ones up to about half."""
-        return (reach.drift * self.domain.half_width(game, game._spread, reach)).max() * (
+        return (reach.speed * self.domain.half_width(game, game._spread, reach)).max() * (
             4 if self.dimension == 1 else 2
         )
 
@@ -108,10 +135,14 @@ class MonotonePlan(GridPlan):
             Status.GRID_TOO_COARSE,
         )
 
-    def steps(self, game: Game, grids: Grid, potentials: Stack, times: Timetable, target: Target | None) -> Snapshots:
+    @property
+    def pieces(self) -> int:
+        """The segments are short enough."""
+        return 0
+
+    def plain(self, game: Game) -> Callable[[Grid, Scalar, Scalar], Stencil]:
         # A softened kink takes in the diagonal neighbours when d ≥ 2, and is then not monotone.
-        make = softened_stencil if self.dimension == 1 else centred_stencil
-        return euler_steps(stencils_for(game, grids, times, make), potentials, self.sizes, times, target)
+        return one_diffusion(game, softened_stencil if self.dimension == 1 else centred_stencil)
 
     def run(self, game: Game, survey: Reach) -> GridField:
         grids = self.grids(game, survey)
@@ -120,7 +151,8 @@ class MonotonePlan(GridPlan):
         final = jax.vmap(_with_ties_broken)(loss.baseline.remove(losses), grids)
         times = self.timetable(game, self.steps_per_segment * (np.array(self.thetas) > 0))
         weights = tuple(second_order_weights(_LEVELS, 2).tolist())
-        return self.field(game, grids, self.steps(game, grids, final, times, self.kernels), loss, weights)
+        rules, loss = self.rules(game, survey, grids, times, loss, loss.baseline.remove(losses), self.plain(game))
+        return self.field(game, grids, euler_steps(rules, final, self.sizes, times, self.kernels), loss, weights)
 
 
 def plan_density(game: Game, times: Times, points: int | None, backend: Backend, memory_limit: float) -> DensityPlan:
@@ -132,7 +164,14 @@ def plan_density(game: Game, times: Times, points: int | None, backend: Backend,
     domain = Domain(0.0, _DEVIATIONS[game.dimension], flat=False)
     cells = 4 * math.ceil((points - 1) / 8) if points else default_half_cells(domain, _PER_DEVIATION[game.dimension])
     plan = MonotonePlan(
-        Request(kept), game.dimension, _LEVELS, cells, euler_target(game, backend), memory_limit, domain
+        Request(kept),
+        game.dimension,
+        _LEVELS,
+        cells,
+        euler_target(game, backend),
+        memory_limit,
+        domain,
+        Tables.of(game),
     )
     if points is None and (values := all_known(game)) is not None:
         least = float(eagerly(functools.partial(_least_half_cells, plan), values))
@@ -149,23 +188,41 @@ def _least_half_cells(plan: MonotonePlan, game: Game) -> Scalar:
 
 
 def _flow(plan: MonotonePlan, field: GridField, _: tuple[float, ...]) -> GridFlow:
-    counts = plan.steps_per_segment
+    game, grids, counts, baseline = field.game, field.grids, plan.steps_per_segment, field.loss.baseline
+    survey, payoffs = (
+        plan.survey(jax.lax.stop_gradient(game)),
+        payoffs_on(game, grids, baseline.remove(averages(game, game._loss, grids)[0])),
+    )
 
-    def carry_forward(masses: Stack, segment: tuple[Stack, Scalar, Scalar]) -> tuple[Stack, Stack]:
+    def carry_forward(state: _State, segment: tuple[Stack, Scalar, Scalar]) -> tuple[_State, _State]:
         later, length, begin = segment
-        times = timetable(field.game.delta, length / (1.0 * counts), counts, begin)
-        # One segment's checkpoints fit in memory even where those of the whole solve would not.
-        _, transpose = jax.vjp(lambda later: plan.steps(field.game, field.grids, later, times, plan.target), later)
-        masses = non_negative(transpose(masses[:, None])[0])
-        return masses, masses
+        times = timetable(game._scheduled_delta, length / (1.0 * counts), counts, begin)
+
+        def steps(later: Stack, payoffs: Payoffs) -> Snapshots:
+            rules, _ = with_terms(game, survey, grids, times, begin, plan.plain(game), baseline, payoffs, upwind=False)
+            # One segment's checkpoints fit in memory even where those of the whole solve would not.
+            return euler_steps(rules, later, plan.sizes, times, plan.target)
+
+        masses, paid = jax.vjp(steps, later, payoffs)[1](state[0][:, None])
+        state = non_negative(masses), jax.tree.map(jnp.add, state[1], paid)
+        return state, state
 
     laters = jnp.moveaxis(field.snapshots, 1, 0)[-2::-1]
-    start = jnp.zeros_like(laters[0]).at[(slice(None),) + (field.grids.cells,) * plan.dimension].set(1)
-    masses = jax.lax.scan(carry_forward, start, (laters, jnp.asarray(plan.lengths), jnp.asarray(plan.thetas[-2::-1])))[
-        1
-    ]
-    kept = jnp.concatenate([start[None], masses[np.cumsum(plan.segments) - 1]])
-    return GridFlow(field.game, field.grids, kept)
+    start: _State = (
+        jnp.zeros_like(laters[0]).at[(slice(None),) + (grids.cells,) * plan.dimension].set(1),
+        jax.tree.map(jnp.zeros_like, payoffs),
+    )
+    _, states = jax.lax.scan(
+        carry_forward, start, (laters, jnp.asarray(plan.lengths), jnp.asarray(plan.thetas[-2::-1]))
+    )
+    masses, paid = jax.tree.map(
+        lambda first, rest: jnp.concatenate([first[None], rest[np.cumsum(plan.segments) - 1]]), start, states
+    )
+    if paid.stops is not None:
+        # These are gradients in the losses before the baseline is taken off.
+        paid = paid._replace(stops=jax.tree.map(lambda slope: slope * baseline.scale, paid.stops))
+    on_edge = None if payoffs.stops is None else payoffs.stops.on_edge
+    return GridFlow(game, grids, masses, paid if game._terms else None, on_edge)
 
 
 def _with_ties_broken(losses: Inner, grid: Grid) -> Inner:

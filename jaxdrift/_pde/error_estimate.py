@@ -62,6 +62,7 @@ class KnownOrders(ErrorModel):
     Attributes:
         spacing: That of the finest grid, and `peclet` is its cell Péclet number.
         unresolved_share: The share of the loss's variation that the finest level sees and the coarsest does not.
+        edges: What the edge of a region of stopping leaves, over the square of the spacing.
         switching: The square root of the number of times that δ changes, times the square of the longest step.
     """
 
@@ -69,6 +70,7 @@ class KnownOrders(ErrorModel):
     peclet: Scalar
     has_extremum: Bool[Array, ""]
     unresolved_share: Scalar
+    edges: Scalar | float
     switching: float
     is_staircase: bool = eqx.field(static=True)
     is_flat_far_away: bool = eqx.field(static=True)
@@ -100,9 +102,10 @@ class KnownOrders(ErrorModel):
             regular = 2 * fourth_order
         from_jumps = 4e-4 * peclet * spacing * size if self.is_flat_far_away else 0
         # Nothing extrapolates once the coarsest level is past a Péclet number of 1.
-        unresolved = jnp.where(peclet > 0.5, second_order + fourth_order, 0)
+        unresolved = jnp.where(peclet > 0.5, 3 * (second_order + fourth_order), 0)
         # Nor does the error of a feature that is only a few cells wide, which is of first order.
         unresolved += 6 * self.unresolved_share * second_order
         # A step in which δ changes is off by the square of its length, in a way that depends on where the change falls.
         unresolved += 0.1 * self.switching * peclet / spacing * size
+        unresolved += self.edges * spacing**2
         return regular + jnp.where(self.has_extremum, from_kinks, 0) + from_jumps + unresolved

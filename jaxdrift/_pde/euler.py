@@ -9,10 +9,11 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxdrift._games.continuous import Game
 from jaxdrift._games.hamiltonian import Hamiltonian
+from jaxdrift._native.chain import parts_of
 from jaxdrift._native.library import Target
 from jaxdrift._native.primitive import LoopBounds
 from jaxdrift._pde.grid import Grid, with_ghosts, without_ghosts
-from jaxdrift._pde.stencil import Inner, Padded, Stencil
+from jaxdrift._pde.stencil import Inner, Padded, Rule, Stencil
 from jaxdrift._schemes.loop import march, rule_at, run_loop
 from jaxdrift._schemes.timetable import Timetable
 from jaxdrift._validation.arrays import EitherArray, Scalar
@@ -20,17 +21,15 @@ from jaxdrift._validation.arrays import EitherArray, Scalar
 Snapshots = Float[Array, "levels times *grid"]
 
 
-def stencils_for(game: Game, grids: Grid, times: Timetable, make: Callable[[Hamiltonian, Scalar], Stencil]) -> Stencil:
-    """A stencil for each grid and each period."""
-
-    def stencil(grid: Grid, duration: Scalar, delta: Scalar) -> Stencil:
-        return make(game._hamiltonian(grid.spacing, delta), duration)
-
-    return jax.vmap(jax.vmap(stencil, (None, 0, 0)))(grids, times.durations, times.deltas)
+def one_diffusion(
+    game: Game, make: Callable[[Hamiltonian, Scalar], Stencil]
+) -> Callable[[Grid, Scalar, Scalar], Stencil]:
+    """The stencil for a grid, a duration and a δ, with none of the game's further terms."""
+    return lambda grid, duration, delta: make(game._hamiltonian(grid.spacing, delta), duration)
 
 
 def euler_steps(
-    stencils: Stencil,
+    stencils: Rule,
     potentials: Float[Array, "levels *grid"],
     sizes: tuple[int, ...],
     times: Timetable,
@@ -43,7 +42,7 @@ def euler_steps(
     """
     keep, dimension, centre = times.keep, potentials.ndim - 1, potentials.shape[1] // 2
 
-    def definition(bounds: LoopBounds, potentials: Array, stencils: Stencil) -> Snapshots:
+    def definition(bounds: LoopBounds, potentials: Array, stencils: Rule) -> Snapshots:
         def on_level(level: int) -> Float[Array, "times *grid"]:
             own = jax.tree.map(lambda leaf: leaf[level], stencils)
             return _on_level(own, potentials[level], centre - sizes[level], bounds.ends[level], keep[level])
@@ -57,12 +56,21 @@ def euler_steps(
 
 
 def _on_level(
-    stencils: Stencil, potential: Inner, unused: int, ends: Int[ArrayLike, " periods"], keep: Int[np.ndarray, " times"]
+    stencils: Rule, potential: Inner, unused: int, ends: Int[ArrayLike, " periods"], keep: Int[np.ndarray, " times"]
 ) -> Float[Array, "times *grid"]:
-    ghosts = stencils.ghosts
+    def in_use(table: Array) -> Array:
+        return table[(..., *[slice(unused, table.shape[-1] - unused)] * potential.ndim)]
+
+    first, stages = parts_of(stencils)
+    parts = first, tuple(stage.cut(in_use) for stage in stages)
+    ghosts = max([first.ghosts, *(stage.ghosts for stage in stages)])
 
     def step(padded: Padded, done: Array) -> Padded:
-        return with_ghosts(without_ghosts(padded, ghosts) + rule_at(stencils, ends, done).change(padded), ghosts)
+        first, stages = rule_at(parts, ends, done)
+        values = without_ghosts(padded, ghosts) + first.change(without_ghosts(padded, ghosts - first.ghosts))
+        for stage in stages:
+            values = stage.after(without_ghosts(padded, ghosts - stage.ghosts), values)
+        return with_ghosts(values, ghosts)
 
     snapshots = march(step, with_ghosts(without_ghosts(potential, unused), ghosts), keep.tolist())
     return jax.vmap(lambda padded: with_ghosts(without_ghosts(padded, ghosts), unused))(snapshots)

@@ -8,10 +8,10 @@ import equinox as eqx
 from jaxdrift._games.continuous import Game
 from jaxdrift._native.library import Backend, as_backend
 from jaxdrift._pde.averaging import averages
-from jaxdrift._pde.euler import euler_steps, stencils_for
+from jaxdrift._pde.euler import euler_steps, one_diffusion
 from jaxdrift._pde.field import GridField
 from jaxdrift._pde.grid import upwind_domain
-from jaxdrift._pde.plan import GridPlan, StackPlan, default_half_cells, euler_target, summarise_loss
+from jaxdrift._pde.plan import GridPlan, StackPlan, Tables, default_half_cells, euler_target, summarise_loss
 from jaxdrift._pde.solver import GridSolver
 from jaxdrift._pde.stencil import upwind_stencil
 from jaxdrift._pde.variances import plan_variances
@@ -46,7 +46,7 @@ class ExplicitUpwind(GridSolver):
         domain = upwind_domain(request.region)
         default = default_half_cells(domain, _PER_DEVIATION[game.dimension])
         cells, target = self.points // 2 if self.points else default, euler_target(game, self.backend)
-        return ExplicitPlan(request, game.dimension, (1,), cells, target, self.memory_limit, domain)
+        return ExplicitPlan(request, game.dimension, (1,), cells, target, self.memory_limit, domain, Tables.of(game))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +59,8 @@ class ExplicitPlan(GridPlan):
     def run(self, game: Game, survey: Reach) -> GridField:
         grids, times = self.grids(game, survey), self.timetable(game, self.step_counts(self.time_steps)[None])
         losses, flaws = averages(game, game._loss, grids)
-        loss, stencils = summarise_loss(game, losses, flaws, survey), stencils_for(game, grids, times, upwind_stencil)
-        snapshots = euler_steps(stencils, loss.baseline.remove(losses), self.sizes, times, self.kernels)
+        loss, plain = summarise_loss(game, losses, flaws, survey), one_diffusion(game, upwind_stencil)
+        potentials = loss.baseline.remove(losses)
+        rules, loss = self.rules(game, survey, grids, times, loss, potentials, plain, upwind=True)
+        snapshots = euler_steps(rules, potentials, self.sizes, times, self.kernels)
         return self.field(game, grids, snapshots, loss)

@@ -9,32 +9,37 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jaxdrift._calculus.linear import combine
+from jaxdrift._calculus.linear import combine, dot
+from jaxdrift._games.stopping import stop_or_go_on
 from jaxdrift._pde.averaging import Flaws
 from jaxdrift._pde.error_estimate import ErrorModel
 from jaxdrift._pde.grid import Grid
 from jaxdrift._pde.interpolation import interpolate, lagrange_weights
+from jaxdrift._pde.terms import Findings
 from jaxdrift._schemes.baseline import Baseline, Range, is_finite
 from jaxdrift._schemes.continuous_field import ContinuousField
 from jaxdrift._schemes.reach import finite_loss, grows_slowly_enough
 from jaxdrift._schemes.rounding import Rounding
-from jaxdrift._validation.arrays import Matrix, Point, Scalar, epsilon
+from jaxdrift._validation.arrays import Matrix, Point, Scalar, epsilon, real
 from jaxdrift._validation.checks import Check
 from jaxdrift._validation.failures import nan_gradient_unless, straight_through
 from jaxdrift._validation.status import Status
+from jaxdrift.losses._base import loss_at
 
 # In deviations that the paths that matter are moved out. Below it, a loss is small only in a tail.
 _FAST_GROWTH = 6
 
 
 class LossSummary(NamedTuple):
-    """What a field keeps of the loss on its grids. `growth` is that of its `Reach`."""
+    """What a field keeps of the loss on its grids. `growth` is that of its `Reach`. A game with further terms has
+    `findings` about them."""
 
     baseline: Baseline
     range: Range
     rounding: Rounding | None
     flaws: Flaws
     growth: Scalar
+    findings: Findings | None = None
 
 
 class GridField(ContinuousField):
@@ -52,6 +57,8 @@ class GridField(ContinuousField):
 
     def checks(self) -> Iterator[Check]:
         yield finite_loss(is_finite(self.loss.range))
+        if self.loss.findings is not None:
+            yield from self.loss.findings.checks(self.points)
         if self.loss.rounding is not None:
             yield self.loss.rounding.check()
         if self.game._loss._may_be_thin:
@@ -88,19 +95,43 @@ class GridField(ContinuousField):
         potential = self.loss.baseline.restore(
             combine(self.level_weights, list(potentials[-len(self.level_weights) :]))
         )
+        if self.game.running_cost is not None or self.game._adversary_stops:
+            return potential
         # The true potential lies in the range of the loss. Interpolation and extrapolation can overshoot it.
         return straight_through(jnp.clip(potential, *self.loss.range), potential)
+
+    def _unless_stopped(self, potential: Scalar, point: Point) -> Scalar:
+        return stop_or_go_on(loss_at(self.game._loss, point), potential) if self.game._adversary_stops else potential
+
+    def stops(self, point: Point, time: Scalar) -> Scalar:
+        """As the finest grid has it at its nearest node. Between nodes, the potential is the loss only roughly."""
+        if not self.game._adversary_stops:
+            return jnp.zeros(())
+        grid, coordinates = self.grids.level(-1), self.coordinates(point)
+        node = grid.positions((grid.centre + dot(grid.axes, jnp.round(grid.cell_of(coordinates))))[None])[0]
+        potential = self.loss.baseline.restore(self.on_levels(self.snapshots, node, 1 - time, 1)[0])
+        loss, own = self.loss_of_coordinates(node), loss_at(self.game._loss, point)
+        # Beside a jump the nearest node may be on the other side, and then the point's own loss decides.
+        is_alike = abs(own - loss) <= 0.1 * (jnp.maximum(own, loss) - self.loss.range[0])
+        return real(
+            jnp.where(is_alike, potential <= loss + epsilon() ** 0.6 * abs(loss), own > potential) | (time >= 1)
+        )
+
+    def loss_of_coordinates(self, coordinates: Float[Array, " axes"]) -> Scalar:
+        return loss_at(self.game._loss, coordinates)
 
     def _at_start(self) -> Float[Array, " levels"]:
         return self.snapshots[(slice(None), -1) + (self.grids.cells,) * self.game.dimension]
 
     def value(self) -> Scalar:
-        return self._extrapolated(self._at_start())
+        return self._unless_stopped(self._extrapolated(self._at_start()), self.game._origin)
 
     def before_deadline(self, point: Point, theta: Scalar) -> Scalar:
         potentials = self.on_levels(self.snapshots, self.coordinates(point), theta, len(self.level_weights))
         # Separate snapshots say nothing of the derivative in time, so it is NaN rather than 0.
-        return self._extrapolated(potentials) + nan_gradient_unless(jnp.asarray(self.request.times == "all"), theta)
+        return self._unless_stopped(self._extrapolated(potentials), point) + nan_gradient_unless(
+            jnp.asarray(self.request.times == "all"), theta
+        )
 
     def curvature(self, point: Point, time: Scalar) -> Matrix:
         """On the finest grid. Extrapolation would only add noise to a second derivative."""
@@ -109,12 +140,21 @@ class GridField(ContinuousField):
     def error(self, point: Point, time: Scalar) -> Scalar | None:
         if (model := self.error_model) is None:
             return None
-        theta, steps, baseline = jnp.maximum(1 - time, epsilon()), self.grids.axes[-1].T, self.loss.baseline
+        theta, grid, baseline = jnp.maximum(1 - time, epsilon()), self.grids.level(-1), self.loss.baseline
+        steps = (
+            grid.axes.T
+            if grid.stretch is None
+            else grid.axes * jax.jacfwd(grid.stretch.position)(grid.stretch.coordinate(point))
+        )
         nearby = self.coordinates(point)[None] + model.radius * jnp.concatenate([0 * steps[:1], steps, -steps])
         values = jax.vmap(lambda point: self.on_levels(self.snapshots, point, theta, len(self.snapshots)))(nearby).T
         size, spread = abs(values[-1]).max(), (self.loss.range[1] - self.loss.range[0]) / baseline.scale
 
-        error = (model.of_levels(values, theta) + model.rounding * size) * baseline.scale
+        # Where the loss has both signs, the potential can be far smaller than the numbers that it was made from.
+        cancelled = jnp.maximum(
+            jnp.minimum(baseline.shift - self.loss.range[0], self.loss.range[1] - baseline.shift), 0
+        )
+        error = (model.of_levels(values, theta) + model.rounding * size) * baseline.scale + model.rounding * cancelled
         error += model.of_boundary(size / jnp.clip(spread, epsilon(), 1))
         error += epsilon() * abs(baseline.restore(values[-1, 0]))
         return jnp.where(time >= 1, 0, error if self.loss.rounding is None else error + self.loss.rounding.error)

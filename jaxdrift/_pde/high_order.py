@@ -10,21 +10,30 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jaxdrift._calculus.extrapolation import ANSWER_LEVELS, second_order_weights, stacked_levels
+from jaxdrift._calculus.extrapolation import ANSWER_LEVELS, stacked_levels
 from jaxdrift._calculus.tables import reduce_together
 from jaxdrift._games.common import AbstractGame
 from jaxdrift._games.continuous import Game
-from jaxdrift._games.schedule import drift_to_go, values_of
+from jaxdrift._games.schedule import drift_to_go, switches
 from jaxdrift._native.library import Backend, as_backend
 from jaxdrift._pde.averaging import LINE_BLUR, Flaws, averages
 from jaxdrift._pde.density import plan_density
 from jaxdrift._pde.error_estimate import KnownOrders
-from jaxdrift._pde.euler import Snapshots, euler_steps, stencils_for
+from jaxdrift._pde.euler import Snapshots, euler_steps, one_diffusion
 from jaxdrift._pde.field import GridField, LossSummary
 from jaxdrift._pde.grid import Domain, Grid
-from jaxdrift._pde.plan import GridPlan, Stack, StackPlan, default_half_cells, euler_target, summarise_loss
+from jaxdrift._pde.plan import (
+    GridPlan,
+    Stack,
+    StackPlan,
+    Tables,
+    answer_weights,
+    default_half_cells,
+    euler_target,
+    summarise_loss,
+)
 from jaxdrift._pde.solver import GridSolver
-from jaxdrift._pde.stencil import softened_stencil
+from jaxdrift._pde.stencil import Rule, softened_stencil
 from jaxdrift._pde.variances import plan_variances
 from jaxdrift._schemes.loop import staged
 from jaxdrift._schemes.plan import DEFAULT_MEMORY_LIMIT, Batch, DensityPlan, Request, Times
@@ -40,9 +49,15 @@ from jaxdrift._validation.status import Status
 # afford more.
 _PER_DEVIATION = {1: 60, 2: 12, 3: 6}
 _PER_DEVIATION_IF_FLAT = {1: 64, 2: 16, 3: 8}
+# The edge of the region where the adversary stops leaves an error of order h² that does not extrapolate.
+_FINER_FOR_STOPS = {1: 3, 2: 2, 3: 1}
 _REFINEMENT = 4
 # Euler steps are stable while dt·Σ1/h² ≤ 1. The margin damps the sawtooth, which is neutral at that limit.
 _MARGIN = 1.08
+# The edge of a region of stopping, or a jump in a coefficient, counts as a share of a feature that no grid resolves.
+# So does a kink. These and the next are fitted on the games of tests/random_games.py with the seeds below 10.
+_ROUGH_SHARE, _KINKED_SHARE = 0.3, 0.02
+_EDGES = 1.5
 
 
 class HighOrder(GridSolver, EstimatingScheme):
@@ -69,9 +84,10 @@ class HighOrder(GridSolver, EstimatingScheme):
     def _on_grids(self, game: Game, request: Request, batch: Batch) -> StackPlan:
         if game._picks_variance:
             return plan_variances(game, request, self.points, self.backend, self.memory_limit, extrapolates=True)
-        d, flat = game.dimension, game._loss._is_flat_far_away
+        d, flat = game.dimension, game._is_flat_far_away
         if self.points is None:
             per_deviation = _PER_DEVIATION_IF_FLAT[d] if flat else _PER_DEVIATION[d]
+            per_deviation *= _FINER_FOR_STOPS[d] if game._adversary_stops else 1
             cells = default_half_cells(Domain(request.region, 7 - d / 1.5, flat), per_deviation)
         else:
             cells = 4 * max(2, math.ceil((self.points - 1) / 8))
@@ -80,7 +96,7 @@ class HighOrder(GridSolver, EstimatingScheme):
         is_raised = request.estimate and game._loss._may_hide_breaks
         levels = stacked_levels(with_raised=is_raised, with_coarser=request.estimate and d == 1)
         target, domain = euler_target(game, self.backend), Domain(request.region, deviations, flat)
-        return HighOrderPlan(request, d, levels, cells, target, self.memory_limit, domain, is_raised)
+        return HighOrderPlan(request, d, levels, cells, target, self.memory_limit, domain, Tables.of(game), is_raised)
 
     def _density_plan(self, game: AbstractGame, times: Times) -> DensityPlan:
         assert isinstance(game, Game)
@@ -106,8 +122,10 @@ class HighOrderPlan(GridPlan):
         # With dt in proportion to h² on every level, one extrapolation removes the errors of both.
         per_level = staged(math.ceil(self.time_steps / self.levels[-1] ** 2))
         times = self.timetable(game, np.outer(np.square(self.levels), self.step_counts(per_level)), elapsed)
-        snapshots = self._steps(game, grids, potentials, times, self.sizes)
-        weights = tuple(second_order_weights(ANSWER_LEVELS, 3).tolist())
+        plain = one_diffusion(game, softened_stencil)
+        rules, loss = self.rules(game, survey, grids, times, loss, potentials, plain, elapsed=elapsed)
+        snapshots = self._steps(rules, potentials, times, self.sizes)
+        weights = answer_weights(game)
         model = self._error_model(game, survey, grids, losses, loss) if self.request.estimate else None
         return self.field(game, grids, snapshots, loss, weights, model)
 
@@ -116,7 +134,7 @@ class HighOrderPlan(GridPlan):
             first = grids.finer(_REFINEMENT) if _starts_finer(game) else grids
             return averages(game, game._loss, first, perturb=self.is_raised)
         # A staircase's jumps move by the drift of the first instants, which is exact while they lie apart.
-        drift = jax.vmap(drift_to_go, (None, 0))(game.delta, jnp.ravel(elapsed))
+        drift = jax.vmap(drift_to_go, (None, 0))(game._scheduled_delta, jnp.ravel(elapsed))
         odd, even = game._norm._on_line(jnp.ones(()))
         return averages(game, game._loss, grids, drifts=drift[:, None] * jnp.stack([odd + even, odd - even])[None])
 
@@ -125,12 +143,13 @@ class HighOrderPlan(GridPlan):
     ) -> Stack:
         # Short steps wipe out the sawtooth, which taking every fourth node would turn into a bias.
         count = math.ceil(1.5 * (LINE_BLUR * _REFINEMENT) ** 2)
-        times = timetable(game.delta, elapsed / count, np.full((len(self.levels), 1), count))
+        times = timetable(game._scheduled_delta, elapsed / count, np.full((len(self.levels), 1), count))
         sizes = tuple(_REFINEMENT * size for size in self.sizes)
-        return self._steps(game, grids.finer(_REFINEMENT), potentials, times, sizes)[:, 0, ::_REFINEMENT]
+        plain = jax.vmap(jax.vmap(one_diffusion(game, softened_stencil), (None, 0, 0)))
+        stencils = plain(grids.finer(_REFINEMENT), times.durations, times.deltas)
+        return self._steps(stencils, potentials, times, sizes)[:, 0, ::_REFINEMENT]
 
-    def _steps(self, game: Game, grids: Grid, potentials: Stack, times: Timetable, sizes: tuple[int, ...]) -> Snapshots:
-        stencils = stencils_for(game, grids, times, softened_stencil)
+    def _steps(self, stencils: Rule, potentials: Stack, times: Timetable, sizes: tuple[int, ...]) -> Snapshots:
         if len(self.levels) > len(ANSWER_LEVELS):
             # The coarsest grid may overflow, which must not reach the derivatives of the answer.
             in_answer = jnp.asarray(np.arange(len(self.levels))[::-1] < len(ANSWER_LEVELS))
@@ -143,16 +162,19 @@ class HighOrderPlan(GridPlan):
 
     def _peclet(self, game: Game, survey: Reach) -> Scalar:
         """The cell Péclet number of the finest grid."""
-        return (survey.drift * self.domain.half_width(game, game._spread, survey)).max() / self.half_cells
+        return (survey.speed * self.domain.half_width(game, game._spread, survey)).max() / self.half_cells
 
     def checks(self, game: Game, survey: Reach) -> Iterator[Check]:
         yield from super().checks(game, survey)
         # Beyond 1, centred differences oscillate. Euler steps also need δ²·dt ≤ 1, here on the coarsest grid.
-        excess = jnp.maximum(self._peclet(game, survey), jnp.sqrt(4 * (survey.drift**2).sum() / self.time_steps))
+        excess = jnp.maximum(self._peclet(game, survey), jnp.sqrt(4 * (survey.speed**2).sum() / self.time_steps))
+        # The sheep of a game that stops at a high rate get only a few cells away.
+        excess = excess if game._rate is None else jnp.maximum(excess, 4 * jnp.sqrt(game._rate / self.time_steps))
+        cause = "delta, the drift or the rate of stopping" if game._terms else "delta"
         yield Check(
             excess <= 1,
             lambda: (
-                f"delta is too large for a grid of {2 * self.half_cells + 1} points; pass "
+                f"{cause} is too large for a grid of {2 * self.half_cells + 1} points; pass "
                 f"solvers.HighOrder(points={8 * math.ceil(self.half_cells * float(excess) * 0.6) + 1}) or more, "
                 "or use solvers.ExplicitUpwind()"
             ),
@@ -163,18 +185,23 @@ class HighOrderPlan(GridPlan):
         coarsest = -len(ANSWER_LEVELS)
         in_use = self.sizes[coarsest] * (_REFINEMENT if _starts_finer(game) else 1)
         seen, whole, has_extremum = _variations(losses[coarsest], losses[-1], in_use)
+        unresolved = jnp.where(seen < whole, 1 - seen / jnp.where(seen < whole, whole, 1), 0)
+        if loss.findings is not None:
+            unresolved += jnp.where(loss.findings.has_jump | game._adversary_stops, _ROUGH_SHARE, 0)
+            unresolved += _KINKED_SHARE * any(each.traits.kinks & {"s", "t"} for each in game._functions.values())
         return KnownOrders(
             radius=4.0,
             truncation=survey.truncation(loss.range),
-            rounding=epsilon() * self.time_steps**0.5,
+            rounding=epsilon() * (self.time_steps**0.5 + self.time_steps / 40),
             levels=self.levels,
             is_raised=self.is_raised,
             spacing=grids.spacing[-1].max(),
             peclet=self._peclet(jax.lax.stop_gradient(game), survey),
-            has_extremum=has_extremum,
-            unresolved_share=jnp.where(seen < whole, 1 - seen / jnp.where(seen < whole, whole, 1), 0),
-            switching=(np.size(values_of(game.delta)) - 1) ** 0.5 * (4 / self.time_steps) ** 2,
-            is_staircase=game._loss._is_staircase,
+            has_extremum=has_extremum | bool(game._terms),
+            unresolved_share=unresolved,
+            edges=_EDGES * _nearby_range(losses[-1], grids) / loss.baseline.scale if game._adversary_stops else 0.0,
+            switching=switches(game.delta) ** 0.5 * (4 / self.time_steps) ** 2,
+            is_staircase=game._loss._is_staircase and not game._terms,
             is_flat_far_away=game._loss._is_flat_far_away,
         )
 
@@ -182,7 +209,15 @@ class HighOrderPlan(GridPlan):
 def _starts_finer(game: Game) -> bool:
     """Where a kink of the loss is a minimum, the lack of drift in its average leaves an error of order h³, which does
     not extrapolate. So on a line the first instants are solved on a finer grid."""
-    return game.dimension == 1 and not game._loss._is_staircase
+    return game.dimension == 1 and (not game._loss._is_staircase or "diffusion" in game._functions)
+
+
+def _nearby_range(losses: Float[Array, "*grid"], grids: Grid) -> Scalar:
+    """The range of the loss within two deviations of the start."""
+    grid = grids.level(-1)
+    cells = (np.indices(losses.shape) - losses.shape[0] // 2) * (grid.cells / (losses.shape[0] // 2))
+    is_near = (abs(cells) * grid.spacing.reshape(-1, *(1,) * losses.ndim) <= 2).all(0)
+    return jnp.where(is_near, losses, -jnp.inf).max() - jnp.where(is_near, losses, jnp.inf).min()
 
 
 def _variations(

@@ -18,7 +18,7 @@ from jaxdrift._pde.averaging import averages
 from jaxdrift._pde.field import GridField
 from jaxdrift._pde.grid import upwind_domain, with_ghosts
 from jaxdrift._pde.krylov import solve_scaled
-from jaxdrift._pde.plan import GridPlan, default_half_cells, summarise_loss
+from jaxdrift._pde.plan import GridPlan, Tables, default_half_cells, summarise_loss
 from jaxdrift._pde.solver import GridSolver
 from jaxdrift._pde.stencil import Inner, upwind_stencil
 from jaxdrift._schemes.loop import march, rule_at
@@ -63,6 +63,8 @@ class ImplicitUpwind(GridSolver):
     def refusal(self, game: AbstractGame) -> str | None:
         if isinstance(game, Game) and game._picks_variance:
             return "ImplicitUpwind cannot let the adversary pick the variance; use HighOrder or ExplicitUpwind"
+        if game._terms:
+            return f"ImplicitUpwind cannot take {game._terms[0]}; use HighOrder or ExplicitUpwind"
         return super().refusal(game)
 
     def refined(self, game: AbstractGame, factor: float) -> Self:
@@ -74,7 +76,16 @@ class ImplicitUpwind(GridSolver):
         cells = self.points // 2 if self.points else default_half_cells(domain, _PER_DEVIATION[game.dimension])
         steps = self.time_steps or cells // 2
         return ImplicitPlan(
-            request, game.dimension, (1,), cells, None, self.memory_limit, domain, steps, self.iterations
+            request,
+            game.dimension,
+            (1,),
+            cells,
+            None,
+            self.memory_limit,
+            domain,
+            Tables.of(game),
+            steps,
+            self.iterations,
         )
 
 

@@ -3,25 +3,32 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
+from jaxdrift._calculus.extrapolation import ANSWER_LEVELS, second_order_weights
+from jaxdrift._games.coefficients import Coefficient
 from jaxdrift._games.continuous import Game
-from jaxdrift._games.schedule import Schedule, drift_to_go, peak
+from jaxdrift._games.schedule import Schedule, drift_to_go, peak, switches
 from jaxdrift._native.library import Backend, Target, choose_target
-from jaxdrift._pde.averaging import Flaws
+from jaxdrift._pde.averaging import Flaws, in_coordinates_of
 from jaxdrift._pde.error_estimate import ErrorModel
 from jaxdrift._pde.euler import Snapshots
 from jaxdrift._pde.field import GridField, LossSummary
 from jaxdrift._pde.grid import Domain, Grid, stacked_grids
+from jaxdrift._pde.obstacle import stops_on
+from jaxdrift._pde.stencil import Rule
+from jaxdrift._pde.terms import Payoffs, jumps_in_time, with_terms
 from jaxdrift._schemes.baseline import measure_baseline
 from jaxdrift._schemes.plan import LoopPlan, Request, SurveyType
-from jaxdrift._schemes.reach import Reach, loss_checks
+from jaxdrift._schemes.reach import Reach
 from jaxdrift._schemes.rounding import position_rounding
-from jaxdrift._schemes.timetable import Timetable, timetable
+from jaxdrift._schemes.timetable import Timetable, subdivided, timetable
 from jaxdrift._validation.arrays import Scalar, epsilon, show
 from jaxdrift._validation.checks import Check
 from jaxdrift._validation.status import Status
@@ -45,11 +52,17 @@ def euler_target(game: Game, backend: Backend) -> Target | None:
         obstacle = f"it has d={game.dimension}, and not d = 1 or 2"
     elif game.dimension == 2 and game._norm._kernel is None:
         obstacle = f"its norm is {game.norm!r}, and not 1, 2 or inf"
-    return choose_target(backend, obstacle, on_gpu=not game._picks_variance)
+    return choose_target(backend, obstacle, on_gpu=not (game._picks_variance or game._terms))
 
 
 def default_half_cells(domain: Domain, per_deviation: float) -> int:
     return 4 * math.ceil(domain.least_half_width * per_deviation / 4)
+
+
+def answer_weights(game: Game) -> tuple[float, ...]:
+    """Those of the `ANSWER_LEVELS`. The edge of a region where the adversary stops leaves an error that does not
+    extrapolate, and the two levels that lie furthest apart magnify it least."""
+    return (-1 / 3, 0.0, 4 / 3) if game._adversary_stops else tuple(second_order_weights(ANSWER_LEVELS, 3).tolist())
 
 
 def summarise_loss(game: Game, losses: Stack, flaws: Flaws, reach: Reach) -> LossSummary:
@@ -58,7 +71,33 @@ def summarise_loss(game: Game, losses: Stack, flaws: Flaws, reach: Reach) -> Los
     is_middle = abs(np.arange(losses.shape[1]) - centre) <= centre / 2
     central = functools.reduce(np.logical_and.outer, [is_middle] * game.dimension)
     baseline, loss_range, central_range = measure_baseline(losses[-1], central)
-    return LossSummary(baseline, loss_range, position_rounding(game, central_range), flaws, reach.growth)
+    return LossSummary(baseline.for_game(game), loss_range, position_rounding(game, central_range), flaws, reach.growth)
+
+
+class Tables(NamedTuple):
+    """How many coefficients a step reads for each cell, and what makes them change."""
+
+    per_cell: int
+    switches: int
+    vary_in_time: bool
+
+    @classmethod
+    def of(cls, game: Game) -> "Tables":
+        d, count = game.dimension, int(game.running_cost is not None or game._rate is not None)
+        count += (2 * d + 1) * (game._motion_varies + game._adversary_stops)
+        if isinstance(game.diffusion, Coefficient):
+            count += math.prod(game.diffusion.traits.shape)
+        return cls(count, switches(game.delta), any("t" in each.traits.reads for each in game._functions.values()))
+
+
+def payoffs_on(game: Game, grids: Grid, means: Stack) -> Payoffs:
+    stops = None
+    if game._adversary_stops:
+        loss, moved = in_coordinates_of(game, game._loss, grids)
+        stops = jax.vmap(stops_on, (None, 0))(loss, moved)
+        shifts = (grids.centre - moved.centre).reshape(len(means), *(1,) * (game.dimension + 1), -1)
+        stops = stops._replace(on_edge=stops.on_edge + shifts)
+    return Payoffs(means, stops, jnp.ones(len(means)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,6 +123,7 @@ class FullGridPlan(StackPlan[SurveyType]):
     """Grids that fill the `domain` in every dimension."""
 
     domain: Domain
+    tables: Tables
 
     @property
     def cells(self) -> int:
@@ -93,7 +133,10 @@ class FullGridPlan(StackPlan[SurveyType]):
     def arrays(self) -> float:
         # The loop in JAX fills each level at its own size, and then copies it into the stack.
         filled = 0 if self.target else sum((size / self.half_cells) ** self.dimension for size in self.sizes)
-        return 5 + self.dimension + len(self.sizes) + len(self.thetas) * (len(self.sizes) + filled)
+        periods = len(self.thetas) + 2 * self.tables.switches
+        periods += self.levels[-1] * self.step_counts(self.pieces).sum() + 8 if self.pieces else 0
+        tables = 2 * self.tables.per_cell * int(periods) * len(self.sizes)
+        return 5 + self.dimension + len(self.sizes) + len(self.thetas) * (len(self.sizes) + filled) + tables
 
     @property
     def arrays_per_step(self) -> float:
@@ -117,17 +160,53 @@ class FullGridPlan(StackPlan[SurveyType]):
         """For that many steps up to each snapshot, on levels that begin with `elapsed` behind them."""
         ends, begins = np.array([self.thetas], float), np.array([(0.0, *self.thetas[:-1])])
         durations = (jnp.maximum(ends, elapsed) - jnp.maximum(begins, elapsed)) / np.maximum(counts, 1.0)
-        return timetable(game.delta, durations, counts, elapsed)
+        times = timetable(game._scheduled_delta, durations, counts, elapsed)
+        if not self.pieces:
+            return times
+        return subdivided(times, elapsed, self._cuts(counts), jumps_in_time(game)[0])
+
+    @property
+    def pieces(self) -> int:
+        """Coefficients that change with time are held at their values midway through a period. A level of 1 has this
+        many periods, and the others more in proportion, so that the error extrapolates as that of the cells does."""
+        return max(4, math.ceil(self.half_cells / (8 * self.levels[-1]))) if self.tables.vary_in_time else 0
+
+    def _cuts(self, counts: Int[np.ndarray, "levels times"]) -> Int[np.ndarray, "levels cuts"]:
+        shares, firsts = self.step_counts(self.pieces), np.cumsum(counts, 1) - counts
+        cuts = np.zeros((len(counts), self.levels[-1] * shares.sum()), int)
+        for row, level, level_firsts, level_counts in zip(cuts, self.levels, firsts, counts, strict=True):
+            runs = zip(level_firsts, level_counts, level * shares, strict=True)
+            own = np.concatenate([first + np.round(np.arange(n) * count / max(n, 1)) for first, count, n in runs])
+            row[: len(own)] = own
+        return cuts
+
+    def rules(
+        self,
+        game: Game,
+        reach: Reach,
+        grids: Grid,
+        times: Timetable,
+        loss: LossSummary,
+        means: Stack,
+        plain: Callable[[Grid, Scalar, Scalar], Rule],
+        *,
+        elapsed: ArrayLike = 0.0,
+        upwind: bool = False,
+    ) -> tuple[Rule, LossSummary]:
+        """The scheme's `plain` steps with the game's further terms, and the summary with what they showed."""
+        payoffs = payoffs_on(game, grids, means)
+        rules, findings = with_terms(game, reach, grids, times, elapsed, plain, loss.baseline, payoffs, upwind=upwind)
+        return rules, loss._replace(findings=findings)
 
     def pulse_checks(self, game: Game, reach: Reach, grids: Grid) -> Iterator[Check]:
         """The domain has room for the peak of δ all the time, which is what bounds a stable time step."""
-        if isinstance(game.delta, Schedule):
-            spacing, idle = grids.spacing[-1].max(), 1 - drift_to_go(game.delta, jnp.ones(())) / peak(game.delta)
+        if isinstance(delta := game.delta, Schedule):
+            spacing, idle = grids.spacing[-1].max(), 1 - drift_to_go(delta, jnp.ones(())) / peak(delta)
             half_width = spacing * self.half_cells
             yield Check(
-                ~((reach.drift.max() * idle > 0.75 * half_width) & (spacing > 0.1)),
+                ~((reach.speed.max() * idle > 0.75 * half_width) & (spacing > 0.1)),
                 lambda: (
-                    f"delta peaks at {show(peak(game.delta))} so briefly that the grid's cells are {spacing:.2g} "
+                    f"delta peaks at {show(peak(delta))} so briefly that the grid's cells are {spacing:.2g} "
                     "deviations wide; spread the same drift over a longer time"
                 ),
                 Status.GRID_TOO_COARSE,
@@ -154,8 +233,9 @@ class GridPlan(FullGridPlan[Reach]):
         return self.domain.measure(game, game._spread)
 
     def checks(self, game: Game, survey: Reach) -> Iterator[Check]:
-        yield from loss_checks(survey)
+        yield from survey.checks()
         yield from self.pulse_checks(game, survey, self.grids(game, survey))
 
     def grids(self, game: Game, survey: Reach) -> Grid:
-        return stacked_grids(game._origin, game._spread, self.domain.half_width(game, game._spread, survey), self.sizes)
+        half_width = self.domain.half_width(game, game._spread, survey)
+        return stacked_grids(game._origin, game._spread, half_width, self.sizes, survey)

@@ -28,6 +28,8 @@ class GridSolver(Scheme):
             return None
         is_list = isinstance(game, Game) and game.steps is None and game._picks_variance
         remedy = "give one diffusion" if is_list else "try game.discretize(rounds), with few rounds"
+        if isinstance(game, Game) and (game.drift is not None or "diffusion" in game._functions):
+            remedy = "give a constant diffusion, and no drift but a function that points along s"
         return (
             f"{type(self).__name__} solves d = 1, 2 or 3, not d={game.dimension}; {remedy}. A Ball or a Radial loss, "
             "with the 2-norm and one isotropic diffusion, is solved in any dimension"

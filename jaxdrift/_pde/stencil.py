@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 from jaxdrift._calculus.blocks import shifted
 from jaxdrift._calculus.kinks import magnitude, overlap, softened
 from jaxdrift._games.hamiltonian import Hamiltonian
+from jaxdrift._native.chain import Chain
 from jaxdrift._validation.arrays import Scalar
 
 Padded = Float[Array, "*outer"]
@@ -32,6 +33,9 @@ class Stencil(eqx.Module):
         """What the step adds, at all but the ghost cells."""
         slopes, hessian = differences(padded)
         return self.hamiltonian(slopes, diagonal(hessian))
+
+
+Rule = Stencil | Chain[Stencil]
 
 
 class SoftenedStencil(Stencil):

@@ -14,6 +14,7 @@ from tests import random_games
         pytest.param(lambda: random_games.variance_games(100, 100, solvers.HighOrder(1793)), id="variance"),
         pytest.param(lambda: random_games.plane_variance_games(100, 30, solvers.HighOrder(145)), id="plane variance"),
         pytest.param(lambda: random_games.scheduled_games(100, 100), id="schedule"),
+        pytest.param(lambda: random_games.games_with_terms(100, 50), id="terms"),
         pytest.param(lambda: random_games.radial_games(100, 100), id="radial"),
     ],
 )
