@@ -10,6 +10,7 @@ from jaxdrift._pde.field import GridField
 from jaxdrift._schemes.continuous_field import NODES_PER_AXIS, region_nodes
 from jaxdrift._validation.arrays import Matrix, Point, Scalar
 from jaxdrift._validation.failures import nan_gradient_unless
+from jaxdrift.losses._base import loss_at
 
 
 class RadialField(GridField):
@@ -19,6 +20,12 @@ class RadialField(GridField):
 
     def coordinates(self, point: Point) -> Float[Array, " axes"]:
         return root((point * point).sum())[None]
+
+    def loss_of_coordinates(self, coordinates: Float[Array, " axes"]) -> Scalar:
+        return loss_at(self.game._loss, jnp.pad(coordinates, (0, self.game.dimension - 1)))
+
+    def _unless_stopped(self, potential: Scalar, point: Point) -> Scalar:
+        return super()._unless_stopped(potential, jnp.pad(point, (0, self.game.dimension - len(point))))
 
     def _at_start(self) -> Float[Array, " levels"]:
         return self.on_levels(self.snapshots, self.coordinates(self.game._origin), jnp.ones(()), 1)

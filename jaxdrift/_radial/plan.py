@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxdrift._calculus.extrapolation import ANSWER_LEVELS, second_order_weights
+from jaxdrift._games.coefficients import Coefficient
 from jaxdrift._games.continuous import Game
 from jaxdrift._games.hamiltonian import Hamiltonian
 from jaxdrift._games.noise import TYPING_ERROR
@@ -20,12 +21,14 @@ from jaxdrift._pde.averaging import averages
 from jaxdrift._pde.error_estimate import RivalExtrapolations
 from jaxdrift._pde.field import LossSummary
 from jaxdrift._pde.grid import Grid, in_steps
-from jaxdrift._pde.plan import StackPlan, snapshot_thetas
+from jaxdrift._pde.obstacle import stops_on
+from jaxdrift._pde.plan import StackPlan, answer_weights, snapshot_thetas
 from jaxdrift._radial.field import RadialField
-from jaxdrift._radial.scheme import Line, graded_ends, radial_rates, step, step_with_anisotropy
-from jaxdrift._schemes.baseline import measure_baseline
+from jaxdrift._radial.scheme import Line, Terms, graded_ends, radial_rates, step, step_with_anisotropy
+from jaxdrift._radial.terms import along_ray, as_profile, function_checks, on_ray, probe_functions
+from jaxdrift._schemes.baseline import Baseline, measure_baseline
 from jaxdrift._schemes.loop import march
-from jaxdrift._schemes.reach import Reach, loss_checks, measure_reach
+from jaxdrift._schemes.reach import Reach, furthest_excursion, measure_reach
 from jaxdrift._schemes.rounding import Rounding
 from jaxdrift._schemes.timetable import with_switches
 from jaxdrift._validation.arrays import EitherArray, Scalar, epsilon, float_type, namespace, peek
@@ -53,11 +56,13 @@ def least_length(dimension: int, region: float) -> float:
 
 
 class RaySurvey(NamedTuple):
-    """The grids run from `inner` to `inner + length`, in deviations."""
+    """The grids run from `inner` to `inner + length`, in deviations. `verdicts` are those of `probe_functions`."""
 
     reach: Reach
     inner: Scalar
     length: Scalar
+    speed: Scalar
+    verdicts: dict[str, tuple[Bool[Array, ""], Bool[Array, ""]]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,14 +108,37 @@ class RadialPlan(StackPlan[RaySurvey]):
         deviation, ray = _deviation(game), profile_of(game)
         start, width = jnp.linalg.norm(game._origin) / deviation, self.request.region * math.sqrt(self.dimension)
         typical = jnp.hypot(start, math.sqrt(self.dimension - 1))[None] * deviation
-        line = unchecked(Game, **vars(game) | {"loss": ray, "start": typical[0]})
-        units = {"to_axes": 1 / deviation[None, None], "rays": deviation[None, None]}
-        reach = measure_reach(line, **units, total_drift=peak(game.delta), deviations=_DEVIATIONS)
+        cost = game.running_cost
+        if isinstance(cost, Coefficient):
+            cost = as_profile(cost)
+        line = unchecked(
+            Game, **vars(game) | {"loss": ray, "start": typical[0], "delta": jnp.zeros(()), "running_cost": cost}
+        )
+        unit = deviation[None, None]
+        reach = measure_reach(
+            line, to_axes=1 / unit, rays=unit, total_drift=peak(game._scheduled_delta), deviations=_DEVIATIONS
+        )
         wander, drift = _DEVIATIONS + reach.growth, reach.drift[0]
         inner = jnp.floor(jnp.maximum(start - width - drift - wander, 0))
         outer = jnp.hypot(start + width, math.sqrt(self.dimension)) + wander
         outer += 0 if Shape.RISES_WITH_DISTANCE in ray._shape else drift
-        return RaySurvey(reach, inner, in_steps(outer - inner, least_length(self.dimension, self.request.region)))
+        if game._functions:
+            inner, outer, drift = self._with_functions(game, outer - wander, wander)
+        length = in_steps(outer - inner, least_length(self.dimension, self.request.region))
+        verdicts = probe_functions(game, (inner + np.linspace(0, 1, 129) * length) * deviation)
+        return RaySurvey(reach, inner, length, drift, verdicts)
+
+    def _with_functions(self, game: Game, least: Scalar, wander: Scalar) -> tuple[Scalar, Scalar, Scalar]:
+        """The ends of the ray, and the fastest drift on it."""
+        deviation = _deviation(game)
+
+        def speeds(radii: Array, time: Scalar) -> tuple[Array, Array]:
+            delta, drift = _motion(game, radii * deviation, time, peak(game._scheduled_delta))
+            return (drift + delta) / deviation, (abs(drift) + delta) / deviation
+
+        outer = furthest_excursion(lambda *at: (speeds(*at)[0], jnp.ones(())), least[None], wander)[0]
+        times = jnp.asarray(np.arange(0.5, 32) / 32)
+        return 0 * outer, outer, jnp.nanmax(jax.vmap(speeds, (None, 0))(jnp.linspace(0, 1, 129) * outer, times)[1])
 
     def checks(self, game: Game, survey: RaySurvey) -> Iterator[Check]:
         yield Check(
@@ -120,15 +148,19 @@ class RadialPlan(StackPlan[RaySurvey]):
                 "steps.regular(d), so that the game has one coordinate; otherwise try game.discretize(rounds)"
             ),
         )
-        yield from loss_checks(survey.reach)
+        yield from function_checks(survey.verdicts)
+        yield from survey.reach.checks()
         # Beyond a cell Péclet number of 1, centred differences oscillate; the coarsest grid of the answer has twice the
         # finest's. The explicit drift also needs δ²·dt ≤ 2 there, where the longest step is 2/steps.
-        drift = survey.reach.drift[0]
-        excess = jnp.maximum(drift * survey.length / self.half_cells, drift**2 / (2 * self.counts.sum().item()))
+        drift, rate = survey.speed, 0.0 if game._rate is None else game._rate
+        excess = jnp.maximum(
+            drift * survey.length / self.half_cells, (drift**2 + 4 * rate) / (2 * self.counts.sum().item())
+        )
+        cause = "delta, the drift or the rate of stopping" if game._terms else "delta"
         yield Check(
             excess <= 1,
             lambda: (
-                f"delta is too large for a grid of {2 * self.half_cells + 1} points; pass "
+                f"{cause} is too large for a grid of {2 * self.half_cells + 1} points; pass "
                 f"solvers.Radial(points={8 * math.ceil(self.half_cells * float(excess) * 0.5) + 1}) or more"
             ),
             Status.GRID_TOO_COARSE,
@@ -147,12 +179,13 @@ class RadialPlan(StackPlan[RaySurvey]):
         radii = survey.inner + survey.length / 2 + grids.level(-1).line() * grids.spacing[-1, 0]
         central = abs(radii - jnp.hypot(start, math.sqrt(self.dimension - 1))) <= 3
         baseline, loss_range, central_range = measure_baseline(losses[-1], central)
+        baseline = baseline.for_game(game)
 
         def on_level(grid: Grid, losses: Line, ends: Array, in_answer: Array) -> tuple[Array, Array | None]:
-            durations, deltas = with_switches(game.delta, ends, self.thetas)
+            durations, deltas = with_switches(game._scheduled_delta, ends, self.thetas)
             # The coarsest grid may overflow, which must not reach the derivatives of the answer.
-            parts = stop_gradient_unless(in_answer, (losses, durations, deltas / deviation))
-            return self._evolve(game, jax.lax.stop_gradient(grid), survey, *parts)
+            own, grid, *parts = stop_gradient_unless(in_answer, (game, grid, losses, durations, deltas))
+            return self._evolve(own, grid, survey, baseline, *parts)
 
         ends = jnp.asarray(
             np.array(
@@ -170,25 +203,43 @@ class RadialPlan(StackPlan[RaySurvey]):
             snapshots=snapshots,
             thetas=self.thetas,
             loss=LossSummary(baseline, loss_range, rounding, flaws, survey.reach.growth),
-            level_weights=tuple(second_order_weights(ANSWER_LEVELS, 3).tolist()),
-            error_model=self._error_model(survey.reach.truncation(loss_range)) if self.request.estimate else None,
+            level_weights=answer_weights(game),
+            error_model=self._error_model(game, survey.reach.truncation(loss_range)) if self.request.estimate else None,
             anisotropy=anisotropy,
         )
 
     def _evolve(
-        self, game: Game, grid: Grid, survey: RaySurvey, losses: Line, durations: Array, deltas: Array
+        self,
+        game: Game,
+        grid: Grid,
+        survey: RaySurvey,
+        baseline: Baseline,
+        losses: Line,
+        durations: Array,
+        deltas: Array,
     ) -> tuple[Float[Array, "times cells"], Float[Array, "times cells"] | None]:
+        stops = stops_on(profile_of(game), grid).stages(baseline) if game._adversary_stops else None
+        deviation, middles, placed = _deviation(game), 1 - (jnp.cumsum(durations) - durations / 2), grid
+        grid, middles = jax.lax.stop_gradient(grid), jnp.where(durations > 0, middles, 0.5)
         cells, spacing = jnp.arange(-grid.cells, grid.cells + 1.0), grid.spacing[0]
         radii, is_inner = survey.inner + (grid.line() + grid.used) * spacing, abs(cells) < grid.used
         inward, outward = radial_rates(radii, spacing, self.dimension)
         rates = jnp.stack([jnp.where(is_inner, inward, 0), jnp.where(is_inner | (cells == -grid.used), outward, 0)])
 
         def advance(state: tuple[Line, Line | None], done: Array) -> tuple[Line, Line | None]:
-            hamiltonian = Hamiltonian(rates, jnp.where(is_inner, deltas[done] / spacing, 0), game._norm)
+            values = {name: on_ray(each, placed, middles[done]) for name, each in game._functions.items()}
+            delta, drift = (
+                jnp.where(is_inner, each / (deviation * spacing), 0)
+                for each in (values.get("delta", deltas[done]), values.get("drift", 0.0))
+            )
+            hamiltonian = Hamiltonian(rates, delta, game._norm, drift=None if game.drift is None else drift[None])
+            rate = 0.0 if game._rate is None else game._rate
+            cost = values.get("running_cost", game._constant_cost)
+            terms = Terms(cost + rate * losses, rate, stops) if game._terms else Terms()
             if state[1] is None:
-                return step(hamiltonian, durations[done], state[0]), None
+                return step(hamiltonian, terms, durations[done], state[0]), None
             pair = state[0], state[1]
-            return step_with_anisotropy(hamiltonian, durations[done], radii, spacing, self.dimension, pair)
+            return step_with_anisotropy(hamiltonian, terms, durations[done], radii, spacing, self.dimension, pair)
 
         keep = np.cumsum(self.levels[-1] * self.counts + self.switches).tolist()
         snapshots = march(advance, (losses, 0 * losses if self.follows_anisotropy else None), keep)
@@ -196,13 +247,23 @@ class RadialPlan(StackPlan[RaySurvey]):
         mirrored = (grid.cells - grid.used + abs(cells + grid.used)).astype(int)
         return jax.tree.map(lambda stack: stack[:, mirrored], snapshots)
 
-    def _error_model(self, truncation: Scalar) -> RivalExtrapolations:
+    def _error_model(self, game: Game, truncation: Scalar) -> RivalExtrapolations:
         lower, answer, higher = (second_order_weights(self.levels[self.is_raised :], count) for count in (2, 3, 4))
         # The first gap is the error of a lower order. A kink of the norm leaves errors of order h³, which it bounds.
         # The factors are from the games of tests/random_games.py with the seeds below 10.
-        gaps = jnp.asarray(np.array([lower - answer, 4 * (higher - answer)], float_type()))
+        gaps = np.array([lower - answer, 4 * (higher - answer)])
+        if game._adversary_stops or any(each.traits.jumps for each in game._functions.values()):
+            gaps[1] = 2 * (second_order_weights(self.levels[self.is_raised :], 1) - answer)
         rounding = epsilon() * self.time_steps**0.5 * float(abs(answer).sum())
-        return RivalExtrapolations(4.0, truncation, rounding, self.levels, self.is_raised, gaps)
+        return RivalExtrapolations(
+            4.0, truncation, rounding, self.levels, self.is_raised, jnp.asarray(gaps, float_type())
+        )
+
+
+def _motion(game: Game, radii: Array, time: Scalar, delta: Scalar) -> tuple[Array, Array]:
+    """δ, which is this one unless it is a function, and the outward drift."""
+    values = {name: along_ray(each, radii, time) for name, each in game._functions.items()}
+    return values.get("delta", delta + 0 * radii), values.get("drift", 0 * radii)
 
 
 def profile_of(game: Game) -> StructuredLoss:

@@ -2,12 +2,13 @@
 
 import math
 
+import jax
 import numpy as np
 
 from jaxdrift._calculus.extrapolation import stacked_levels
 from jaxdrift._games.common import AbstractGame
 from jaxdrift._games.continuous import Game
-from jaxdrift._games.schedule import values_of
+from jaxdrift._games.schedule import switches
 from jaxdrift._pde.solver import GridSolver
 from jaxdrift._radial.plan import RadialPlan, least_length, profile_of
 from jaxdrift._schemes.plan import DEFAULT_MEMORY_LIMIT, Batch, Request
@@ -19,13 +20,21 @@ class Radial(GridSolver, EstimatingScheme):
 
     It solves along one ray, on four grids, and extrapolates. `points` are those of the finest. The solution has an
     `error_estimate`. In d = 2 and 3, first derivatives in the noise include its anisotropy, and second ones in that are
-    NaN. In more dimensions, derivatives in the noise keep it isotropic. `memory_limit` is in GB.
+    NaN. In more dimensions, derivatives in the noise keep it isotropic.
+
+    It takes a running cost and stopping. A function for the cost, δ or the drift must be the same in every direction
+    from the origin, which is checked, and derivatives keep it so. `memory_limit` is in GB.
     """
 
     def __init__(self, points: int | None = None, *, memory_limit: float = DEFAULT_MEMORY_LIMIT):
         self._convert(points, memory_limit, least=33)
 
     def refusal(self, game: AbstractGame) -> str | None:
+        if isinstance(game, Game) and (
+            "diffusion" in game._functions or isinstance(game.drift, jax.Array | np.ndarray)
+        ):
+            term = "a diffusion that is a function" if "diffusion" in game._functions else "a constant drift"
+            return f"Radial cannot take {term}; in d = 2 or 3 use solvers.HighOrder()"
         has_one_diffusion = isinstance(game, Game) and not game._picks_variance
         if game._loss._along_ray is not None and game._norm._is_euclidean and has_one_diffusion:
             return None
@@ -35,6 +44,7 @@ class Radial(GridSolver, EstimatingScheme):
         d = game.dimension
         # In many dimensions a typical δ is many deviations, which the cells must resolve.
         cells = self.points - 1 if self.points else least_length(d, request.region) * max(48, 4 * math.sqrt(d))
+        cells *= 3 if game._adversary_stops and not self.points else 1
         is_raised = request.estimate and profile_of(game)._may_hide_breaks
         return RadialPlan(
             request=request,
@@ -43,7 +53,7 @@ class Radial(GridSolver, EstimatingScheme):
             half_cells=4 * math.ceil(cells / 8),
             target=None,
             memory_limit=self.memory_limit,
-            switches=np.size(values_of(game.delta)) - 1,
+            switches=switches(game.delta),
             is_raised=is_raised,
             follows_anisotropy=batch.varies_noise and d in (2, 3),
         )

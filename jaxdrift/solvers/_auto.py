@@ -30,7 +30,7 @@ class Auto(Scheme):
     1. `Recursion`, for a `DiscreteGame`.
     2. `ClosedForm`, where the game's types show that there is a formula.
     3. `Radial`, for a `Ball` or `Radial` loss with the 2-norm and one diffusion in d ≥ 2. In d = 2 and 3 the noise must
-       also be isotropic.
+       also be isotropic, with no drift and no function of the position.
     4. `HighOrder`.
 
     All but isotropy is structure. Where the noise is traced the program itself looks at it, so eager and traced calls
@@ -57,6 +57,8 @@ class Auto(Scheme):
             return self._grid
         if game.dimension > 3:
             return self._ray
+        if game.drift is not None or any("s" in each.traits.reads for each in game._functions.values()):
+            return self._grid
         isotropic = _all_isotropic(game, batch)
         return self if isotropic is None else self._ray if isotropic else self._grid
 
@@ -96,7 +98,7 @@ def choose_solver(game: AbstractGame, solver: Solver | None, batch: Batch | None
         raise ValueError(
             f"solver {type(solver).__name__} is for a {solver.solves.__name__}, not a {type(game).__name__}; {remedy}"
         )
-    if isinstance(solver, Radial) and game.dimension in (2, 3) and solver.refusal(game) is None:
+    if isinstance(solver, Radial) and game.dimension in (2, 3) and not game._terms and solver.refusal(game) is None:
         # A released `Radial` took any noise in these dimensions, so programs that rely on that get `Auto`'s choice.
         if isinstance(solver := unchecked(Auto, _ray=solver)._choice(game, batch), HighOrder):
             warnings.warn("this noise is not isotropic; pass Auto() and not Radial()", DeprecationWarning, stacklevel=3)

@@ -73,6 +73,9 @@ class EitherField(ContinuousField):
     def before_deadline(self, point: Point, theta: Scalar) -> Scalar:
         return self._ask(lambda field: field.before_deadline(point, theta))
 
+    def stops(self, point: Point, time: Scalar) -> Scalar:
+        return self._ask(lambda field: field.stops(point, time))
+
     def error(self, point: Point, time: Scalar) -> Scalar | None:
         return self._ask(lambda field: field.error(point, time)) if self.request.estimate else None
 

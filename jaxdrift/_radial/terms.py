@@ -1,0 +1,67 @@
+"""A game's functions along a ray. They must be the same along every ray, which is checked."""
+
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from jaxdrift._games.coefficients import Coefficient, sampled
+from jaxdrift._games.continuous import Game
+from jaxdrift._pde.extent import is_sound, soundness_checks
+from jaxdrift._pde.grid import Grid
+from jaxdrift._pde.sampling import on_grid, unless_it_moves_a_jump
+from jaxdrift._validation.arrays import Scalar, epsilon, float_type
+from jaxdrift._validation.checks import Check
+
+Radii = Float[Array, "*radii"]
+
+
+def _directions(dimension: int) -> Float[np.ndarray, "count d"]:
+    """The first and the last axis, the diagonal, and two in general position."""
+    axes = np.eye(dimension)
+    rays = np.array([axes[0], -axes[-1], axes.sum(0), *np.random.default_rng(0).normal(size=(2, dimension))])
+    return (rays / np.linalg.norm(rays, axis=1, keepdims=True)).astype(float_type())
+
+
+def along_ray(coefficient: Coefficient, radii: Radii, time: Scalar) -> Radii:
+    """Its value, or for a vector its part outwards."""
+    axis = np.eye(coefficient.traits.dimension, dtype=float_type())[0]
+    values = sampled(coefficient, radii[..., None] * axis.reshape((1,) * radii.ndim + (-1,)), time)
+    return values[..., 0] if coefficient.traits.shape else values
+
+
+def as_profile(coefficient: Coefficient) -> Coefficient:
+    """The same as a function of the radius."""
+    traits = coefficient.traits._replace(dimension=1, shape=())
+    return Coefficient(lambda radius, t, own: along_ray(own, abs(radius), t), coefficient, traits=traits)
+
+
+def on_ray(coefficient: Coefficient, grid: Grid, time: Scalar) -> Float[Array, " cells"]:
+    """At the nodes of a grid along the ray. A step of the ray's is too long to be sure of a jump in time."""
+    values, has_jump = on_grid(as_profile(coefficient), grid, lambda radii: radii, time)
+    return values + unless_it_moves_a_jump(coefficient, has_jump | ("t" in coefficient.traits.jumps))
+
+
+def probe_functions(game: Game, radii: Float[Array, " radii"]) -> dict[str, tuple[Bool[Array, ""], Bool[Array, ""]]]:
+    """For each function, whether it is sound and whether it is symmetric."""
+    rays, verdicts = _directions(game.dimension), {}
+    for name, function in game._functions.items():
+        times = jnp.asarray(np.arange(0.5, 16) / 16 if "t" in function.traits.reads else [0.5])
+        values = jax.vmap(sampled, (None, None, 0))(function, radii[:, None, None] * rays[None], times)
+        expected = values[:, :, :1, :1] * rays[None, None] if function.traits.shape else values[:, :, :1]
+        verdicts[name] = is_sound(name, values), abs(values - expected).max() <= epsilon() ** 0.6 * abs(values).max()
+    return verdicts
+
+
+def function_checks(verdicts: dict[str, tuple[Bool[Array, ""], Bool[Array, ""]]]) -> Iterator[Check]:
+    yield from soundness_checks({name: sound for name, (sound, _) in verdicts.items()})
+    for name, (_, is_symmetric) in verdicts.items():
+        yield Check(
+            is_symmetric,
+            lambda name=name: (  # type: ignore[misc]
+                f"Radial cannot take this {name}, which is not the same in every direction from the origin; in d = 2 "
+                "or 3 use solvers.HighOrder()"
+            ),
+        )
