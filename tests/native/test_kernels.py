@@ -53,7 +53,7 @@ def test_every_build_equals_jax_in_both_precisions(rule):
     # A flat loss sits on the kinks of the norm.
     inputs[0][0] = 1.0
     changes = jax.tree.map(lambda leaf: 0.1 * random.normal(size=leaf.shape), inputs)
-    builds = library.runnable_builds("cpu") + (() if "choice" in rule else ("threads",))
+    builds = library.runnable_builds("cpu") + (() if "choice" in rule or "terms" in rule else ("threads",))
     targets = [library.register(build, "cpu") for build in builds]
     (expected,) = outcomes(loop, [None], inputs, changes)
     for x64, tolerance in ((True, 1e-11), (False, 1e-3)):
