@@ -19,19 +19,21 @@ from jaxtyping import PyTree
 
 from jaxdrift import losses, norms, solvers
 from jaxdrift._display.printing import Printable, arguments
+from jaxdrift._games.coefficients import Coefficient, per_round
 from jaxdrift._games.continuous import Game
 from jaxdrift._games.discrete import DiscreteGame
 from jaxdrift._games.paths import suggestion
 from jaxdrift._games.schedule import Schedule
 from jaxdrift._validation.arrays import Tree, as_float
 from jaxdrift._validation.checks import enforce
+from jaxdrift._validation.functions import ModuleSkeleton, PlainFunction
 from jaxdrift.losses._base import LossLike
-from jaxdrift.losses._custom import Custom, ModuleSkeleton, PlainFunction, as_loss
+from jaxdrift.losses._custom import Custom, as_loss
 from jaxdrift.losses._sums import Sum
 from jaxdrift.norms._gauges import PNorm
 
-Own = losses.Loss | norms.Norm | solvers.Solver
-Describe = Callable[[losses.Loss | norms.Norm], Mapping[str, str]]
+Own = losses.Loss | norms.Norm | Coefficient | solvers.Solver
+Describe = Callable[[losses.Loss | norms.Norm | Coefficient], Mapping[str, str]]
 
 
 def _stored_name(kind: type) -> str:
@@ -50,11 +52,13 @@ _IDENTITY = inspect.signature(eqx.nn.MLP.__init__).parameters["final_activation"
 _ACTIVATIONS = {"identity": _IDENTITY, "tanh": jnp.tanh, "sin": jnp.sin, "exp": jnp.exp} | {
     name: getattr(jax.nn, name) for name in ("relu", "softplus", "sigmoid", "silu", "gelu", "elu", "leaky_relu")
 }
+# A game without these keeps the record, and so the fingerprint, that every release gives it.
+_OPTIONAL_TERMS = ("running_cost", "stopping", "drift")
 _MLP_SETTINGS = ("in_size", "out_size", "width_size", "depth", "use_bias", "use_final_bias")
 
 
 def is_own(value: object) -> bool:
-    """Whether this is a loss, a norm or a solver with code of the user's own."""
+    """Whether this is a loss, a norm, a coefficient or a solver with code of the user's own."""
     return isinstance(value, Own) and type(value) not in (*TYPES.values(), PNorm)
 
 
@@ -75,6 +79,7 @@ def to_plain(value: Any, describe: Describe = lambda own: {}) -> Any:
     if isinstance(value, Printable):
         # The back end changes a result only by rounding, so it is no part of a sweep's identity.
         fields = {name: field for name, field in arguments(value).items() if name != "backend"}
+        fields = {name: field for name, field in fields.items() if field is not None or name not in _OPTIONAL_TERMS}
         fields |= {"fused": False} if "fused" in fields else {}
         return {"type": _stored_name(type(value)), **to_plain(fields, describe)}
     if isinstance(value, Mapping):
@@ -133,7 +138,9 @@ def call(function: Callable[..., Tree], positional: Sequence[Any], keywords: dic
 
 def source_of(own: Any) -> object:
     """The user's function, module or object."""
-    fn = own.fn if type(own) in (Custom, norms.Custom) else own.level if type(own) is losses.Region else own
+    fn = (
+        own.fn if type(own) in (Custom, norms.Custom, Coefficient) else own.level if type(own) is losses.Region else own
+    )
     return fn.function if isinstance(fn, PlainFunction) else fn.skeleton if isinstance(fn, ModuleSkeleton) else fn
 
 
@@ -144,6 +151,8 @@ def _name(own: Own) -> str:
 
 def _own_to_plain(own: Own, description: Mapping[str, str]) -> dict[str, Any]:
     plain = {"type": "Custom", "function": _name(own), **description, "params": to_plain(jax.tree.leaves(own))}
+    if isinstance(own, Coefficient):
+        return plain | {"rounds": own.rounds}
     if type(source := source_of(own)) is eqx.nn.MLP:
         names = {id(function): name for name, function in _ACTIVATIONS.items()} | {id(jax.nn.identity): "identity"}
         activations = {key: names.get(id(getattr(source, key))) for key in ("activation", "final_activation")}
@@ -176,15 +185,15 @@ def _own_from_plain(data: dict[str, Any], like: Own | None) -> Own:
         like = as_loss(_mlp(data["mlp"]))
     if like is None:
         raise ValueError(
-            f"the stored loss or norm is the user's own {data['function']}, and a file holds no code; pass one of "
-            "the same structure to jaxdrift.load as like=, or to jaxdrift sweep as --loss or --norm"
+            f"the stored function is the user's own {data['function']}, and a file holds no code; pass one of the "
+            "same structure to jaxdrift.load as like=, or to jaxdrift sweep as --loss or the flag that it is for"
         )
     leaves, structure = jax.tree.flatten(like)
     stored = [as_float(np.array(leaf, float), "params") for leaf in data["params"]]
     if [leaf.shape for leaf in leaves] != [leaf.shape for leaf in stored]:
         raise ValueError(f"like= must have parameters of the stored shapes, {[leaf.shape for leaf in stored]}")
     enforce((own := jax.tree.unflatten(structure, stored))._checks())
-    return own
+    return per_round(own, data["rounds"]) if isinstance(own, Coefficient) else own
 
 
 def stamped(kind: str, version: int, **contents: Any) -> dict[str, Any]:

@@ -7,14 +7,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxdrift._games.coefficients import as_coefficient
 from jaxdrift._games.common import AbstractGame
 from jaxdrift._games.continuous import Game
 from jaxdrift._games.schedule import Schedule, as_delta
+from jaxdrift._games.stopping import as_stopping
 from jaxdrift._storage.plain import Describe, Own, from_plain, to_plain
-from jaxdrift._validation.arrays import show
+from jaxdrift._validation.arrays import as_float, show
 from jaxdrift.losses._custom import as_loss
 
 MOST_GAMES = 10**8
+# An axis of numbers replaces whatever the game has for one of these.
+TERMS = ("delta", "running_cost", "stopping", "drift")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,6 +85,8 @@ def read_axes(game: AbstractGame, axes: Mapping[str, Any]) -> list[Axis]:
         raise ValueError("axes can have steps or diffusion, not both: the steps fix the diffusion")
     if "diffusion" in axes and not isinstance(game, Game):
         raise ValueError("path 'diffusion': a DiscreteGame has none; sweep a Game, with a 'rounds' axis")
+    if "drift" in axes and not isinstance(game, Game):
+        raise ValueError("path 'drift': a DiscreteGame has none; sweep a Game")
     _check_count(len(values) for values in axes.values() if isinstance(values, range | list | Mapping))
     read = [_read_axis(game, path, values) for path, values in axes.items()]
     _check_count(len(axis.labels) for axis in read)
@@ -102,10 +108,13 @@ def _read_axis(game: AbstractGame, path: str, given: Any) -> Axis:
         raise ValueError(f"axis {path!r} has no values")
     labels = _as_labels(path, list(given)) if isinstance(given, Mapping) else None
 
-    if path == "delta" and isinstance(values, list) and any(isinstance(value, Schedule) for value in values):
-        deltas = [as_delta(value) for value in values]
-        names = [repr(delta) if isinstance(delta, Schedule) else show(delta) for delta in deltas]
-        return Axis(path, _as_labels(path, names) if labels is None else labels, deltas)
+    if path in (*TERMS, "diffusion") and isinstance(values, list) and any(_is_structure(path, each) for each in values):
+        terms = [_as_term(path, value, game.dimension) for value in values]
+        names = [
+            show(term) if hasattr(term, "shape") else str(term) if isinstance(term, str) else repr(term)
+            for term in terms
+        ]
+        return Axis(path, _as_labels(path, names) if labels is None else labels, terms)
     if path == "loss":
         losses = [as_loss(loss) for loss in values]
         return Axis(path, _as_labels(path, [repr(loss) for loss in losses]) if labels is None else labels, losses)
@@ -113,7 +122,9 @@ def _read_axis(game: AbstractGame, path: str, given: Any) -> Axis:
     replaceable = isinstance(game, Game) and getattr(game, path, None) is not None if isinstance(path, str) else False
     if path in ("steps", "diffusion") and labels is None and replaceable and isinstance(game, Game):
         # More than d + 1 steps, or several diffusions, are part of the structure by their lattice.
-        replaceable = not game._picks_variance and all(np.size(value) == getattr(game, path).size for value in values)
+        replaceable = not (game._picks_variance or path in game._functions) and all(
+            np.size(value) == getattr(game, path).size for value in values
+        )
     if path in ("norm", "rounds") or (path in ("steps", "diffusion") and (labels is not None or not replaceable)):
         values = [math.inf if isinstance(value, str) and value == "inf" else value for value in values]
         names = [value if np.ndim(value) == 0 else show(np.asarray(value)) for value in values]
@@ -127,6 +138,19 @@ def _read_axis(game: AbstractGame, path: str, given: Any) -> Axis:
     if labels is None:
         labels = array if array.ndim == 1 else np.array([str(value.tolist()) for value in array])
     return Axis(path, labels, array)
+
+
+def _is_structure(path: str, value: object) -> bool:
+    is_word = path == "stopping" and isinstance(value, str)
+    return is_word or callable(value) or isinstance(value, Schedule) or (value is None and path != "delta")
+
+
+def _as_term(path: str, value: Any, dimension: int) -> Any:
+    if callable(value) and path != "stopping":
+        return as_coefficient(path, value, dimension)
+    if path == "delta":
+        return as_delta(value)
+    return as_stopping(value) if path == "stopping" else None if value is None else as_float(value, path)
 
 
 def _as_labels(path: str, names: list[Any]) -> np.ndarray:

@@ -12,17 +12,19 @@ from jaxtyping import Array
 
 from jaxdrift._display.printing import arguments
 from jaxdrift._games import paths
+from jaxdrift._games.coefficients import traced
 from jaxdrift._games.common import AbstractGame
 from jaxdrift._games.continuous import Game
 from jaxdrift._games.conversion import as_game
 from jaxdrift._games.discrete import DiscreteGame
 from jaxdrift._games.paths import Recipe
-from jaxdrift._games.schedule import Schedule, without_drift
+from jaxdrift._games.schedule import without_drift
 from jaxdrift._schemes.plan import Batch
 from jaxdrift._schemes.solver import Solver
-from jaxdrift._sweeps.axes import Axis
+from jaxdrift._sweeps.axes import TERMS, Axis
 from jaxdrift._sweeps.blocks import Columns, Places, run_blocks, survey_blocking
 from jaxdrift._validation.arrays import Scalar, Shape, as_count, float_type
+from jaxdrift._validation.fields import unchecked
 from jaxdrift._validation.status import GameError
 from jaxdrift.solvers import Recursion
 from jaxdrift.solvers._auto import choose_solver
@@ -121,8 +123,10 @@ def make_groups(
     for first, second in itertools.permutations(parameters, 2):
         if second.path.startswith(f"{first.path}."):
             raise ValueError(f"axis {second.path!r} is a part of axis {first.path!r}; sweep only one of them")
-    if any(axis.path == "delta" for axis in parameters) and isinstance(game.delta, Schedule):
-        game = game._with_delta(np.zeros((), float_type()))
+    for path in {axis.path for axis in parameters} & set(TERMS):
+        if not hasattr(getattr(game, path), "shape"):
+            zero = np.zeros(game.start.shape if path == "drift" else (), float_type())
+            game = unchecked(type(game), **vars(game) | {path: zero})
     structural = [axis for axis in axes if not axis.is_parameter and axis.path != "rounds"]
     rounds = next((axis for axis in axes if axis.path == "rounds"), None)
     groups = []
@@ -181,13 +185,15 @@ def _serves_fewer_rounds(group: Group) -> bool:
 def _template(game: AbstractGame, changes: dict[str, Any]) -> AbstractGame:
     if not changes:
         return game
-    fields = arguments(game)
+    # A subclass may not take the terms that it does not have.
+    fields = {name: value for name, value in arguments(game).items() if value is not None or name not in TERMS}
     if isinstance(game, Game) and changes.keys() & {"steps", "diffusion"}:
         fields |= {"steps": None, "diffusion": None}
     # The origin suits any dimension. The drift is put back unchecked, since an axis may yet replace it.
     fields |= {"start": game.start if np.any(np.asarray(game.start)) else None}
     fields |= changes | {"delta": 0.0}
-    return type(game)(**fields)._with_delta(changes.get("delta", game.delta))
+    delta, template = changes.get("delta", game.delta), type(game)(**fields)
+    return template._with_delta(traced("delta", delta, template.dimension) if callable(delta) else delta)
 
 
 def _check_shape(template: AbstractGame, axis: Axis) -> None:

@@ -1,4 +1,4 @@
-"""Digests of what a user's own loss, norm or solver computes, by which a sweep notices that it was edited."""
+"""Digests of what the user's own code computes, by which a sweep notices that it was edited."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -8,6 +8,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr
 from jaxtyping import Array, PyTree
 
+from jaxdrift._games.coefficients import Coefficient
 from jaxdrift._schemes.plan import Request
 from jaxdrift._schemes.solver import Solver
 from jaxdrift._storage.plain import is_own, own_parts
@@ -19,6 +20,8 @@ from jaxdrift._validation.status import GameError
 from jaxdrift.losses import Loss, Region
 from jaxdrift.losses._base import structured
 from jaxdrift.norms import Norm
+
+Part = Loss | Norm | Coefficient
 
 # What these run is not in the traced program.
 _OPAQUE = re.compile(r"(pure|io)_callback|ffi_call")
@@ -47,15 +50,17 @@ def code_digest(programs: Sequence[ClosedJaxpr]) -> str | None:
     return None if any(_OPAQUE.search(str(traced)) for traced in programs) else digest_of(programs)
 
 
-def _traced(part: Loss | Norm, dimension: int, with_gradients: bool) -> ClosedJaxpr:
-    def function(part: Loss | Norm, point: Point) -> Scalar:
+def _traced(part: Part, dimension: int, with_gradients: bool) -> ClosedJaxpr:
+    def function(part: Part, point: Point) -> Scalar:
+        if isinstance(part, Coefficient):
+            return part._at(point[1:], point[0]).sum()
         if not isinstance(part, Loss):
             return evaluate(part, point)
         return own._level(point) if isinstance(own := structured(part), Region) else own._at(point, 0.0)
 
-    def everything(part: Loss | Norm, point: Point) -> PyTree[Array]:
+    def everything(part: Part, point: Point) -> PyTree[Array]:
         # A rule for derivatives shows only in a derivative.
         result = (jax.value_and_grad(function, (0, 1)) if with_gradients else function)(part, point)
         return result, structured(part)._breakpoints() if isinstance(part, Loss) else None
 
-    return jax.make_jaxpr(everything)(part, np.ones(dimension, float_type()))
+    return jax.make_jaxpr(everything)(part, np.ones(dimension + isinstance(part, Coefficient), float_type()))

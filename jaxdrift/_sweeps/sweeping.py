@@ -58,7 +58,8 @@ def sweep(
     Args:
         game: The game that the axes change.
         axes: Values for dotted paths, such as `"delta"` or `"loss.half_width"`. `"loss"`, `"norm"`, `"steps"` and
-            `"diffusion"` also take a mapping from labels to values of any types, and `"delta"` takes `Schedule`s.
+            `"diffusion"` also take a mapping from labels to values of any types, and `"delta"`, `"running_cost"`,
+            `"stopping"` and `"drift"` take all that those arguments do.
             On a `Game`, `"rounds"` discretizes last, so δ and gradients stay unscaled, and `inf` is the continuous
             game.
         solver: A solver, or several. Each game takes the first that applies, or its default if none is for its kind.
