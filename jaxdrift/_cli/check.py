@@ -48,7 +48,7 @@ def _check_device(device: jax.Device, kernels: list[str]) -> tuple[Machine, list
     if not (builds := library.runnable_builds(platform)):
         raise ValueError(f"there is nothing to check: {library.why_no_kernels(platform)}")
     target = library.register(builds[-1], platform)
-    if not (kernels := [kernel for kernel in kernels if target.fields(kernel)]):
+    if not (kernels := [kernel for kernel in kernels if platform == "cpu" or target.fields(kernel)]):
         raise ValueError(f"there is nothing to check: {device.device_kind} has no such kernel")
     machine, trials = machine_of(device, target.file), []
     with progress_bar("Checking", sum(trial_count(target, kernel) for kernel in kernels), None) as advance:

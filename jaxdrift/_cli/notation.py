@@ -1,6 +1,6 @@
 """The notation of flags and sweep files: numbers, ranges, and calls such as `Interval(half_width=1)`.
 
-Text is parsed and never evaluated. The one thing that runs the user's code is a loss or norm named as `module:name`.
+Text is parsed and never evaluated. The one thing that runs the user's code is a name such as `module:name`.
 """
 
 import ast
@@ -133,17 +133,45 @@ def read_numbers(value: Any, what: str) -> np.ndarray:
         raise ValueError(f"{what} must be numbers, or arrays of one shape, not {value!r}") from error
 
 
-def read_deltas(value: Any) -> np.ndarray | list[Any]:
-    """Numbers, or a list if there is a `Schedule` among them."""
+def read_deltas(value: Any, folder: Path = Path()) -> np.ndarray | list[Any]:
+    """Numbers, or a list if there is a `Schedule` or a function among them."""
+    if any(map(names_code, value if isinstance(value, list) else [value])):
+        return read_terms(value, "delta", folder)
     if "schedule" not in str(value).lower():
         return read_numbers(value, "delta")
     parts = [read(part, "delta", {"Schedule": Schedule}) for part in (value if isinstance(value, list) else [value])]
     return [delta for part in parts for delta in (part if isinstance(part, list | np.ndarray) else [part])]
 
 
+def names_code(value: object) -> bool:
+    return isinstance(value, str) and _IMPORT_PATH.fullmatch(value.strip()) is not None
+
+
+def read_term(value: Any, what: str, folder: Path = Path()) -> Any:
+    """A coefficient of the game: numbers, the user's own MODULE:NAME, or for `stopping` the word adversary."""
+    if names_code(value):
+        return _imported(what, value.strip(), folder)
+    is_adversary = what == "stopping" and isinstance(value, str) and folded(value) == "adversary"
+    return "adversary" if is_adversary else read(value, what, {"Schedule": Schedule} if what == "delta" else None)
+
+
+def read_terms(value: Any, what: str, folder: Path = Path()) -> np.ndarray | list[Any]:
+    """The values of an axis of coefficients: an array if all are numbers."""
+    parts = value if isinstance(value, list) else [value]
+    if not any(names_code(part) or "adversary" in str(part).lower() for part in parts):
+        return read_numbers(value, what)
+    words = [
+        word for part in parts for word in (part.split(",") if isinstance(part, str) and "(" not in part else [part])
+    ]
+    terms = [read_term(word, what, folder) for word in words]
+    return [each for term in terms for each in (term if isinstance(term, list | np.ndarray) else [term])]
+
+
 def read_delta(value: Any) -> Any:
     if len(deltas := read_deltas(value)) != 1:
-        raise ValueError(f"delta must be one number or one Schedule, not {value!r}; use jaxdrift sweep for several")
+        raise ValueError(
+            f"delta must be one number, one Schedule or one function, not {value!r}; use jaxdrift sweep for several"
+        )
     return deltas[0]
 
 

@@ -30,6 +30,9 @@ def solve(
     steps: options.Steps = None,
     diffusion: options.Diffusion = None,
     start: options.Start = None,
+    running_cost: options.RunningCost = None,
+    stopping: options.Stopping = None,
+    drift: options.Drift = None,
     unscaled: options.Unscaled = False,
     solver: options.Solver = None,
     tolerance: options.Tolerance = None,
@@ -50,10 +53,23 @@ def solve(
     """
     options.prepare_jax(float32)
     check_picture(plot, overwrite)
-    game = options.read_game(loss, delta, rounds, norm, steps, diffusion, start, unscaled)
+    game = options.read_game(
+        loss,
+        delta,
+        rounds,
+        norm,
+        steps,
+        diffusion,
+        start,
+        unscaled,
+        running_cost=running_cost,
+        stopping=stopping,
+        drift=drift,
+    )
     played = options.as_played(game, rounds)
     wanted = gradient or [
-        *(["delta.times", "delta.values"] if isinstance(game.delta, jd.Schedule) else ["delta"]),
+        *(["delta.times", "delta.values"] if isinstance(game.delta, jd.Schedule) else []),
+        *(name for name in ("delta", "running_cost", "stopping") if isinstance(getattr(game, name), jax.Array)),
         *_loss_paths(game.loss),
     ]
     chosen = choose_solver(played, read_solver(solver))
@@ -87,7 +103,8 @@ def _sensitivities(game: AbstractGame, wanted: list[str], rounds: float, solver:
     def value_after(moves: list[Array]) -> Scalar:
         return jd.value(options.as_played(paths.nudged(game, wanted, moves), rounds), solver)
 
-    return dict(zip(wanted, jax.grad(value_after)([0 * paths.read(game, path) for path in wanted]), strict=True))
+    slopes = jax.grad(value_after)([0 * paths.read(game, path) for path in wanted]) if wanted else []
+    return dict(zip(wanted, slopes, strict=True))
 
 
 def _draw_solution(game: AbstractGame, solver: Solver | None, path: Path, overwrite: bool) -> None:
@@ -99,10 +116,12 @@ def _draw_solution(game: AbstractGame, solver: Solver | None, path: Path, overwr
         if isinstance(game, jd.DiscreteGame)
         else fractions
     )
-    solution = jd.solve(game, solver, times=times)
-    with picture(path, overwrite, panels=2) as (left, right):
-        plot.potential(solution, times, ax=left)
-        plot.weights(solution, times, ax=right)
+    solution = jd.solve(game, solver, times="all" if game._adversary_stops and game.dimension == 1 else times)
+    with picture(path, overwrite, panels=2 + game._adversary_stops) as panels:
+        plot.potential(solution, times, ax=panels[0])
+        plot.weights(solution, times, ax=panels[1])
+        if game._adversary_stops:
+            plot.stopping(solution, ax=panels[2])
 
 
 def play(
@@ -115,6 +134,8 @@ def play(
     steps: options.Steps = None,
     diffusion: options.Diffusion = None,
     start: options.Start = None,
+    running_cost: options.RunningCost = None,
+    stopping: options.Stopping = None,
     unscaled: options.Unscaled = False,
     solver: options.Solver = None,
     plot: options.Plot = None,
@@ -130,7 +151,9 @@ def play(
     """
     options.prepare_jax(float32)
     check_picture(plot, overwrite)
-    game = options.read_game(loss, delta, rounds, norm, steps, diffusion, start, unscaled)
+    game = options.read_game(
+        loss, delta, rounds, norm, steps, diffusion, start, unscaled, running_cost=running_cost, stopping=stopping
+    )
     played, chosen = options.as_played(game, rounds), read_solver(solver)
     if not isinstance(played, jd.DiscreteGame):
         raise ValueError("sheep play a finite number of rounds")

@@ -8,7 +8,7 @@ import jax
 from typer import Option
 
 from jaxdrift._cli.cache import use_compilation_cache
-from jaxdrift._cli.notation import STEPS, read, read_delta, read_loss, read_norm
+from jaxdrift._cli.notation import STEPS, read, read_delta, read_loss, read_norm, read_term
 from jaxdrift._games.common import AbstractGame
 from jaxdrift._games.continuous import Game
 from jaxdrift._games.discrete import DiscreteGame
@@ -18,16 +18,23 @@ from jaxdrift._validation.arrays import Numbers, as_count
 LOSS_HELP = "A call such as 'Interval(half_width=1)', a saved FILE.json, or your own MODULE:NAME."
 NORM_HELP = "The norm of the weights: any p ≥ 1, inf, 'Polytope([0,1])' or your own MODULE:NAME.  [default: 2]"
 STEPS_HELP = "The steps: -1,1 (the default), '[[0,1],[1,0],[-1,-1]]', triangle or 'regular(3)'."
-DIFFUSION_HELP = "The matrix D, in place of steps: '[[1,0.3],[0.3,1]]'; or a list that the adversary picks from."
+DIFFUSION_HELP = "The matrix D, in place of steps: '[[1,0.3],[0.3,1]]', a list for the adversary, or MODULE:NAME."
+DELTA_HELP = "The drift δ: a number, 'Schedule([0.5], [2, 0])', or your function of (s, t) as MODULE:NAME."
+COST_HELP = "Paid per unit of τ, or per unscaled round: a number, or your function of (s, t) as MODULE:NAME."
+STOPPING_HELP = "The rate at which the game ends early, its chance in an unscaled round, or adversary."
+DRIFT_HELP = "A velocity that every sheep has: a vector, or your function of (s, t) as MODULE:NAME."
 SOLVER_HELP = "Such as 'HighOrder(points=201)', 'Recursion(memory_limit=16)' or your own MODULE:NAME.  [default: Auto]"
 
 Loss = Annotated[str, Option("--loss", metavar="LOSS", help=LOSS_HELP)]
-Delta = Annotated[str, Option("--delta", metavar="DELTA", help="The drift δ: a number, or 'Schedule([0.5], [2, 0])'.")]
+Delta = Annotated[str, Option("--delta", metavar="DELTA", help=DELTA_HELP)]
 Rounds = Annotated[float, Option("--rounds", metavar="T", help="The rounds to discretize to; inf is the PDE.")]
 Norm = Annotated[str, Option("--norm", metavar="NORM", help=NORM_HELP, show_default=False)]
 Steps = Annotated[str | None, Option("--steps", metavar="STEPS", help=STEPS_HELP)]
 Diffusion = Annotated[str | None, Option("--diffusion", metavar="MATRIX", help=DIFFUSION_HELP)]
 Start = Annotated[str | None, Option("--start", metavar="POINT", help="Where the sheep start.  [default: 0]")]
+RunningCost = Annotated[str | None, Option("--running-cost", metavar="COST", help=COST_HELP)]
+Stopping = Annotated[str | None, Option("--stopping", metavar="RATE", help=STOPPING_HELP)]
+Drift = Annotated[str | None, Option("--drift", metavar="VELOCITY", help=DRIFT_HELP)]
 Unscaled = Annotated[bool, Option("--unscaled", help="Take δ and the steps as they are in each round.")]
 Solver = Annotated[str | None, Option("--solver", metavar="SOLVER", help=SOLVER_HELP)]
 Tolerance = Annotated[float | None, Option("--tolerance", help="The absolute error to meet.")]
@@ -42,12 +49,16 @@ def prepare_jax(float32: bool) -> None:
     use_compilation_cache()
 
 
-def make_game(*, unscaled: bool, rounds: float, diffusion: Numbers | None, **fields: Any) -> Game | DiscreteGame:
+def make_game(
+    *, unscaled: bool, rounds: float, diffusion: Numbers | None, drift: Numbers | None, **fields: Any
+) -> Game | DiscreteGame:
     """The game before it is discretized, from values that have been read."""
     if not unscaled:
-        return Game(diffusion=diffusion, **fields)
+        return Game(diffusion=diffusion, drift=drift, **fields)
     if diffusion is not None or rounds == math.inf:
         raise ValueError("an unscaled game needs a finite number of rounds, and steps rather than a diffusion")
+    if drift is not None:
+        raise ValueError("an unscaled game cannot take a drift, since the sheep would leave the lattice")
     return DiscreteGame(rounds=as_count(rounds, "rounds"), **fields)
 
 
@@ -60,6 +71,7 @@ def read_game(
     diffusion: str | None,
     start: str | None,
     unscaled: bool,
+    **terms: str | None,
 ) -> Game | DiscreteGame:
     """The game before it is discretized, from the text of the flags."""
     return make_game(
@@ -68,9 +80,10 @@ def read_game(
         rounds=rounds,
         norm=read_norm(norm),
         steps=read(steps, "steps", STEPS),
-        diffusion=read(diffusion, "diffusion"),
+        diffusion=read_term(diffusion, "diffusion"),
         start=read(start, "start"),
         unscaled=unscaled,
+        **{"drift": None} | {name: read_term(text, name) for name, text in terms.items()},
     )
 
 

@@ -17,6 +17,7 @@ import jaxdrift as jd
 from jaxdrift._cli import options
 from jaxdrift._cli.notation import read_deltas, read_numbers, read_solver
 from jaxdrift._cli.output import check_picture, picture, report
+from jaxdrift._games.coefficients import Coefficient
 from jaxdrift._games.schedule import Delta
 from jaxdrift._storage.atomic import refuse_to_replace
 from jaxdrift._storage.files import loss_path
@@ -37,6 +38,9 @@ def design(
     steps: options.Steps = None,
     diffusion: options.Diffusion = None,
     start: options.Start = None,
+    running_cost: options.RunningCost = None,
+    stopping: options.Stopping = None,
+    drift: options.Drift = None,
     unscaled: options.Unscaled = False,
     solver: options.Solver = None,
     fixed: Annotated[list[str] | None, Option(metavar="PATH", help="Hold this parameter of the loss.")] = None,
@@ -59,17 +63,32 @@ def design(
         refuse_to_replace(loss_path(output), overwrite)
     deltas, chosen = read_deltas(delta), read_solver(solver)
     if isinstance(deltas, list) and len(deltas) > 1:
-        raise ValueError("design takes one Schedule, or several numbers, as --delta")
-    games = [options.read_game(loss, each, rounds, norm, steps, diffusion, start, unscaled) for each in deltas]
+        raise ValueError("design takes one Schedule or function, or several numbers, as --delta")
+    games = [
+        options.read_game(
+            loss,
+            each,
+            rounds,
+            norm,
+            steps,
+            diffusion,
+            start,
+            unscaled,
+            running_cost=running_cost,
+            stopping=stopping,
+            drift=drift,
+        )
+        for each in deltas
+    ]
     initial = games[0].loss
     if plot is not None and games[0].dimension > 1:
         raise ValueError("only a loss in d=1 can be plotted")
 
-    def value(loss: Loss, delta: Delta) -> Scalar:
+    def value(loss: Loss, delta: Delta | Coefficient) -> Scalar:
         game = eqx.tree_at(lambda game: (game.loss, game.delta), games[0], (loss, delta))
         return jd.value(options.as_played(game, rounds), chosen)
 
-    def minimise(objective: Callable[..., Scalar], delta: Delta | np.ndarray) -> jd.Design:
+    def minimise(objective: Callable[..., Scalar], delta: Delta | Coefficient | np.ndarray) -> jd.Design:
         # With δ held, rather than closed over, each design finds the last one's program in the compilation cache.
         held = ["delta", *(f"loss.{path.removeprefix('loss.')}" for path in fixed or ())]
         found = jd.design(
@@ -122,6 +141,9 @@ def calibrate(
     steps: options.Steps = None,
     diffusion: options.Diffusion = None,
     start: options.Start = None,
+    running_cost: options.RunningCost = None,
+    stopping: options.Stopping = None,
+    drift: options.Drift = None,
     unscaled: options.Unscaled = False,
     solver: options.Solver = None,
     plot: options.Plot = None,
@@ -137,15 +159,28 @@ def calibrate(
     """
     options.prepare_jax(float32)
     check_picture(plot, overwrite)
-    game = options.read_game(loss, 0 if path == "delta" else delta, rounds, norm, steps, diffusion, start, unscaled)
+    game = options.read_game(
+        loss,
+        0 if path == "delta" else delta,
+        rounds,
+        norm,
+        steps,
+        diffusion,
+        start,
+        unscaled,
+        running_cost=running_cost,
+        stopping=stopping,
+        drift=drift,
+    )
     ends, chosen = read_numbers(bracket, "bracket"), read_solver(solver)
     discretize = None if unscaled or rounds == math.inf else rounds
 
-    def root_at(delta: Delta) -> Scalar:
+    def root_at(delta: Delta | Coefficient) -> Scalar:
         changed = game._with_delta(delta)
         return jd.calibrate(changed, path, target=target, bracket=ends, rounds=discretize, solver=chosen)  # type: ignore[arg-type]
 
-    root, slope = (root_at(game.delta), None) if path == "delta" else jax.value_and_grad(root_at)(game.delta)
+    has_slope = path != "delta" and not callable(game.delta)
+    root, slope = jax.value_and_grad(root_at)(game.delta) if has_slope else (root_at(game.delta), None)
     report({"path": path, "result": root, "target": target, "d_delta": slope}, json)
     if plot is not None:
         from jaxdrift.plot import sweep

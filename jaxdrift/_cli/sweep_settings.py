@@ -8,7 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from jaxdrift._cli.notation import STEPS, folded, read, read_deltas, read_loss, read_norm, read_numbers, read_solver
+from jaxdrift._cli.notation import (
+    STEPS,
+    folded,
+    names_code,
+    read,
+    read_deltas,
+    read_loss,
+    read_norm,
+    read_numbers,
+    read_solver,
+    read_term,
+    read_terms,
+)
 from jaxdrift._cli.options import make_game
 from jaxdrift._games.paths import suggestion
 from jaxdrift._sweeps.axes import Typed
@@ -17,8 +29,23 @@ from jaxdrift._validation.arrays import show
 Settings = dict[str, Any]
 
 _SWITCHES = ("unscaled", "overwrite", "float32")
-_KEYS = ("loss", "delta", "rounds", "norm", "steps", "diffusion", "start", "axis", "solver", "tolerance", "gradient")
-_SPELLINGS = {key: key for key in (*_KEYS, "output", *_SWITCHES)} | {
+_KEYS: tuple[str, ...] = (
+    "loss",
+    "delta",
+    "rounds",
+    "norm",
+    "steps",
+    "diffusion",
+    "start",
+    "axis",
+    "solver",
+    "tolerance",
+    "gradient",
+)
+_KEYS += ("running_cost", "stopping", "drift")
+# These may name a function of the user's own.
+FUNCTIONS = {"delta", "diffusion", "running_cost", "drift"}
+_SPELLINGS = {folded(key): key for key in (*_KEYS, "output", *_SWITCHES)} | {
     "losses": "loss",
     "axes": "axis",
     "gradients": "gradient",
@@ -38,7 +65,7 @@ def read_file(path: Path) -> Settings:
     settings: Settings = {}
     for word, value in document.items():
         if (key := _SPELLINGS.get(folded(word))) is None:
-            raise ValueError(f"{path}: unknown key {word!r}; {suggestion(word, _SPELLINGS)}")
+            raise ValueError(f"{path}: unknown key {word!r}; {suggestion(word, _SPELLINGS.values())}")
         if key in settings:
             raise ValueError(f"{path} sets {key!r} twice")
         settings[key] = value
@@ -65,13 +92,22 @@ def sweep_arguments(settings: Settings, folder: Path) -> dict[str, Any]:
     if "loss" not in settings:
         raise ValueError("a sweep needs a loss, such as --loss 'Interval(half_width=1)'")
     choices = {"loss": _labelled(settings["loss"], "loss", lambda value: [read_loss(value, folder)])}
-    choices |= {key: _labelled(settings[key], key, _READERS[key]) for key in _READERS if key in settings}
-    numbers: dict[str, Any] = {"delta": read_deltas(settings.get("delta", 1))}
+    choices |= {key: _labelled(settings[key], key, _with_code(key, folder)) for key in _READERS if key in settings}
+    numbers: dict[str, Any] = {"delta": read_deltas(settings.get("delta", 1), folder)}
+    numbers |= {key: read_terms(settings[key], key, folder) for key in ("running_cost", "stopping") if key in settings}
+    # One function or word is a part of the game, so that its arrays can be axes.
+    single = [
+        key
+        for key, values in numbers.items()
+        if len(values) == 1 and (callable(values[0]) or isinstance(values[0], str))
+    ]
+    terms = {"delta": 0} | {key: numbers.pop(key)[0] for key in single}
     if "rounds" in settings:
         numbers["rounds"] = read_numbers(settings["rounds"], "rounds")
     game = make_game(
         **{"diffusion": None} | {key: next(iter(values.values())) for key, values in choices.items()},
-        delta=0,
+        **terms,
+        drift=read_term(settings.get("drift"), "drift", folder),
         rounds=numbers.get("rounds", [math.inf])[0],
         start=read(settings.get("start"), "start"),
         unscaled=settings.get("unscaled", False),
@@ -80,7 +116,7 @@ def sweep_arguments(settings: Settings, folder: Path) -> dict[str, Any]:
         key: values for key, values in choices.items() if key == "loss" or len(values) > 1
     } | numbers
     for path, values in settings.get("axis", {}).items():
-        if (path := _as_path(path)) in (*_KEYS, "output") and path != "start":
+        if (path := _as_path(path)) in (*_KEYS, "output") and path not in ("start", "drift"):
             raise ValueError(f"{path!r} is a setting of its own, not an axis; in a file, put it above the [axis] table")
         axes[path] = read_numbers(values, path)
     axes |= {path: Typed(values) for path, values in axes.items() if isinstance(values, np.ndarray)}
@@ -113,6 +149,15 @@ def _labelled(value: Any, what: str, reader: Callable[[Any], list[tuple[Any, Any
     if len(dict(pairs)) < len(pairs):
         raise ValueError(f"{what} has two values with one label; drop one, or label them in a table of a TOML file")
     return dict(pairs)
+
+
+def _with_code(key: str, folder: Path) -> Callable[[Any], list[tuple[Any, Any]]]:
+    def reader(value: Any) -> list[tuple[Any, Any]]:
+        return (
+            [(value, read_term(value, key, folder))] if key in FUNCTIONS and names_code(value) else _READERS[key](value)
+        )
+
+    return reader
 
 
 def _norms(value: Any) -> list[tuple[Any, Any]]:

@@ -17,9 +17,10 @@ from typer import Argument, Option
 
 import jaxdrift as jd
 from jaxdrift._cli import options
-from jaxdrift._cli.notation import read_loss, read_norm, read_solver
+from jaxdrift._cli.notation import names_code, read_loss, read_norm, read_solver, read_term
 from jaxdrift._cli.output import check_picture, picture, report
-from jaxdrift._cli.sweep_settings import Settings, read_file, sweep_arguments
+from jaxdrift._cli.sweep_settings import FUNCTIONS, Settings, read_file, sweep_arguments
+from jaxdrift._games.coefficients import Coefficient
 from jaxdrift._storage.plain import is_own
 from jaxdrift._sweeps.record import recorded_call, recorded_precision
 
@@ -46,6 +47,9 @@ def sweep(
     steps: Annotated[list[str] | None, _many("--steps", "STEPS", options.STEPS_HELP)] = None,
     diffusion: Annotated[list[str] | None, _many("--diffusion", "MATRIX", options.DIFFUSION_HELP)] = None,
     start: options.Start = None,
+    running_cost: Annotated[list[str] | None, _many("--running-cost", "VALUES", options.COST_HELP)] = None,
+    stopping: Annotated[list[str] | None, _many("--stopping", "VALUES", options.STOPPING_HELP)] = None,
+    drift: options.Drift = None,
     axis: Annotated[list[str] | None, _many("--axis", "PATH=VALUES", "Any other axis: loss.half_width=0.5,1.")] = None,
     unscaled: options.Unscaled = False,
     solver: Annotated[list[str] | None, _many("--solver", "SOLVER", options.SOLVER_HELP)] = None,
@@ -79,6 +83,7 @@ def sweep(
     _join_cluster(distributed, coordinator, processes, process_id)
     flags: Settings = {"loss": loss, "delta": delta, "rounds": rounds, "norm": norm, "steps": steps, "start": start}
     flags |= {"diffusion": diffusion, "solver": solver, "tolerance": tolerance, "gradient": gradient}
+    flags |= {"running_cost": running_cost, "stopping": stopping, "drift": drift}
     flags |= {"axis": _split_axes(axis) or None, "unscaled": unscaled or None, "float32": float32 or None}
     settings, arguments = _arguments(file, {key: value for key, value in flags.items() if value is not None})
     output, overwrite = output or settings.get("output"), overwrite or settings.get("overwrite", False)
@@ -157,13 +162,16 @@ def _split_axes(texts: list[str] | None) -> dict[str, str]:
 
 def _arguments(file: Path | None, flags: Settings) -> tuple[Settings, dict[str, Any]]:
     if file is not None and file.suffix.lower() in (".nc", ".csv"):
-        if changes := sorted(flags.keys() - {"loss", "norm", "solver"}):
-            raise ValueError(f"a saved sweep is repeated as it was, so it takes no --{changes[0]}")
+        given = {key: flags[key] if key != "drift" else [flags[key]] for key in flags.keys() & FUNCTIONS}
+        code = {key: texts for key, texts in given.items() if all(map(names_code, texts))}
+        if changes := sorted(flags.keys() - {"loss", "norm", "solver", *code}):
+            raise ValueError(f"a saved sweep is repeated as it was, so it takes no --{changes[0].replace('_', '-')}")
         saved = jd.load(file)
         options.prepare_jax(recorded_precision(saved) == "float32")
         own: list[Any] = [*map(read_norm, flags.get("norm", [])), *map(read_solver, flags.get("solver", []))]
         if not all(map(is_own, own)):
             raise ValueError("a saved sweep is repeated as it was, so it takes no --norm or --solver but your own")
+        own += [Coefficient.of(read_term(text, key)) for key, texts in code.items() for text in texts]
         return {}, recorded_call(saved, [*(read_loss(text)[1] for text in flags.get("loss", [])), *own])
     settings = {} if file is None else read_file(file)
     folder = Path() if file is None or "loss" in flags else file.parent

@@ -4,13 +4,16 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import ListedColormap
+from matplotlib.patches import Patch
 
 from jaxdrift._games.discrete import DiscreteGame
 from jaxdrift._schemes.solution import Solution
 from jaxdrift._validation.arrays import Numbers
-from jaxdrift.plot._canvas import POTENTIAL, axes_or_new, label_plane, near, region_lines, shade, styled
+from jaxdrift.plot._canvas import POTENTIAL, axes_or_new, label_plane, near, region_lines, shade, styled, time_label
 
 _MOST_CURVES = 6
+_STOP_COLOUR = "#e6a157"
 
 
 def potential(solution: Solution, times: Numbers | None = None, *, ax: Axes | None = None, **style: Any) -> Axes:
@@ -39,6 +42,30 @@ def weights(solution: Solution, times: Numbers | None = None, *, ax: Axes | None
     ax = axes_or_new(ax)
     ax.quiver(x, y, *np.moveaxis(arrows, -1, 0), **styled(style, scale=18 * longest, pivot="middle"))
     return label_plane(ax)
+
+
+def stopping(solution: Solution, time: float | None = None, *, ax: Axes | None = None, **style: Any) -> Axes:
+    """The region where the adversary stops: for d = 1 over the kept times, and for d = 2 at one `time`.
+
+    Solve with `times="all"` to see all of it. `style` goes to matplotlib's `pcolormesh`.
+    """
+    if not (game := solution._game)._adversary_stops:
+        raise ValueError("only a game with stopping='adversary' has a region where it stops")
+    if solution._dimension == 1:
+        times = solution._spread_of_times(101) if time is None else _checked(solution, "stops", time)
+        x, y = np.meshgrid(times[times < game._horizon], *region_lines(solution, 301))
+        stops = near(solution, "stops", y[..., None], x)
+    else:
+        x, y = np.meshgrid(*region_lines(solution, 161))
+        stops = near(solution, "stops", np.stack([x, y], -1), _one_time(solution, "stops", time))
+    colours = ListedColormap(["white", _STOP_COLOUR])
+    ax = axes_or_new(ax)
+    ax.pcolormesh(x, y, stops, **styled(style, shading="nearest", rasterized=True, cmap=colours, vmin=0, vmax=1))
+    ax.legend(handles=[Patch(color=_STOP_COLOUR, label="the adversary stops")], loc="upper right")
+    if solution._dimension > 1:
+        return label_plane(ax)
+    ax.set(xlabel=time_label(game), ylabel="position $s$")
+    return ax
 
 
 def _checked(solution: Solution, question: str, times: Numbers | None) -> np.ndarray:

@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 
 from jaxdrift._design.designing import Design
 from jaxdrift._games.paths import suggestion
+from jaxdrift._validation.arrays import as_float
 from jaxdrift._validation.digests import jit_by_code
 from jaxdrift.losses._base import Loss, LossLike, structured
 from jaxdrift.losses._custom import as_loss
@@ -29,7 +30,7 @@ def _sampled(loss: Loss, positions: Float[Array, " count"]) -> Float[Array, " co
 def loss(loss: LossLike, span: tuple[float, float] = (-3, 3), *, ax: Axes | None = None, **style: Any) -> Axes:
     """A loss in one dimension, over the `span` of positions."""
     positions, ax = np.linspace(*span, 1201), axes_or_new(ax)
-    ax.plot(positions, _sampled(as_loss(loss, 1), positions), **style)
+    ax.plot(positions, _sampled(as_loss(loss, 1), as_float(positions, "span")), **style)
     ax.set(xlabel="position $s$", ylabel="loss $L(s)$")
     if "label" in style:
         ax.legend()
