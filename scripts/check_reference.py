@@ -41,4 +41,6 @@ for games in (random_games.variance_games, random_games.scheduled_games, random_
     errors, estimates = games(seed=100, count=100)
     ratio = np.median(estimates / (errors + 1e-16))
     print(f"{games.__name__}: covers {np.mean(errors <= estimates):.0%}, median estimate/error {ratio:.0f}")
+errors, estimates = random_games.games_with_terms(seed=100, count=200)
+print(f"games_with_terms: covers {np.mean(errors <= estimates):.1%}, median error {np.median(errors):.1g}")
 sys.exit(not all(np.max(used) <= 1 for used in shares.values()))

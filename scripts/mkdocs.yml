@@ -7,7 +7,7 @@ hooks: [site_hooks.py]
 nav:
   - Home: index.md
   - tutorial.md
-  - Games: [game.md, own.md, wider-games.md, playing.md, design.md]
+  - Games: [game.md, own.md, wider-games.md, terms.md, playing.md, design.md]
   - Solving: [solvers.md, own-solvers.md, sweeps.md, command-line.md]
   - Learners: [boosting.md, majority.md]
   - Reference: [numerics.md, performance.md, limits.md, glossary.md, paper.md, api.md, code.md]

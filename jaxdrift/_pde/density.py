@@ -187,7 +187,7 @@ def _least_half_cells(plan: MonotonePlan, game: Game) -> Scalar:
     return plan.least_half_cells(game, plan.survey(game))
 
 
-def _flow(plan: MonotonePlan, field: GridField, _: tuple[float, ...]) -> GridFlow:
+def _flow(plan: MonotonePlan, field: GridField, times_kept: tuple[float, ...]) -> GridFlow:
     game, grids, counts, baseline = field.game, field.grids, plan.steps_per_segment, field.loss.baseline
     survey, payoffs = (
         plan.survey(jax.lax.stop_gradient(game)),

@@ -81,6 +81,26 @@ def variance():
         yield f"{name}: {ours:.3f} s; release 2: {theirs:.1f} s; we are {theirs / ours:.0f} times as fast"
 
 
+def terms():
+    """Each beside the plain game, with the same points or rounds."""
+    constant = {"stopping": 2, "running_cost": 0.3}
+    varying = {"delta": lambda s, t: 2 / (1 + (s * s).sum()), "running_cost": lambda s, t: (s * s).sum()}
+    in_time = {"delta": lambda s, t: 2 * t / (1 + (s * s).sum())}
+    for dimension, points, rounds in ((1, 881, 20_001), (2, 161, 600)):
+        plain = workload_game(dimension)
+        for name, solved, kinds in (
+            (f"{points} points", lambda game, solver=jd.solvers.HighOrder(points): jd.value(game, solver), 3),
+            (f"{rounds:,} rounds", lambda game, rounds=rounds: jd.value(game.discretize(rounds)), 2),
+        ):
+            ratios = []
+            for added in (constant, varying, in_time)[:kinds]:
+                game = jd.Game(**{"loss": plain.loss, "delta": 1, "steps": plain.steps} | added)
+                runs = [[seconds(solved, each, repeats=1) for each in (game, plain)] for _ in range(20)]
+                ratios.append(np.divide(*np.min(runs, 0)))
+            listing = zip(("constant", "varying", "varying in time"), ratios, strict=False)
+            yield f"d = {dimension}, {name}: " + ", ".join(f"{kind} {ratio:.2f}" for kind, ratio in listing)
+
+
 def gradient():
     (value, ours), (_, theirs) = (cold.gradient_seconds(folder) for folder in (cold.ROOT, cold.release(cold.RELEASE_1)))
     yield f"{ours:.4f} s, {ours / value:.1f} times the value's {value:.4f} s"
@@ -141,6 +161,7 @@ WORKLOADS = {
     "pde-2d": lambda: pde(2, 1e-5, TRUE_VALUES["pde-2d"]),
     "large-game": large_game,
     "variance": variance,
+    "terms": terms,
     "four-experts": four_experts,
     "gradient": gradient,
     "first-calls": first_calls,
