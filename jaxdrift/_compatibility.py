@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Int
 
 from jaxdrift._design.designing import Design
 from jaxdrift._games.coefficients import Coefficient
+from jaxdrift._games.common import AbstractGame
 from jaxdrift._games.continuous import Game
 from jaxdrift._schemes.solver import Scheme
 from jaxdrift._validation.arrays import float_type
@@ -39,14 +40,15 @@ _MOVED = {
 sys.modules.update({f"jaxdrift.{old}": importlib.import_module(f"jaxdrift.{new}") for old, new in _MOVED.items()})
 
 
-def _unpickle_solver(solver: Scheme, state: dict[str, object]) -> None:
-    """Settings that came later take their defaults."""
-    vars(solver).update({field.name: field.default for field in dataclasses.fields(solver)} | state)
+def _unpickle_fields(module: Scheme | AbstractGame, state: dict[str, object]) -> None:
+    """Fields that came later take their defaults."""
+    defaults = {field.name: field.default for field in dataclasses.fields(module)}
+    vars(module).update({name: value for name, value in defaults.items() if value is not dataclasses.MISSING} | state)
 
 
 def _unpickle_game(game: Game, state: dict[str, object]) -> None:
     """Every game of release 1 had d + 1 steps."""
-    vars(game).update(state)
+    _unpickle_fields(game, state)
     if "_lattice" not in state:
         vars(game).update(_choices=None, _lattice=simplex(game.dimension))
 
@@ -56,7 +58,7 @@ def _unpickle_design(design: Design, state: dict[str, object]) -> None:
     vars(design).update({"objectives": state["history"]} | state)
 
 
-Scheme.__setstate__ = _unpickle_solver  # type: ignore[attr-defined]
+Scheme.__setstate__ = AbstractGame.__setstate__ = _unpickle_fields  # type: ignore[attr-defined]
 Game.__setstate__ = _unpickle_game  # type: ignore[attr-defined]
 Design.__setstate__ = _unpickle_design  # type: ignore[attr-defined]
 
