@@ -96,6 +96,11 @@ class VariancePlan(FullGridPlan[Survey]):
         return self._steps(self.half_cells)
 
     @property
+    def pieces(self) -> int:
+        """The obstacle's edges move in a jump each period, and the error of that extrapolates poorly."""
+        return super().pieces * (4 if self.may_rest else 1)
+
+    @property
     def arrays_per_step(self) -> float:
         return super().arrays_per_step + 3 * self.choices / math.sqrt(self.time_steps)
 
@@ -161,6 +166,9 @@ class VariancePlan(FullGridPlan[Survey]):
         def stencil(grid: Grid, duration: Scalar, delta: Scalar) -> Rule:
             drift = Hamiltonian(0 * grid.spacing, delta, game._norm, -inverse(grid.axes).T)
             scaled = rates / (2 * grid.spacing[0] ** 2)
+            if self.may_rest:
+                # A choice with enough variance of its own is monotone without the viscosity that upwinding adds.
+                scaled = jnp.maximum(scaled - drift.upwind().diffusivity[0], 0)
             return choice_stencil(drift, scaled, survey.directions.offsets(), duration, soften=soften)
 
         rules, loss = self.rules(game, survey.reach, grids, times, loss, losses, stencil, upwind=True)

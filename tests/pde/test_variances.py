@@ -17,9 +17,9 @@ def between(loss, least, delta=1):
 @pytest.mark.parametrize(
     ("loss", "least", "delta", "expected", "tolerance"),
     [
-        (losses.ZeroOne(), 0, 1, 0.31731051, 2e-3),
+        (losses.ZeroOne(), 0, 1, 0.31731051, 2e-4),
         (losses.ZeroOne(), 0.25, 1, 0.21154034, 1e-5),
-        pytest.param(losses.Interval(1), 0, 1, 0.1808117, 2e-3, marks=pytest.mark.exhaustive),
+        pytest.param(losses.Interval(1), 0, 1, 0.1808117, 2e-4, marks=pytest.mark.exhaustive),
         pytest.param(losses.Interval(1), 0.25, 1, 0.120550, 1e-5, marks=pytest.mark.exhaustive),
         pytest.param(losses.ClippedSquare(1), 0.25, 0.7, 0.3516906, 1e-5, marks=pytest.mark.exhaustive),
     ],
