@@ -29,6 +29,9 @@ def reduce_together(*requests: tuple[str, Array], axis: int | None = None) -> tu
     """The "min", "max" or "sum" of each of several arrays of one shape, in one pass and with no derivative."""
     operations, starts = zip(*(_OPERATIONS[name] for name, _ in requests), strict=True)
     arrays = tuple(jax.lax.stop_gradient(array) for _, array in requests)
+    # Under `vmap`, lax.reduce repeats an unbatched operand with no sharding, and then gathers every device's games.
+    if jax.typeof(batched := total(arrays)).sharding.mesh.explicit_axes:
+        arrays = tuple(jnp.where(True, array, batched) for array in arrays)
 
     def combine(first: Sequence[Array], second: Sequence[Array]) -> tuple[Array, ...]:
         return tuple(operation(a, b) for operation, a, b in zip(operations, first, second, strict=True))
