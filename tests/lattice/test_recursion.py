@@ -121,6 +121,6 @@ def test_reverse_mode_does_not_store_every_round():
 
 
 def test_a_game_past_the_memory_limit_is_refused_with_its_need():
-    game = jd.Game(loss=losses.Ball(1), delta=1, steps=jd.steps.regular(4)).discretize(10_000)
+    game = jd.Game(loss=losses.Ball(1), delta=1, steps=jd.steps.regular(4)).discretize(1000)
     with pytest.raises(ValueError, match=r"needs at least .* GB.*memory_limit"):
         jd.value(game)

@@ -118,19 +118,21 @@ def test_any_cone_stays_in_bounds_and_keeps_the_mass(dimension):
 
 
 # Coefficients for which each step is a weighted mean. A plane's choices are two, and reach as far as any can.
+RATES, OFFSETS = [0.02, 0.05, 0.03] * 2, [4, -4, 0, 1, 1, 0, -3, 2, 4, 0, 1, 1]
 MONOTONE = {
     "line round": [0.1, 0.2],
     "line choice": [0.3, 0.1, -0.05, 0.1, 0],
     "softened line stencil": [0.3, 0.1, 0.05, 0.1],
     "plane round 2": [0.1, 1, 0.5, 0, 1, 0.3, 0.4],
-    "plane choice 1": [0.1, 0.1, 0.05, 1, 0, 0.3, 1, *[0.02, 0.05, 0.03] * 2, 4, -4, 0, 1, 1, 0, -3, 2, 4, 0, 1, 1],
+    "plane choice 1": [0.1, 0.1, 0.05, 1, 0, 0.3, 1, 0, 0, 0, 0, *RATES, *OFFSETS, *[0] * 16],
 }
+CHAINS = {"plane choice 1": "plane stencil 1+1 0 0+18 widest"}
 
 
 def raw_loop(rule, width, steps, cone):
     """A function of the initial window and the coefficients, with three periods and three snapshots."""
     dimension, grows = KERNELS[rule].dimension, "round" in rule
-    kernel = Kernel(library.register(library.runnable_builds("cpu")[-1], "cpu"), rule, steps, None)
+    kernel = Kernel(library.register(library.runnable_builds("cpu")[-1], "cpu"), CHAINS.get(rule, rule), steps, None)
     corners = np.full((4, dimension), -cone[1] if grows else -(width // 2))
     bounds = LoopBounds(np.array([7, steps // 2, steps]), np.array([0, steps // 3, steps]), corners, [cone] * dimension)
     initial = np.sin(0.05 * np.indices((width,) * dimension).sum(0) ** 1.1)

@@ -49,7 +49,7 @@ def test_a_skew_diffusion_stays_monotone():
 
 def test_four_implicit_steps_stay_in_the_range_of_the_loss():
     field = jd.solve(jd.Game(loss=TWO_SIDED, delta=5), ImplicitUpwind(2001, 4))._field
-    potential = field.baseline.restore(field.snapshots)
+    potential = field.loss.baseline.restore(field.snapshots)
     assert 0 <= potential.min() <= potential.max() <= 3 + 1e-10
 
 

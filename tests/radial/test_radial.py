@@ -72,9 +72,9 @@ def test_traced_noise_takes_the_ray_only_where_that_is_right():
 
     matrices = np.array([np.eye(2) / 2, np.diag([0.3, 0.8])])
     np.testing.assert_allclose(jax.vmap(value)(matrices), [value(matrix) for matrix in matrices], atol=1e-12)
-    # Away from the origin, anisotropy has an effect of first order, which the ray cannot see.
+    # Away from the origin, anisotropy has an effect of first order, which the ray follows in an equation of its own.
     gradients = [jax.grad(value)(matrices[0], (0.8, 0), solver) for solver in (None, solvers.HighOrder())]
-    np.testing.assert_allclose(*gradients, atol=1e-12)
+    np.testing.assert_allclose(*gradients, atol=2e-5)
 
 
 def test_what_is_not_radial_is_refused():
