@@ -6,20 +6,20 @@ from typing import NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from jaxdrift._calculus.interpolation import interpolate
 from jaxdrift._calculus.linear import combine, dot
 from jaxdrift._games.stopping import stop_or_go_on
 from jaxdrift._pde.averaging import Flaws
 from jaxdrift._pde.error_estimate import ErrorModel
 from jaxdrift._pde.grid import Grid
-from jaxdrift._pde.interpolation import interpolate, lagrange_weights
 from jaxdrift._pde.terms import Findings
 from jaxdrift._schemes.baseline import Baseline, Range, is_finite
 from jaxdrift._schemes.continuous_field import ContinuousField
 from jaxdrift._schemes.reach import finite_loss, grows_slowly_enough
 from jaxdrift._schemes.rounding import Rounding
+from jaxdrift._schemes.snapshots import snapshot_weights
 from jaxdrift._validation.arrays import Matrix, Point, Scalar, epsilon, real
 from jaxdrift._validation.checks import Check
 from jaxdrift._validation.failures import nan_gradient_unless, straight_through
@@ -84,10 +84,7 @@ class GridField(ContinuousField):
 
     def on_levels(self, snapshots: Array, point: Point, theta: Scalar, count: int) -> Float[Array, " count"]:
         """The last `count` levels of the snapshots, at a point in the space of the grids."""
-        if self.request.times == "all":
-            first, weights = lagrange_weights(jnp.sqrt(theta) * (len(self.thetas) - 1), len(self.thetas))
-        else:
-            first, weights = (np.array(self.thetas[1:]) + self.thetas[:-1] < 2 * theta).sum(), jnp.ones(1)
+        first, weights = snapshot_weights(self.request, self.thetas, theta)
         stack = jax.tree.map(lambda leaf: leaf[-count:], (self.grids, snapshots))
         return jax.vmap(lambda grid, snapshots: interpolate(snapshots, first, weights, grid.cell_of(point)))(*stack)
 

@@ -28,22 +28,13 @@ from jaxdrift._schemes.baseline import measure_baseline
 from jaxdrift._schemes.plan import LoopPlan, Request, SurveyType
 from jaxdrift._schemes.reach import Reach
 from jaxdrift._schemes.rounding import position_rounding
+from jaxdrift._schemes.snapshots import snapshot_thetas
 from jaxdrift._schemes.timetable import Timetable, subdivided, timetable
 from jaxdrift._validation.arrays import Scalar, epsilon, show
 from jaxdrift._validation.checks import Check
 from jaxdrift._validation.status import Status
 
 Stack = Float[Array, "levels *grid"]
-
-# With times="all", snapshots are evenly spaced in √θ, in which the potential stays smooth as it nears the deadline.
-_SNAPSHOTS = {1: 96, 2: 32, 3: 16}
-
-
-def snapshot_thetas(request: Request, dimension: int) -> tuple[float, ...]:
-    """The times to go at which snapshots are kept, ascending to 1."""
-    if request.times == "all":
-        return tuple((np.linspace(0, 1, _SNAPSHOTS[dimension] + 1) ** 2).tolist())
-    return tuple(1 - time for time in reversed(request.times) if time < 1)
 
 
 def euler_target(game: Game, backend: Backend) -> Target | None:

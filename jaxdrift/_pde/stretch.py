@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxdrift._pde.interpolation import interpolate
+from jaxdrift._calculus.interpolation import interpolate
 from jaxdrift._validation.arrays import Point, Scalar
 from jaxdrift._validation.fields import unchecked
 from jaxdrift.losses._base import StructuredLoss

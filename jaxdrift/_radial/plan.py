@@ -22,7 +22,7 @@ from jaxdrift._pde.error_estimate import RivalExtrapolations
 from jaxdrift._pde.field import LossSummary
 from jaxdrift._pde.grid import Grid, in_steps
 from jaxdrift._pde.obstacle import stops_on
-from jaxdrift._pde.plan import StackPlan, answer_weights, snapshot_thetas
+from jaxdrift._pde.plan import StackPlan, answer_weights
 from jaxdrift._radial.field import RadialField
 from jaxdrift._radial.scheme import Line, Terms, graded_ends, radial_rates, step, step_with_anisotropy
 from jaxdrift._radial.terms import along_ray, as_profile, function_checks, on_ray, probe_functions
@@ -30,6 +30,7 @@ from jaxdrift._schemes.baseline import Baseline, measure_baseline
 from jaxdrift._schemes.loop import march
 from jaxdrift._schemes.reach import Reach, furthest_excursion, measure_reach
 from jaxdrift._schemes.rounding import Rounding
+from jaxdrift._schemes.snapshots import snapshot_thetas
 from jaxdrift._schemes.timetable import with_switches
 from jaxdrift._validation.arrays import EitherArray, Scalar, epsilon, float_type, namespace, peek
 from jaxdrift._validation.checks import Check

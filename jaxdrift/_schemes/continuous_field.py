@@ -76,7 +76,7 @@ class ContinuousField(Field):
         return self.game._origin[None] + np.array([[-1.0], [1]]) * self.request.region * self.game._deviations[None]
 
     def query_checks(self, point: Point, time: Scalar, *, move: bool) -> Iterator[Check]:
-        times, region = self.request.times, self.request.region
+        times = self.request.times
         if times == "all":
             yield Check(
                 (time >= -epsilon()) & (time <= 1 + epsilon()), lambda: f"t must be in [0, 1], not {show(time)}"
@@ -88,9 +88,13 @@ class ContinuousField(Field):
                     f"t = {show(time)} is not among the kept times {list(times)}; pass times=[...] or 'all' to solve"
                 ),
             )
+        yield self.region_check(point)
+
+    def region_check(self, point: Point) -> Check:
+        region = self.request.region
         distance = abs(point - self.game._origin) - 4 * epsilon() * abs(self.game._origin)
         distance = (distance / self.game._deviations).max()
-        yield Check(
+        return Check(
             distance <= region * (1 + 16 * epsilon() * self.game.dimension),
             lambda: (
                 f"s = {show(point.squeeze())} is {distance:.4g} standard deviations from the start, outside the "
