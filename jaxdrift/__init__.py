@@ -1,6 +1,6 @@
 """Drifting games in JAX: the exact recursion and its PDE, batched and differentiable."""
 
-from jaxdrift import _compatibility, losses, norms, solvers, steps  # noqa: F401
+from jaxdrift import _compatibility, games, losses, norms, solvers, steps  # noqa: F401
 from jaxdrift._design.calibration import calibrate
 from jaxdrift._design.designing import Design, design
 from jaxdrift._games.continuous import Game
@@ -27,6 +27,7 @@ __all__ = [
     "calibrate",
     "density",
     "design",
+    "games",
     "load",
     "losses",
     "norms",

@@ -13,9 +13,9 @@ from jaxdrift._validation.arrays import show
 
 
 def arguments(module: eqx.Module) -> dict[str, PyTree]:
-    """A module's public fields, which are the arguments of its constructor."""
-    fields = dataclasses.fields(module)
-    return {field.name: getattr(module, field.name) for field in fields if not field.name.startswith("_")}
+    """A module's public fields, or those that it lists as its `_arguments`, which its constructor takes."""
+    names = getattr(module, "_arguments", [field.name for field in dataclasses.fields(module)])
+    return {name: getattr(module, name) for name in names if not name.startswith("_")}
 
 
 def printed(name: str, fields: dict[str, PyTree]) -> str:

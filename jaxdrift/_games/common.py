@@ -51,7 +51,7 @@ class AbstractGame(Printable):
         running_cost: ArrayLike | Varying | None,
         stopping: StoppingLike,
     ) -> None:
-        self.loss = as_loss(loss, dimension)
+        self.loss, self._code = as_loss(loss, dimension), None
         self.delta = as_coefficient("delta", delta, dimension) if callable(delta) else as_delta(delta)
         if callable(running_cost):
             self.running_cost = as_coefficient("running_cost", running_cost, dimension)
@@ -98,6 +98,11 @@ class AbstractGame(Printable):
     @property
     def _adversary_stops(self) -> bool:
         return isinstance(self.stopping, Adversary)
+
+    @property
+    def _is_limit(self) -> bool:
+        """Whether time runs from 0 to 1, and not in rounds."""
+        return False
 
     @property
     def _horizon(self) -> Count:

@@ -119,7 +119,7 @@ class Game(AbstractGame):
         given = {"delta": self.delta, "running_cost": self.running_cost, "stopping": self.stopping}
         given = jax.tree.map(lambda leaf: leaf if isinstance(leaf, jax.core.Tracer) else np.asarray(leaf), given)
         parts = jax.tree.map(lambda leaf: as_float(leaf, "delta"), _per_round(given, rounds) | {"steps": scaled})
-        game = unchecked(DiscreteGame, rounds=rounds, **parts, **self._discrete_fields)
+        game = unchecked(DiscreteGame, rounds=rounds, _code=None, **parts, **self._discrete_fields)
         if not isinstance(self.delta, Coefficient):
             enforce([self._enough(game, steps)])
         enforce(game._checks())
@@ -181,6 +181,10 @@ class Game(AbstractGame):
         if isinstance(self.diffusion, Coefficient):
             return noise.as_choices(self.diffusion._at(point, time))
         return self._diffusions
+
+    @property
+    def _is_limit(self) -> bool:
+        return True
 
     @property
     def _may_rest(self) -> bool:

@@ -46,9 +46,13 @@ def best_fair_draw(lattice: Lattice, following: list[Float[Array, "*cells"]]) ->
 def support(lattice: Lattice, following: list[Float[Array, "*cells"]], mean: Float[Array, "*cells d"]) -> Support:
     """`mean` is in the lattice's coordinates. Nothing here has a derivative."""
     rows, shape = jnp.stack(following, -1).reshape(-1, len(following)), following[0].shape
-    cells = jax.lax.stop_gradient((rows, mean.reshape(len(rows), -1)))
-    found = jax.lax.map(lambda cell: _by_simplex(lattice, *cell), cells, batch_size=_NUMBERS_AT_ONCE // len(following))
+    found = support_of_rows(lattice, rows, mean.reshape(len(rows), -1))
     return jax.tree.map(lambda part: part.reshape(shape + part.shape[1:]), found)
+
+
+def support_of_rows(lattice: Lattice, rows: Float[Array, "cells k"], means: Float[Array, "cells d"]) -> Support:
+    cells, at_once = jax.lax.stop_gradient((rows, means)), min(_NUMBERS_AT_ONCE // rows.shape[1], len(rows))
+    return jax.lax.map(lambda cell: _by_simplex(lattice, *cell), cells, batch_size=at_once)
 
 
 def _by_simplex(lattice: Lattice, potentials: Float[Array, " k"], mean: Point) -> Support:

@@ -1,0 +1,64 @@
+"""Losses of a score for each class or expert."""
+
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from jaxdrift._validation.arrays import Point, Scalar, eagerly, epsilon, float_type, peek
+from jaxdrift._validation.checks import Check
+from jaxdrift._validation.digests import jit_by_code
+from jaxdrift.losses._base import Loss, StructuredLoss, indicator, structured
+
+
+class OfScores(StructuredLoss):
+    @property
+    def _dimension(self) -> None:
+        return None
+
+
+class NotLeading(OfScores):
+    """1 unless the first score leads outright."""
+
+    def _at(self, point: Point, slack: Scalar | float) -> Scalar:
+        return indicator(point[0] <= point[1:].max() + slack)
+
+
+class BestScore(OfScores):
+    def _at(self, point: Point, slack: Scalar | float) -> Scalar:
+        return point.max()
+
+
+def symmetry_checks(loss: Loss, count: int, *, fixed: int, rise: int, alike: str) -> Iterator[Check]:
+    """Whether the loss treats all but the first `fixed` scores alike, and rises by `rise`·c when all rise by c.
+    It is tried on whole scores, with their ties, and on others of several sizes."""
+    if type(loss) in (NotLeading, BestScore):
+        return
+    random = np.random.default_rng(0)
+    sizes = 2.0 ** random.integers(-1, 5, (256, 1))
+    scores = np.round(sizes * random.normal(size=(256, count)) * 1024) / 1024
+    scores[::2] = scores[::2].round()
+    shuffled = np.hstack([scores[:, :fixed], random.permuted(scores[:, fixed:], axis=1)])
+    shifts = np.broadcast_to(random.integers(1, 6, (256, 1)), scores.shape)
+    probes = np.stack([scores, shuffled, scores + shifts]).astype(float_type())
+    losses = peek(eagerly(_sampled, jax.tree.map(peek, loss), probes))
+    yield Check(
+        _agree(losses[0], losses[1]), lambda: f"loss must treat the {alike} alike, but changes with their order"
+    )
+    wanted = "rise by c when every score does" if rise else "ignore a constant that is added to every score"
+    yield Check(_agree(losses[0] + rise * shifts[:, 0].astype(float_type()), losses[2]), lambda: f"loss must {wanted}")
+
+
+@jit_by_code
+def _sampled(loss: Loss, probes: Float[Array, "3 count d"]) -> Float[Array, "3 count"]:
+    return structured(loss)._sample(probes)
+
+
+def _agree(first: Float[Array, " count"], second: Float[Array, " count"]) -> Bool[Array, ""]:
+    """Where a loss overflows it shows nothing, and fails only if sheep get there."""
+    with np.errstate(all="ignore"):
+        sizes = abs(first) + abs(second)
+        typical = (np if isinstance(sizes, np.ndarray) else jnp).nanmedian(sizes)
+        return ~(abs(first - second) > epsilon() ** 0.6 * (sizes + typical)).any()
