@@ -1,0 +1,53 @@
+"""The plan for a symmetric game."""
+
+from jaxdrift._games.symmetric import Experts, Multiclass, SymmetricGame
+from jaxdrift._native.library import Backend, choose_target
+from jaxdrift._schemes.plan import Batch, Request
+from jaxdrift._schemes.rounding import warn_of_rounds
+from jaxdrift._symmetric.classes import ClassesPlan
+from jaxdrift._symmetric.experts import ExpertsPlan
+from jaxdrift._symmetric.limit import ClassesLimit, ExpertsLimit, LimitPlan
+from jaxdrift._symmetric.rounds import SortedPlan
+from jaxdrift.losses._scores import BestScore, NotLeading
+
+# By the number of scores: the finest grid's cells to a deviation.
+_FOR_EXPERTS = {2: 24, 3: 20, 4: 14, 5: 10, 6: 6.5, 7: 5, 8: 4}
+_FOR_CLASSES = {2: 48, 3: 24, 4: 12, 5: 8, 6: 5.5}
+_COARSEST = 3.2
+_NO_KERNEL = "it is one of many classes or experts"
+# A game that stops at a rate is all but over after this many of its mean lifetimes.
+_LIFETIMES = 10.0
+
+
+def has_formula(game: SymmetricGame) -> bool:
+    return isinstance(game, Multiclass) and game._is_limit and game.norm.is_edge and type(game.loss) is NotLeading
+
+
+def plan_rounds(
+    game: SymmetricGame, request: Request, batch: Batch, memory_limit: float, backend: Backend
+) -> SortedPlan:
+    choose_target(backend, _NO_KERNEL)
+    assert game.rounds is not None
+    common = game.rounds, game.dimension, request, memory_limit, batch.size == 1
+    plan = ExpertsPlan(*common, type(game.loss) is BestScore) if isinstance(game, Experts) else ClassesPlan(*common)
+    plan.check_size(game)  # type: ignore[arg-type]
+    warn_of_rounds(game.rounds)
+    return plan
+
+
+def plan_limit(
+    game: SymmetricGame, request: Request, batch: Batch, points: int | None, memory_limit: float, backend: Backend
+) -> LimitPlan:
+    """`points` are the finest grid's along the lags."""
+    choose_target(backend, _NO_KERNEL)
+    is_flat = type(game.loss) in (BestScore, NotLeading)
+    # With these losses a far boundary matters only to a sheep that gets there and comes back.
+    reach = (4.0 if game._rate is not None else 3.3) + request.region / 2 if is_flat else 5 + request.region / 2
+    reach += isinstance(game, Multiclass) / 2
+    default = (_FOR_EXPERTS if isinstance(game, Experts) else _FOR_CLASSES).get(game.dimension, _COARSEST)
+    resolution = default if points is None else max((points - 1) / reach, _COARSEST)
+    kind = ExpertsLimit if isinstance(game, Experts) else ClassesLimit
+    lifetimes = 0.0 if game._rate is None else _LIFETIMES
+    plan: LimitPlan = kind(request, game.dimension, resolution, reach, lifetimes, memory_limit, batch.size == 1)
+    plan.check_size(game)
+    return plan
