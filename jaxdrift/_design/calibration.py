@@ -9,7 +9,6 @@ from jaxtyping import ArrayLike
 from jaxdrift._design.roots import Bracket, Pair, narrow
 from jaxdrift._games import paths
 from jaxdrift._games.common import AbstractGame
-from jaxdrift._games.continuous import Game
 from jaxdrift._games.conversion import as_game
 from jaxdrift._games.paths import Recipe
 from jaxdrift._schemes.solver import Solver
@@ -42,7 +41,7 @@ def calibrate(
     if len(ends) != 2:
         raise ValueError(f"bracket must be two numbers, not {bracket!r}")
     enforce(finite(target=target, bracket=ends))
-    if rounds is not None and not isinstance(game, Game):
+    if rounds is not None and not game._is_limit:
         raise ValueError("rounds discretizes a Game; a DiscreteGame has its own")
     recipe = Recipe((path,), None if rounds is None else as_count(rounds, "rounds"))
     root, found = _calibrate(game, recipe, target, ends, solver)

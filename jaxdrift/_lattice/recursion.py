@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 from jaxdrift._games.common import AbstractGame
 from jaxdrift._games.discrete import DiscreteGame
 from jaxdrift._games.schedule import switches
+from jaxdrift._games.symmetric import SymmetricGame
 from jaxdrift._lattice.density import lattice_flow
 from jaxdrift._lattice.plan import RecursionPlan
 from jaxdrift._lattice.tails import for_tail, tail_deviations, underflow_deviations
@@ -22,6 +23,7 @@ from jaxdrift._schemes.plan import DEFAULT_MEMORY_LIMIT, Batch, DensityPlan, Pla
 from jaxdrift._schemes.reach import ROUNDING_DEVIATIONS
 from jaxdrift._schemes.rounding import warn_of_rounds
 from jaxdrift._schemes.solver import Scheme
+from jaxdrift._symmetric.planning import plan_rounds
 from jaxdrift._validation.arrays import as_size, known, real
 from jaxdrift._validation.checks import first_failure
 from jaxdrift._validation.status import Status
@@ -34,7 +36,8 @@ _REMEDY = "use fewer rounds or times, or a smaller region"
 
 
 class Recursion(Scheme):
-    """Recursion (2) on the lattice of a `DiscreteGame`, exact to rounding. For a normal set it is (5).
+    """Recursion (2) on the lattice of a `DiscreteGame`, exact to rounding. For a normal set it is (5). For the
+    rounds of one of `games`, it keeps a state for each sorted list of scores, and only `memory_limit` applies.
 
     `band` is the half-width of the lattice that is kept, in standard deviations of the final position; `inf` keeps it
     all. By default it follows from the game where its values are known, and covers a total drift δT of 8 standard
@@ -64,7 +67,12 @@ class Recursion(Scheme):
         self.band = None if band is None else as_size(band, "band", infinite=True)
         self.memory_limit = as_size(memory_limit, "memory_limit", infinite=True)
 
-    def _fit(self, game: AbstractGame, request: Request, batch: Batch) -> RecursionPlan:
+    def _is_for(self, game: AbstractGame) -> bool:
+        return not game._is_limit
+
+    def _fit(self, game: AbstractGame, request: Request, batch: Batch) -> Plan:
+        if isinstance(game, SymmetricGame):
+            return plan_rounds(game, request, batch, self.memory_limit, self.backend)
         assert isinstance(game, DiscreteGame)
         bands = [self.band] if self.band is not None else self._bands(game, request, batch)
         plans = [self._with_band(game, request, batch, band) for band in bands]
@@ -125,8 +133,7 @@ class Recursion(Scheme):
         return is_native and not game._terms and plan.cells <= _SMALL_WINDOW and plan.is_reversible
 
     def _pinned(self, plan: Plan) -> Self:
-        assert isinstance(plan, RecursionPlan)
-        return dataclasses.replace(self, band=plan.layout.band)
+        return dataclasses.replace(self, band=plan.layout.band) if isinstance(plan, RecursionPlan) else self
 
     def _density_plan(self, game: AbstractGame, times: Times) -> DensityPlan:
         assert isinstance(game, DiscreteGame)

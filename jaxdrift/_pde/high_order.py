@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterator
+from typing import Self
 
 import equinox as eqx
 import jax
@@ -15,6 +16,7 @@ from jaxdrift._calculus.tables import reduce_together
 from jaxdrift._games.common import AbstractGame
 from jaxdrift._games.continuous import Game
 from jaxdrift._games.schedule import drift_to_go, switches
+from jaxdrift._games.symmetric import SymmetricGame
 from jaxdrift._native.library import Backend, as_backend
 from jaxdrift._pde.averaging import LINE_BLUR, Flaws, averages
 from jaxdrift._pde.density import plan_density
@@ -36,10 +38,12 @@ from jaxdrift._pde.solver import GridSolver
 from jaxdrift._pde.stencil import Rule, softened_stencil
 from jaxdrift._pde.variances import plan_variances
 from jaxdrift._schemes.loop import staged
-from jaxdrift._schemes.plan import DEFAULT_MEMORY_LIMIT, Batch, DensityPlan, Request, Times
+from jaxdrift._schemes.plan import DEFAULT_MEMORY_LIMIT, Batch, DensityPlan, Plan, Request, Times
 from jaxdrift._schemes.reach import Reach
 from jaxdrift._schemes.solver import EstimatingScheme
 from jaxdrift._schemes.timetable import Timetable, timetable
+from jaxdrift._symmetric.limit import LimitPlan
+from jaxdrift._symmetric.planning import plan_limit
 from jaxdrift._validation.arrays import Scalar, epsilon
 from jaxdrift._validation.checks import Check
 from jaxdrift._validation.failures import stop_gradient_unless
@@ -68,7 +72,8 @@ class HighOrder(GridSolver, EstimatingScheme):
     adversary picks the variance the differences are monotone, and the extrapolation is from first order.
 
     `points` is per axis on the finest grid, and is rounded up to 1 more than a multiple of 8. A drift too strong for
-    the grid fails. `memory_limit` is in GB.
+    the grid fails. `memory_limit` is in GB. For the limit of one of `games`, the grids hold sorted scores, and
+    `points` counts the lags on the finest.
 
     `backend` is "auto", "native" or "jax". There are kernels for d = 1, and for d = 2 with the norms 1, 2 and ∞.
     """
@@ -80,6 +85,22 @@ class HighOrder(GridSolver, EstimatingScheme):
     ):
         self._convert(points, memory_limit)
         self.backend = as_backend(backend)
+
+    def refusal(self, game: AbstractGame) -> str | None:
+        return None if isinstance(game, SymmetricGame) else super().refusal(game)
+
+    def _is_for(self, game: AbstractGame) -> bool:
+        return game._is_limit
+
+    def _fit(self, game: AbstractGame, request: Request, batch: Batch) -> Plan:
+        if isinstance(game, SymmetricGame):
+            return plan_limit(game, request, batch, self.points, self.memory_limit, self.backend)
+        return super()._fit(game, request, batch)
+
+    def _pinned(self, plan: Plan) -> Self:
+        if isinstance(plan, LimitPlan):
+            return dataclasses.replace(self, points=math.ceil(plan.resolution * plan.reach) + 1)
+        return super()._pinned(plan)
 
     def _on_grids(self, game: Game, request: Request, batch: Batch) -> StackPlan:
         if game._picks_variance:

@@ -42,7 +42,7 @@ class GridSolver(Scheme):
     @abc.abstractmethod
     def _on_grids(self, game: Game, request: Request, batch: Batch) -> StackPlan: ...
 
-    def _fit(self, game: AbstractGame, request: Request, batch: Batch) -> StackPlan:
+    def _fit(self, game: AbstractGame, request: Request, batch: Batch) -> Plan:
         assert isinstance(game, Game)
         plan = self._on_grids(game, request, batch)
         plan.check_size(game, "use fewer points or times")

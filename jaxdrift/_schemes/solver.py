@@ -59,6 +59,10 @@ class Solver(Printable):
         """About how many arithmetic operations a solve takes. Sweeps size their blocks by it."""
         return 2**20
 
+    def _is_for(self, game: AbstractGame) -> bool:
+        """Whether it is for games of this kind."""
+        return isinstance(game, self.solves)
+
     @property
     def _estimates_error(self) -> bool:
         return type(self).error is not Solver.error

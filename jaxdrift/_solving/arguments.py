@@ -9,6 +9,7 @@ from jaxtyping import ArrayLike
 
 from jaxdrift._games.common import AbstractGame
 from jaxdrift._games.discrete import DiscreteGame
+from jaxdrift._games.symmetric import SymmetricGame
 from jaxdrift._schemes.plan import Request
 from jaxdrift._validation.arrays import as_size, show
 
@@ -28,7 +29,7 @@ def as_request(game: AbstractGame, times: TimesLike, region: float) -> Request:
     values = np.asarray([] if times is None else list(times) if isinstance(times, range) else times).ravel()
     if values.dtype.kind not in "fiu":
         raise ValueError(f"times must be a list of numbers or 'all', not {times!r}")
-    if isinstance(game, DiscreteGame):
+    if isinstance(game, DiscreteGame | SymmetricGame) and game.rounds is not None:
         if not ((values >= 0) & (values <= game.rounds) & (abs(values - np.round(values)) < 1e-6)).all():
             raise ValueError(f"times must be whole rounds from 0 to {game.rounds}, not {show(values)}")
         return Request(tuple(sorted({0, *np.round(values).astype(int).tolist()})), region)

@@ -12,6 +12,7 @@ from jaxdrift._display.printing import printed
 from jaxdrift._games.common import AbstractGame
 from jaxdrift._games.continuous import Game
 from jaxdrift._games.conversion import as_game
+from jaxdrift._games.symmetric import SymmetricGame
 from jaxdrift._schemes.field import Flow
 from jaxdrift._schemes.plan import DensityPlan
 from jaxdrift._schemes.running import solve_by
@@ -109,6 +110,8 @@ def density(
         throw: As for `solve`.
     """
     game = as_game(game)
+    if isinstance(game, SymmetricGame):
+        raise ValueError("density cannot take a game of many classes or experts; use play, with many sheep")
     if solver is None or isinstance(solver, Auto):
         solver = HighOrder() if isinstance(game, Game) else Recursion()
     if not isinstance(solver := choose_solver(game, solver), HighOrder | Recursion):

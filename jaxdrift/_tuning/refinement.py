@@ -7,7 +7,6 @@ import numpy as np
 from jaxtyping import ArrayLike, Bool
 
 from jaxdrift._games.common import AbstractGame
-from jaxdrift._games.continuous import Game
 from jaxdrift._schemes.plan import DEFAULT_MEMORY_LIMIT, Batch, Plan, Request
 from jaxdrift._schemes.rounding import USE_FLOAT64
 from jaxdrift._schemes.solver import Solver
@@ -36,7 +35,7 @@ class Refinement:
         self.reference: Refinement | None = None
         if needs_reference(solver):
             limit = getattr(solver, "memory_limit", DEFAULT_MEMORY_LIMIT)
-            accurate = HighOrder(memory_limit=limit) if isinstance(game, Game) else Recursion(memory_limit=limit)
+            accurate = HighOrder(memory_limit=limit) if game._is_limit else Recursion(memory_limit=limit)
             self.reference = Refinement(game, accurate, request, batch)
 
     def is_below_rounding(self, sizes: ArrayLike, tolerances: ArrayLike) -> Bool[np.ndarray, "..."]:

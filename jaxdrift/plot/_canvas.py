@@ -13,6 +13,7 @@ from matplotlib.lines import Line2D
 
 from jaxdrift._games.common import AbstractGame
 from jaxdrift._games.discrete import DiscreteGame
+from jaxdrift._games.symmetric import SymmetricGame
 from jaxdrift._schemes.solution import Solution
 
 POTENTIAL = r"potential $\varphi$"
@@ -32,6 +33,8 @@ def styled(style: dict[str, Any], **defaults: Any) -> dict[str, Any]:
 
 
 def check_plottable(game: AbstractGame) -> None:
+    if isinstance(game, SymmetricGame):
+        raise ValueError("a game of many classes or experts cannot be plotted; plot a sweep, or what you query")
     if game.dimension > 2:
         raise ValueError(f"only d = 1 and 2 can be plotted, not d={game.dimension}")
 

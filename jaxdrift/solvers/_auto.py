@@ -12,6 +12,7 @@ from jaxdrift._closed_form.solver import ClosedForm
 from jaxdrift._games.common import AbstractGame
 from jaxdrift._games.continuous import Game
 from jaxdrift._games.noise import diffusions_of
+from jaxdrift._games.symmetric import SymmetricGame
 from jaxdrift._lattice.recursion import Recursion
 from jaxdrift._pde.high_order import HighOrder
 from jaxdrift._radial.plan import is_isotropic
@@ -27,7 +28,7 @@ from jaxdrift.solvers._either import EitherPlan
 class Auto(Scheme):
     """The default. It takes the first of these that applies:
 
-    1. `Recursion`, for a `DiscreteGame`.
+    1. `Recursion`, for a game with rounds.
     2. `ClosedForm`, where the game's types show that there is a formula.
     3. `Radial`, for a `Ball` or `Radial` loss with the 2-norm and one diffusion in d ≥ 2. In d = 2 and 3 the noise must
        also be isotropic, with no drift and no function of the position.
@@ -49,11 +50,11 @@ class Auto(Scheme):
 
     def _choice(self, game: AbstractGame, batch: Batch) -> Solver:
         """Itself, if only the running program can choose."""
-        if not isinstance(game, Game):
+        if not game._is_limit:
             return Recursion()
         if ClosedForm().refusal(game) is None:
             return ClosedForm()
-        if game.dimension == 1 or self._ray.refusal(game) is not None:
+        if not isinstance(game, Game) or game.dimension == 1 or self._ray.refusal(game) is not None:
             return self._grid
         if game.dimension > 3:
             return self._ray
@@ -93,8 +94,9 @@ def choose_solver(game: AbstractGame, solver: Solver | None, batch: Batch | None
     """Convert the argument `solver`, for this game or for a batch with its structure."""
     solver, batch = Auto() if solver is None else solver, batch or Batch.of(game)
     check_solver(solver)
-    if not isinstance(game, solver.solves):
+    if not solver._is_for(game):
         remedy = "call game.discretize(rounds)" if isinstance(game, Game) else "use solvers.Recursion()"
+        remedy = "leave the solver out" if isinstance(game, SymmetricGame) else remedy
         raise ValueError(
             f"solver {type(solver).__name__} is for a {solver.solves.__name__}, not a {type(game).__name__}; {remedy}"
         )

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxdrift._games.continuous import Game
-from jaxdrift._pde.plan import StackPlan
 from jaxdrift._radial.plan import RaySurvey, is_isotropic
 from jaxdrift._schemes.continuous_field import ContinuousField
 from jaxdrift._schemes.plan import Plan
@@ -33,8 +32,8 @@ def _run_if(wanted: Bool[Array, ""], plan: Plan, game: Game, survey: RaySurvey |
 
 @dataclasses.dataclass(frozen=True)
 class EitherPlan(Plan[Game, Surveys]):
-    ray: StackPlan[RaySurvey]
-    grid: StackPlan[Reach]
+    ray: Plan[Game, RaySurvey]
+    grid: Plan[Game, Reach]
 
     def updates(self, game: Game) -> float:
         return self.grid.updates(game)
