@@ -191,6 +191,8 @@ def read_loss(value: Any, folder: Path = Path()) -> tuple[str, Loss]:
 def read_norm(value: Any) -> Any:
     if isinstance(value, str) and _IMPORT_PATH.fullmatch(value.strip()):
         return _imported("norm", value.strip(), Path())
+    if isinstance(value, str) and "edge" in (words := [folded(word) for word in value.split(",")]):
+        return "edge" if words == ["edge"] else [read_norm(word) for word in words]
     return read(value, "norm", NORMS)
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Annotated
 
 import jax
+import numpy as np
 from jaxtyping import Array
 from typer import Option
 
@@ -15,6 +16,7 @@ from jaxdrift._cli.output import check_picture, picture, report
 from jaxdrift._display.printing import arguments
 from jaxdrift._games import paths
 from jaxdrift._games.common import AbstractGame
+from jaxdrift._games.symmetric import SymmetricGame
 from jaxdrift._schemes.solver import Solver
 from jaxdrift._storage.plain import is_own
 from jaxdrift._validation.arrays import Scalar
@@ -23,16 +25,18 @@ from jaxdrift.solvers._auto import choose_solver
 
 
 def solve(
-    loss: options.Loss,
-    delta: options.Delta = "1",
+    loss: options.Loss = None,
+    delta: options.Delta = None,
     rounds: options.Rounds = math.inf,
-    norm: options.Norm = "2",
+    norm: options.Norm = None,
     steps: options.Steps = None,
     diffusion: options.Diffusion = None,
     start: options.Start = None,
     running_cost: options.RunningCost = None,
     stopping: options.Stopping = None,
     drift: options.Drift = None,
+    classes: options.Classes = None,
+    experts: options.Experts = None,
     unscaled: options.Unscaled = False,
     solver: options.Solver = None,
     tolerance: options.Tolerance = None,
@@ -64,9 +68,12 @@ def solve(
         unscaled,
         running_cost=running_cost,
         stopping=stopping,
+        classes=classes,
+        experts=experts,
         drift=drift,
     )
     played = options.as_played(game, rounds)
+    _check_plot(played, plot)
     wanted = gradient or [
         *(["delta.times", "delta.values"] if isinstance(game.delta, jd.Schedule) else []),
         *(name for name in ("delta", "running_cost", "stopping") if isinstance(getattr(game, name), jax.Array)),
@@ -83,13 +90,20 @@ def solve(
             "solver": chosen,
             "value": solution.value,
             "error_estimate": solution.error_estimate,
-            "weights": solution.weights(played.start),
+            "weights": solution.weights(np.asarray(played.start)),
             "gradient": _sensitivities(game, wanted, rounds, chosen),
         },
         json,
     )
     if plot is not None:
         _draw_solution(played, read_solver(solver), plot, overwrite)
+
+
+def _check_plot(game: AbstractGame, plot: Path | None) -> None:
+    if plot is not None:
+        from jaxdrift.plot._canvas import check_plottable
+
+        check_plottable(game)
 
 
 def _loss_paths(loss: Loss) -> list[str]:
@@ -125,17 +139,19 @@ def _draw_solution(game: AbstractGame, solver: Solver | None, path: Path, overwr
 
 
 def play(
-    loss: options.Loss,
-    delta: options.Delta = "1",
+    loss: options.Loss = None,
+    delta: options.Delta = None,
     rounds: options.Rounds = 100,
     sheep: Annotated[int, Option(help="How many sheep play.")] = 10_000,
     seed: Annotated[int, Option(help="The seed of the adversary's draws.")] = 0,
-    norm: options.Norm = "2",
+    norm: options.Norm = None,
     steps: options.Steps = None,
     diffusion: options.Diffusion = None,
     start: options.Start = None,
     running_cost: options.RunningCost = None,
     stopping: options.Stopping = None,
+    classes: options.Classes = None,
+    experts: options.Experts = None,
     unscaled: options.Unscaled = False,
     solver: options.Solver = None,
     plot: options.Plot = None,
@@ -152,11 +168,23 @@ def play(
     options.prepare_jax(float32)
     check_picture(plot, overwrite)
     game = options.read_game(
-        loss, delta, rounds, norm, steps, diffusion, start, unscaled, running_cost=running_cost, stopping=stopping
+        loss,
+        delta,
+        rounds,
+        norm,
+        steps,
+        diffusion,
+        start,
+        unscaled,
+        running_cost=running_cost,
+        stopping=stopping,
+        classes=classes,
+        experts=experts,
     )
     played, chosen = options.as_played(game, rounds), read_solver(solver)
-    if not isinstance(played, jd.DiscreteGame):
+    if not isinstance(played, jd.DiscreteGame | SymmetricGame) or played.rounds is None:
         raise ValueError("sheep play a finite number of rounds")
+    _check_plot(played, plot)
     result = jd.play(played, sheep=sheep, key=jax.random.key(seed), trajectories=plot is not None, solver=chosen)
     facts = {"loss": result.loss, "bound": result.bound, "least_surplus": result.surplus.min()}
     report({"game": game, "rounds": played.rounds, "sheep": sheep} | facts, json)

@@ -1,40 +1,50 @@
 """The flags that several commands share, and the game that they describe."""
 
+import inspect
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 import jax
 from typer import Option
 
+from jaxdrift import games
 from jaxdrift._cli.cache import use_compilation_cache
 from jaxdrift._cli.notation import STEPS, read, read_delta, read_loss, read_norm, read_term
 from jaxdrift._games.common import AbstractGame
 from jaxdrift._games.continuous import Game
 from jaxdrift._games.discrete import DiscreteGame
 from jaxdrift._games.schedule import Schedule
-from jaxdrift._validation.arrays import Numbers, as_count
+from jaxdrift._games.symmetric import SymmetricGame
+from jaxdrift._validation.arrays import as_count
 
 LOSS_HELP = "A call such as 'Interval(half_width=1)', a saved FILE.json, or your own MODULE:NAME."
-NORM_HELP = "The norm of the weights: any p ≥ 1, inf, 'Polytope([0,1])' or your own MODULE:NAME.  [default: 2]"
+NORM_HELP = "The norm of the weights: any p ≥ 1, inf, 'Polytope([0,1])' MODULE:NAME, or edge.  [default: 2, or edge]"
 STEPS_HELP = "The steps: -1,1 (the default), '[[0,1],[1,0],[-1,-1]]', triangle or 'regular(3)'."
 DIFFUSION_HELP = "The matrix D, in place of steps: '[[1,0.3],[0.3,1]]', a list for the adversary, or MODULE:NAME."
-DELTA_HELP = "The drift δ: a number, 'Schedule([0.5], [2, 0])', or your function of (s, t) as MODULE:NAME."
+DELTA_HELP = (
+    "The drift δ: a number, 'Schedule([0.5], [2, 0])', or your function of (s, t) as MODULE:NAME.  [default: 1]"
+)
 COST_HELP = "Paid per unit of τ, or per unscaled round: a number, or your function of (s, t) as MODULE:NAME."
 STOPPING_HELP = "The rate at which the game ends early, its chance in an unscaled round, or adversary."
 DRIFT_HELP = "A velocity that every sheep has: a vector, or your function of (s, t) as MODULE:NAME."
+CLASSES_HELP = "Boost this many classes. The loss is then optional, and takes their scores."
+EXPERTS_HELP = "Follow this many experts. The loss is then optional, and takes their scores."
 SOLVER_HELP = "Such as 'HighOrder(points=201)', 'Recursion(memory_limit=16)' or your own MODULE:NAME.  [default: Auto]"
 
-Loss = Annotated[str, Option("--loss", metavar="LOSS", help=LOSS_HELP)]
-Delta = Annotated[str, Option("--delta", metavar="DELTA", help=DELTA_HELP)]
+Loss = Annotated[str | None, Option("--loss", metavar="LOSS", help=LOSS_HELP)]
+Delta = Annotated[str | None, Option("--delta", metavar="DELTA", help=DELTA_HELP)]
 Rounds = Annotated[float, Option("--rounds", metavar="T", help="The rounds to discretize to; inf is the PDE.")]
-Norm = Annotated[str, Option("--norm", metavar="NORM", help=NORM_HELP, show_default=False)]
+Norm = Annotated[str | None, Option("--norm", metavar="NORM", help=NORM_HELP, show_default=False)]
 Steps = Annotated[str | None, Option("--steps", metavar="STEPS", help=STEPS_HELP)]
 Diffusion = Annotated[str | None, Option("--diffusion", metavar="MATRIX", help=DIFFUSION_HELP)]
 Start = Annotated[str | None, Option("--start", metavar="POINT", help="Where the sheep start.  [default: 0]")]
 RunningCost = Annotated[str | None, Option("--running-cost", metavar="COST", help=COST_HELP)]
 Stopping = Annotated[str | None, Option("--stopping", metavar="RATE", help=STOPPING_HELP)]
 Drift = Annotated[str | None, Option("--drift", metavar="VELOCITY", help=DRIFT_HELP)]
+Classes = Annotated[int | None, Option("--classes", help=CLASSES_HELP)]
+Experts = Annotated[int | None, Option("--experts", help=EXPERTS_HELP)]
 Unscaled = Annotated[bool, Option("--unscaled", help="Take δ and the steps as they are in each round.")]
 Solver = Annotated[str | None, Option("--solver", metavar="SOLVER", help=SOLVER_HELP)]
 Tolerance = Annotated[float | None, Option("--tolerance", help="The absolute error to meet.")]
@@ -49,33 +59,42 @@ def prepare_jax(float32: bool) -> None:
     use_compilation_cache()
 
 
-def make_game(
-    *, unscaled: bool, rounds: float, diffusion: Numbers | None, drift: Numbers | None, **fields: Any
-) -> Game | DiscreteGame:
-    """The game before it is discretized, from values that have been read."""
-    if not unscaled:
-        return Game(diffusion=diffusion, drift=drift, **fields)
-    if diffusion is not None or rounds == math.inf:
+def make_game(*, unscaled: bool, rounds: float, **given: Any) -> AbstractGame:
+    """The game before it is discretized, from values that have been read. What was not given is None."""
+    fields = {name: value for name, value in given.items() if value is not None}
+    if unscaled and (rounds == math.inf or "diffusion" in fields):
         raise ValueError("an unscaled game needs a finite number of rounds, and steps rather than a diffusion")
-    if drift is not None:
-        raise ValueError("an unscaled game cannot take a drift, since the sheep would leave the lattice")
-    return DiscreteGame(rounds=as_count(rounds, "rounds"), **fields)
+    fields |= {"rounds": as_count(rounds, "rounds")} if unscaled else {}
+    if "experts" in fields:
+        return _made(games.experts, "--experts", count=fields.pop("experts"), **fields)
+    if "classes" in fields:
+        return _made(games.multiclass, "--classes", **{"delta": 1} | fields)
+    if "loss" not in fields:
+        raise ValueError("a game needs a loss, such as --loss 'Interval(half_width=1)', or --classes or --experts")
+    return _made(DiscreteGame if unscaled else Game, "--unscaled", **{"delta": 1} | fields)
+
+
+def _made(make: Callable[..., AbstractGame], flag: str, **fields: Any) -> AbstractGame:
+    takes = inspect.signature(make.__init__ if isinstance(make, type) else make).parameters  # type: ignore[misc]
+    for name in sorted(fields.keys() - takes.keys()):
+        raise ValueError(f"a game with {flag} cannot take --{name.replace('_', '-')}")
+    return make(**fields)
 
 
 def read_game(
-    loss: str,
-    delta: str | float | Schedule,
+    loss: str | None,
+    delta: str | float | Schedule | None,
     rounds: float,
-    norm: str,
+    norm: str | None,
     steps: str | None,
     diffusion: str | None,
     start: str | None,
     unscaled: bool,
-    **terms: str | None,
-) -> Game | DiscreteGame:
+    **terms: str | int | None,
+) -> AbstractGame:
     """The game before it is discretized, from the text of the flags."""
     return make_game(
-        loss=read_loss(loss)[1],
+        loss=None if loss is None else read_loss(loss)[1],
         delta=read_delta(delta) if isinstance(delta, str) else delta,
         rounds=rounds,
         norm=read_norm(norm),
@@ -83,9 +102,11 @@ def read_game(
         diffusion=read_term(diffusion, "diffusion"),
         start=read(start, "start"),
         unscaled=unscaled,
-        **{"drift": None} | {name: read_term(text, name) for name, text in terms.items()},
+        **{name: read_term(text, name) for name, text in terms.items()},
     )
 
 
 def as_played(game: AbstractGame, rounds: float) -> AbstractGame:
-    return game.discretize(as_count(rounds, "rounds")) if isinstance(game, Game) and rounds != math.inf else game
+    if isinstance(game, Game | SymmetricGame) and game._is_limit and rounds != math.inf:
+        return game.discretize(as_count(rounds, "rounds"))
+    return game

@@ -135,7 +135,7 @@ def calibrate(
     loss: options.Loss,
     target: Annotated[float, Option(help="The value to reach.")],
     bracket: Annotated[str, Option(metavar="LOW,HIGH", help="Where to look.")],
-    delta: options.Delta = "1",
+    delta: options.Delta = None,
     rounds: options.Rounds = math.inf,
     norm: options.Norm = "2",
     steps: options.Steps = None,

@@ -42,7 +42,7 @@ _KEYS: tuple[str, ...] = (
     "tolerance",
     "gradient",
 )
-_KEYS += ("running_cost", "stopping", "drift")
+_KEYS += ("running_cost", "stopping", "drift", "classes", "experts")
 # These may name a function of the user's own.
 FUNCTIONS = {"delta", "diffusion", "running_cost", "drift"}
 _SPELLINGS = {folded(key): key for key in (*_KEYS, "output", *_SWITCHES)} | {
@@ -89,11 +89,16 @@ def _flattened(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def sweep_arguments(settings: Settings, folder: Path) -> dict[str, Any]:
     """The arguments of `sweep`. A loss's file or module is looked for in `folder`."""
-    if "loss" not in settings:
-        raise ValueError("a sweep needs a loss, such as --loss 'Interval(half_width=1)'")
-    choices = {"loss": _labelled(settings["loss"], "loss", lambda value: [read_loss(value, folder)])}
+    choices = {}
+    if "loss" in settings:
+        choices["loss"] = _labelled(settings["loss"], "loss", lambda value: [read_loss(value, folder)])
     choices |= {key: _labelled(settings[key], key, _with_code(key, folder)) for key in _READERS if key in settings}
-    numbers: dict[str, Any] = {"delta": read_deltas(settings.get("delta", 1), folder)}
+    numbers: dict[str, Any] = {
+        key: read_numbers(settings[key], key) for key in ("classes", "experts") if key in settings
+    }
+    sizes = {key: values[0] for key, values in numbers.items()}
+    if "delta" in settings or "experts" not in settings:
+        numbers["delta"] = read_deltas(settings.get("delta", 1), folder)
     numbers |= {key: read_terms(settings[key], key, folder) for key in ("running_cost", "stopping") if key in settings}
     # One function or word is a part of the game, so that its arrays can be axes.
     single = [
@@ -101,11 +106,11 @@ def sweep_arguments(settings: Settings, folder: Path) -> dict[str, Any]:
         for key, values in numbers.items()
         if len(values) == 1 and (callable(values[0]) or isinstance(values[0], str))
     ]
-    terms = {"delta": 0} | {key: numbers.pop(key)[0] for key in single}
+    terms = sizes | ({"delta": 0} if "delta" in numbers else {}) | {key: numbers.pop(key)[0] for key in single}
     if "rounds" in settings:
         numbers["rounds"] = read_numbers(settings["rounds"], "rounds")
     game = make_game(
-        **{"diffusion": None} | {key: next(iter(values.values())) for key, values in choices.items()},
+        **{key: next(iter(values.values())) for key, values in choices.items()},
         **terms,
         drift=read_term(settings.get("drift"), "drift", folder),
         rounds=numbers.get("rounds", [math.inf])[0],
@@ -163,7 +168,10 @@ def _with_code(key: str, folder: Path) -> Callable[[Any], list[tuple[Any, Any]]]
 def _norms(value: Any) -> list[tuple[Any, Any]]:
     norms = read_norm(value)
     norms = list(norms) if isinstance(norms, list | np.ndarray) else [norms]
-    return [(float(norm) if isinstance(norm, int | float) else repr(norm), norm) for norm in norms]
+    return [
+        (float(norm) if isinstance(norm, int | float) else norm if isinstance(norm, str) else repr(norm), norm)
+        for norm in norms
+    ]
 
 
 def _arrays(what: str, several: tuple[int, ...]) -> Callable[[Any], list[tuple[Any, Any]]]:

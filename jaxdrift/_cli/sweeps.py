@@ -50,6 +50,8 @@ def sweep(
     running_cost: Annotated[list[str] | None, _many("--running-cost", "VALUES", options.COST_HELP)] = None,
     stopping: Annotated[list[str] | None, _many("--stopping", "VALUES", options.STOPPING_HELP)] = None,
     drift: options.Drift = None,
+    classes: Annotated[list[str] | None, _many("--classes", "VALUES", options.CLASSES_HELP)] = None,
+    experts: Annotated[list[str] | None, _many("--experts", "VALUES", options.EXPERTS_HELP)] = None,
     axis: Annotated[list[str] | None, _many("--axis", "PATH=VALUES", "Any other axis: loss.half_width=0.5,1.")] = None,
     unscaled: options.Unscaled = False,
     solver: Annotated[list[str] | None, _many("--solver", "SOLVER", options.SOLVER_HELP)] = None,
@@ -83,7 +85,13 @@ def sweep(
     _join_cluster(distributed, coordinator, processes, process_id)
     flags: Settings = {"loss": loss, "delta": delta, "rounds": rounds, "norm": norm, "steps": steps, "start": start}
     flags |= {"diffusion": diffusion, "solver": solver, "tolerance": tolerance, "gradient": gradient}
-    flags |= {"running_cost": running_cost, "stopping": stopping, "drift": drift}
+    flags |= {
+        "running_cost": running_cost,
+        "stopping": stopping,
+        "drift": drift,
+        "classes": classes,
+        "experts": experts,
+    }
     flags |= {"axis": _split_axes(axis) or None, "unscaled": unscaled or None, "float32": float32 or None}
     settings, arguments = _arguments(file, {key: value for key, value in flags.items() if value is not None})
     output, overwrite = output or settings.get("output"), overwrite or settings.get("overwrite", False)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxdrift._games.discrete import DiscreteGame
+from jaxdrift._games.symmetric import SymmetricGame
 from jaxdrift._validation.arrays import Count, Scalar
 
 Moves = Float[Array, "sheep d"]
@@ -21,28 +22,36 @@ class Accounts(NamedTuple):
     stops: tuple[Bool[Array, " sheep"], Moves] | None
 
     @classmethod
-    def opened(cls, game: DiscreteGame, sheep: int) -> "Accounts":
+    def opened(cls, game: DiscreteGame | SymmetricGame, sheep: int) -> "Accounts":
         if game.stopping is None:
             return cls(jnp.zeros(()), jnp.ones(1), None)
         return cls(jnp.zeros(()), jnp.ones(sheep), (jnp.zeros(sheep, bool), jnp.zeros((sheep, game.dimension))))
 
     def before_round(
-        self, game: DiscreteGame, moves: Moves, played: Count, chances: Float[Array, " sheep"], key: PRNGKeyArray
+        self,
+        game: DiscreteGame | SymmetricGame,
+        moves: Moves,
+        played: Count,
+        chances: Float[Array, " sheep"],
+        key: PRNGKeyArray,
     ) -> "Accounts":
         paid, playing, stops = self
         if stops is not None:
             paid, playing = paid + _weighted_mean(playing * chances, game._losses_at(moves)), playing * (1 - chances)
             drawn = jax.random.uniform(jax.random.fold_in(key, 1), chances.shape, chances.dtype) < chances
             stops = stops[0] | drawn, self.moves(moves)
-        if game.running_cost is not None:
+        if isinstance(game, DiscreteGame) and game.running_cost is not None:
             paid += _weighted_mean(playing, game._costs_at(moves, played))
         return Accounts(paid, playing, stops)
+
+    def charged(self, costs: Float[Array, " sheep"]) -> "Accounts":
+        return self._replace(paid=self.paid + _weighted_mean(self.playing, costs))
 
     def moves(self, played_on: Moves) -> Moves:
         """Where the sheep are, given where they would be had none stopped."""
         return played_on if self.stops is None else jnp.where(self.stops[0][:, None], self.stops[1], played_on)
 
-    def mean_loss(self, game: DiscreteGame, played_on: Moves) -> Scalar:
+    def mean_loss(self, game: DiscreteGame | SymmetricGame, played_on: Moves) -> Scalar:
         return self.paid + _weighted_mean(self.playing, game._losses_at(played_on))
 
 

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int, UInt32
 
 from jaxdrift._calculus.linear import dot, total
 from jaxdrift._games.discrete import DiscreteGame
+from jaxdrift._games.symmetric import SymmetricGame
 from jaxdrift._validation.arrays import Scalar, epsilon
 
 Weights = Float[Array, "kinds d"]
@@ -30,15 +31,17 @@ def look_up(table: Array, index: PerSheep) -> Array:
     return table.ravel().at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def score_move(game: DiscreteGame, delta: Deltas, weights: Weights, kinds: PerSheep, choices: PerSheep) -> Move:
+def score_move(
+    game: DiscreteGame | SymmetricGame, delta: Deltas, weights: Weights, kinds: PerSheep, choices: PerSheep
+) -> Move:
     """Sheep of one kind, such as those in one cell, have the same weights, so those are listed by kind."""
     surpluses = dot(weights, game.steps.T) - (delta * game._norm._of_rows(weights))[:, None]
     surplus = look_up(surpluses, kinds * len(game.steps) + choices).sum()
-    return Move(choices, surplus, look_up(abs(weights).sum(1), kinds).sum() * abs(game.steps).max())
+    return Move(choices, surplus, look_up(abs(weights).sum(1), kinds).sum() * jnp.abs(game.steps).max())
 
 
 def best_move(
-    game: DiscreteGame,
+    game: DiscreteGame | SymmetricGame,
     delta: Deltas,
     weights: Weights,
     chances: Sequence[Array],

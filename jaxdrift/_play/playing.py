@@ -14,9 +14,11 @@ from jaxdrift._calculus.tables import take
 from jaxdrift._display.printing import printed
 from jaxdrift._games.conversion import as_game
 from jaxdrift._games.discrete import DiscreteGame
+from jaxdrift._games.symmetric import SymmetricGame
 from jaxdrift._play.accounts import Accounts
-from jaxdrift._play.adversary import best_move, score_move
-from jaxdrift._schemes.plan import DEFAULT_MEMORY_LIMIT, Batch, Request, check_memory
+from jaxdrift._play.adversary import Move, best_move, score_move
+from jaxdrift._play.scores import for_each, played_round
+from jaxdrift._schemes.plan import DEFAULT_MEMORY_LIMIT, Batch, LoopPlan, Request, check_memory
 from jaxdrift._schemes.solution import Solution
 from jaxdrift._schemes.solver import Solver
 from jaxdrift._solving.driver import solve
@@ -28,6 +30,7 @@ from jaxdrift._validation.arrays import (
     float_type,
     gigabytes_of,
     namespace,
+    real,
     show,
 )
 from jaxdrift._validation.checks import Check, enforce, first_failure
@@ -37,6 +40,9 @@ from jaxdrift.solvers import Recursion
 
 Positions = Float[Array, "sheep *d"]
 Cells = Int[Array, "sheep d"]
+_State = tuple[Cells, Accounts]
+# The rounds played, a key, and random bits.
+_Round = tuple[Int[Array, ""], PRNGKeyArray, Array]
 Shepherd = Callable[[Positions, Int[Array, ""]], ArrayLike]
 Adversary = Callable[[Positions, Positions, Int[Array, ""], PRNGKeyArray], ArrayLike]
 
@@ -79,7 +85,7 @@ class _Verdicts(NamedTuple):
         first = passed.all(0).argmin()
         faults = (
             "a sheep left the lattice that was solved; pass solver=Recursion(band=inf), with room in its memory_limit",
-            "the shepherd made an illegal move: its weights are not finite",
+            "the shepherd made an illegal move: its weights are not finite, or for experts do not add up to −1",
             "the adversary made an illegal move: it gave a sheep a step that is not one of the game's steps",
             "the adversary made an illegal move: it broke constraint (1), since the mean of w·z − δ‖w‖ is {}",
         )
@@ -92,7 +98,7 @@ class _Verdicts(NamedTuple):
 
 
 def play(
-    game: DiscreteGame,
+    game: DiscreteGame | SymmetricGame,
     *,
     sheep: int,
     key: PRNGKeyArray,
@@ -105,7 +111,8 @@ def play(
     """Play a discrete game with this many `sheep`, who all begin at its start.
 
     Args:
-        game: A `DiscreteGame`.
+        game: A `DiscreteGame`, or one of `games` with rounds. Among experts, each sheep is a learner of its own, whose
+            weights add up to −1, and `loss` is their mean regret.
         sheep: How many.
         key: A `jax.random.key`.
         shepherd: `shepherd(positions, t)` returns the weights for the round after t rounds. The default is optimal.
@@ -121,7 +128,7 @@ def play(
     sheep that is stopped has no weight. A game that stops at random is played to its last round, since the loss is the
     mean over when it stops.
     """
-    if not isinstance(game := as_game(game), DiscreteGame):
+    if not isinstance(game := as_game(game), DiscreteGame | SymmetricGame) or game.rounds is None:
         raise ValueError("play needs a DiscreteGame; call game.discretize(rounds)")
     sheep = as_count(sheep, "sheep")
     if not isinstance(key, jax.Array) or key.shape != (() if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else (2,)):
@@ -131,7 +138,8 @@ def play(
         4 * len(game.steps) + 4 * bool(game._terms) + game.dimension * (4 + (2 * game.rounds if trajectories else 0))
     )
     check_memory(gigabytes_of(arrays * sheep), limit, "use fewer sheep or no trajectories")
-    solution = solve(game, solver or _widest(game), times="all", region=0, throw=throw)
+    solver = solver or (_widest(game) if isinstance(game, DiscreteGame) else None)
+    solution = solve(game, solver, times="all", region=0, throw=throw)
     result, verdicts = _play(solution, sheep, key, shepherd, adversary, trajectories)
     if throw and (seen := all_known(verdicts)) is not None:
         with jax.core.eval_context():
@@ -142,6 +150,7 @@ def play(
 def _widest(game: DiscreteGame) -> Recursion:
     """A legal adversary can send a few sheep anywhere, so a band is the last resort."""
     whole = Recursion(np.inf, memory_limit=np.inf)._fit(game, Request("all"), Batch.of(game))
+    assert isinstance(whole, LoopPlan)
     return Recursion(np.inf if whole.gigabytes <= DEFAULT_MEMORY_LIMIT else None)
 
 
@@ -156,21 +165,50 @@ def _play(
 ) -> tuple[Play, _Verdicts]:
     constant = jax.lax.stop_gradient(solution)
     game = constant._game
-    assert isinstance(game, DiscreteGame)
-    positions_shape = (sheep, *game.start.shape)
+    assert isinstance(game, DiscreteGame | SymmetricGame)
+    assert game.rounds is not None
+    positions_shape = (sheep, *np.shape(game.start))
 
     def places(moves: Float[Array, "sheep d"]) -> Positions:
         return (game._origin[None] + moves).reshape(positions_shape)
 
     def as_vectors(move: ArrayLike, name: str) -> Float[Array, "sheep d"]:
         move = jnp.asarray(move, float_type())
-        if move.shape not in (positions_shape, (sheep, game.dimension), game.start.shape):
+        if move.shape not in (positions_shape, (sheep, game.dimension), positions_shape[1:]):
             raise ValueError(f"{name} must return the shape of the positions, {positions_shape}, not {move.shape}")
         return jnp.broadcast_to(move.reshape(-1, game.dimension), (sheep, game.dimension))
 
-    def play_round(
-        state: tuple[Cells, Accounts], inputs: tuple[Int[Array, ""], PRNGKeyArray, Array]
-    ) -> tuple[tuple[Cells, Accounts], tuple[_Verdicts, Positions | None]]:
+    def chosen(steps: ArrayLike) -> tuple[Int[Array, " sheep"], Bool[Array, ""]]:
+        """Which of the game's steps these are, and whether they are any."""
+        misses = abs(as_vectors(steps, "adversary")[:, None] - game.steps[None]).max(-1)
+        return misses.argmin(1).astype(jnp.int32), (misses.min(1) <= 1e-6 * jnp.abs(game.steps).max()).all()
+
+    def judged(move: Move, in_band: Bool[Array, ""], known_steps: Bool[Array, ""]) -> _Verdicts:
+        has_drift = move.surplus >= -64 * epsilon() * move.size
+        return _Verdicts(in_band, jnp.isfinite(move.size), known_steps, has_drift, move.surplus / sheep)
+
+    def play_scores(state: _State, inputs: _Round) -> tuple[_State, tuple[_Verdicts, Positions | None]]:
+        assert isinstance(game, SymmetricGame)
+        (cells, accounts), (played, key, seeds) = state, inputs
+        scores, stops = real(cells) * game.unit, jnp.full(sheep, 0.0 if game._rate is None else game._rate)
+        accounts = accounts.before_round(game, scores, played, stops, key)
+        weights = (
+            for_each(constant._field.weights, scores, played)
+            if shepherd is None
+            else as_vectors(shepherd(scores, played), "shepherd")
+        )
+        choices, known_steps = (
+            (None, jnp.ones((), bool)) if adversary is None else chosen(adversary(scores, weights, played, key))
+        )
+        move, costs = played_round(constant, scores, played, weights, choices, (key, tags, seeds))
+        cells += jnp.asarray(np.rint(game.steps / game.unit), cells.dtype)[move.choices]
+        return (cells, accounts.charged(costs)), (
+            judged(move, jnp.ones((), bool), known_steps),
+            accounts.moves(scores) if keep else None,
+        )
+
+    def play_round(state: _State, inputs: _Round) -> tuple[_State, tuple[_Verdicts, Positions | None]]:
+        assert isinstance(game, DiscreteGame)
         (cells, accounts), (played, key, seeds) = state, inputs
         corner, rule, following, scale, stops, covers = constant._round_block(played)
         shape = following[0].shape
@@ -203,12 +241,9 @@ def _play(
         if adversary is None:
             move = best_move(game, delta, weights, chances, kinds, tags, seeds)
         else:
-            steps = adversary(seen, weights[kinds].reshape(positions_shape), played, key)
-            misses = abs(as_vectors(steps, "adversary")[:, None] - game.steps[None]).max(-1)
-            move = score_move(game, delta, weights, kinds, misses.argmin(1).astype(cells.dtype))
-            known_steps = (misses.min(1) <= 1e-6 * abs(game.steps).max()).all()
-        legal = jnp.isfinite(move.size), known_steps, move.surplus >= -64 * epsilon() * move.size
-        verdicts = _Verdicts(covers(cells), *legal, move.surplus / sheep)
+            choices, known_steps = chosen(adversary(seen, weights[kinds].reshape(positions_shape), played, key))
+            move = score_move(game, delta, weights, kinds, choices)
+        verdicts = judged(move, covers(cells), known_steps)
         taken = jnp.stack([take(jnp.asarray(axis, cells.dtype), move.choices) for axis in game._lattice.offsets.T], -1)
         return (cells + taken, accounts), (verdicts, positions if keep else None)
 
@@ -216,8 +251,14 @@ def _play(
     tags, seeds = jnp.split(jax.random.bits(key, (sheep + 3 * game.rounds,), jnp.uint32), [sheep])
     per_round = jnp.arange(game.rounds), jax.random.split(key, game.rounds), seeds.reshape(-1, 3)
     cells = jnp.zeros((sheep, game.dimension), jnp.int32)
-    (cells, accounts), (verdicts, before) = jax.lax.scan(play_round, (cells, Accounts.opened(game, sheep)), per_round)
-    moves = game._frame.displacement(cells.astype(int), game.rounds)
+    (cells, accounts), (verdicts, before) = jax.lax.scan(
+        play_round if isinstance(game, DiscreteGame) else play_scores, (cells, Accounts.opened(game, sheep)), per_round
+    )
+    moves = (
+        game._frame.displacement(cells.astype(int), game.rounds)
+        if isinstance(game, DiscreteGame)
+        else real(cells) * game.unit
+    )
     final = places(accounts.moves(moves))
     status = jnp.where(solution.status == Status.OK, first_failure(verdicts.checks()), solution.status)
     # Random steps hide how the loss depends on the game, so its derivative is NaN rather than 0.

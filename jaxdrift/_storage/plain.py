@@ -24,13 +24,16 @@ from jaxdrift._games.continuous import Game
 from jaxdrift._games.discrete import DiscreteGame
 from jaxdrift._games.paths import suggestion
 from jaxdrift._games.schedule import Schedule
+from jaxdrift._games.symmetric import Experts, Multiclass
 from jaxdrift._validation.arrays import Tree, as_float
 from jaxdrift._validation.checks import enforce
 from jaxdrift._validation.functions import ModuleSkeleton, PlainFunction
 from jaxdrift.losses._base import LossLike
 from jaxdrift.losses._custom import Custom, as_loss
+from jaxdrift.losses._scores import BestScore, NotLeading
 from jaxdrift.losses._sums import Sum
 from jaxdrift.norms._gauges import PNorm
+from jaxdrift.norms._votes import VoteNorm
 
 Own = losses.Loss | norms.Norm | Coefficient | solvers.Solver
 Describe = Callable[[losses.Loss | norms.Norm | Coefficient], Mapping[str, str]]
@@ -41,7 +44,9 @@ def _stored_name(kind: type) -> str:
     return "RadialSolver" if kind is solvers.Radial else kind.__name__
 
 
-TYPES: dict[str, type] = {"Game": Game, "DiscreteGame": DiscreteGame, "Sum": Sum, "Schedule": Schedule} | {
+TYPES: dict[str, type] = {"Game": Game, "DiscreteGame": DiscreteGame, "Sum": Sum, "Schedule": Schedule}
+TYPES |= {kind.__name__: kind for kind in (Multiclass, Experts, NotLeading, BestScore)}
+TYPES |= {
     _stored_name(getattr(module, name)): getattr(module, name)
     for module in (losses, norms, solvers)
     for name in module.__all__
@@ -59,7 +64,7 @@ _MLP_SETTINGS = ("in_size", "out_size", "width_size", "depth", "use_bias", "use_
 
 def is_own(value: object) -> bool:
     """Whether this is a loss, a norm, a coefficient or a solver with code of the user's own."""
-    return isinstance(value, Own) and type(value) not in (*TYPES.values(), PNorm)
+    return isinstance(value, Own) and type(value) not in (*TYPES.values(), PNorm, VoteNorm)
 
 
 def own_parts(tree: PyTree) -> list[Any]:
@@ -76,6 +81,8 @@ def to_plain(value: Any, describe: Describe = lambda own: {}) -> Any:
         return _own_to_plain(value, describe(value))
     if isinstance(value, PNorm):
         return to_plain(value.p)
+    if isinstance(value, VoteNorm):
+        return "edge" if value.is_edge else 2
     if isinstance(value, Printable):
         # The back end changes a result only by rounding, so it is no part of a sweep's identity.
         fields = {name: field for name, field in arguments(value).items() if name != "backend"}

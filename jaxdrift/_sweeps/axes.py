@@ -7,11 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxdrift._display.printing import arguments
 from jaxdrift._games.coefficients import as_coefficient
 from jaxdrift._games.common import AbstractGame
 from jaxdrift._games.continuous import Game
+from jaxdrift._games.paths import suggestion
 from jaxdrift._games.schedule import Schedule, as_delta
 from jaxdrift._games.stopping import as_stopping
+from jaxdrift._games.symmetric import SymmetricGame
 from jaxdrift._storage.plain import Describe, Own, from_plain, to_plain
 from jaxdrift._validation.arrays import as_float, show
 from jaxdrift.losses._custom import as_loss
@@ -19,6 +22,8 @@ from jaxdrift.losses._custom import as_loss
 MOST_GAMES = 10**8
 # An axis of numbers replaces whatever the game has for one of these.
 TERMS = ("delta", "running_cost", "stopping", "drift")
+# The axes that change the number of scores, and their arguments.
+SIZES = {"classes": "classes", "experts": "count", "count": "count"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,6 +88,11 @@ def read_axes(game: AbstractGame, axes: Mapping[str, Any]) -> list[Axis]:
         raise ValueError(f"axes must map paths to values, such as {{'delta': [0.5, 1]}}, not {axes!r}")
     if "steps" in axes and "diffusion" in axes:
         raise ValueError("axes can have steps or diffusion, not both: the steps fix the diffusion")
+    for path in (path for path in axes if SIZES.get(path, path) not in {*arguments(game), "rounds"}):
+        if path in SIZES or (
+            isinstance(game, SymmetricGame) and path in (*TERMS, "norm", "steps", "diffusion", "start")
+        ):
+            raise ValueError(f"path {path!r}: a {type(game).__name__} has none; {suggestion(path, arguments(game))}")
     if "diffusion" in axes and not isinstance(game, Game):
         raise ValueError("path 'diffusion': a DiscreteGame has none; sweep a Game, with a 'rounds' axis")
     if "drift" in axes and not isinstance(game, Game):
@@ -125,7 +135,9 @@ def _read_axis(game: AbstractGame, path: str, given: Any) -> Axis:
         replaceable = not (game._picks_variance or path in game._functions) and all(
             np.size(value) == getattr(game, path).size for value in values
         )
-    if path in ("norm", "rounds") or (path in ("steps", "diffusion") and (labels is not None or not replaceable)):
+    if path in ("norm", "rounds", *SIZES) or (
+        path in ("steps", "diffusion") and (labels is not None or not replaceable)
+    ):
         values = [math.inf if isinstance(value, str) and value == "inf" else value for value in values]
         names = [value if np.ndim(value) == 0 else show(np.asarray(value)) for value in values]
         return Axis(path, _as_labels(path, names) if labels is None else labels, values)

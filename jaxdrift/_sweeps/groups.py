@@ -21,7 +21,7 @@ from jaxdrift._games.paths import Recipe
 from jaxdrift._games.schedule import without_drift
 from jaxdrift._schemes.plan import Batch
 from jaxdrift._schemes.solver import Solver
-from jaxdrift._sweeps.axes import TERMS, Axis
+from jaxdrift._sweeps.axes import SIZES, TERMS, Axis
 from jaxdrift._sweeps.blocks import Columns, Places, run_blocks, survey_blocking
 from jaxdrift._validation.arrays import Scalar, Shape, as_count, float_type
 from jaxdrift._validation.fields import unchecked
@@ -102,7 +102,7 @@ class Group:
     @property
     def given_solvers(self) -> list[Solver]:
         """Those of the sweep's solvers that are for this kind of game."""
-        return [solver for solver in self.solvers if isinstance(self.stand_in, solver.solves)]
+        return [solver for solver in self.solvers if solver._is_for(self.stand_in)]
 
     @functools.cached_property
     def solver(self) -> Solver:
@@ -155,7 +155,7 @@ def _by_rounds(group: Group, values: Sequence[float]) -> Iterator[Group]:
 
     finite = {}
     for entry, value in enumerate(values):
-        if isinstance(group.template, Game) and value == math.inf:
+        if group.template._is_limit and value == math.inf:
             yield having([entry])
             continue
         try:
@@ -190,8 +190,9 @@ def _template(game: AbstractGame, changes: dict[str, Any]) -> AbstractGame:
     if isinstance(game, Game) and changes.keys() & {"steps", "diffusion"}:
         fields |= {"steps": None, "diffusion": None}
     # The origin suits any dimension. The drift is put back unchecked, since an axis may yet replace it.
-    fields |= {"start": game.start if np.any(np.asarray(game.start)) else None}
-    fields |= changes | {"delta": 0.0}
+    neutral = {"start": game.start if np.any(np.asarray(game.start)) else None, "delta": 0.0}
+    fields |= {SIZES.get(path, path): value for path, value in changes.items()}
+    fields |= {name: value for name, value in neutral.items() if name in fields}
     delta, template = changes.get("delta", game.delta), type(game)(**fields)
     return template._with_delta(traced("delta", delta, template.dimension) if callable(delta) else delta)
 

@@ -60,6 +60,7 @@ def sweep(
         axes: Values for dotted paths, such as `"delta"` or `"loss.half_width"`. `"loss"`, `"norm"`, `"steps"` and
             `"diffusion"` also take a mapping from labels to values of any types, and `"delta"`, `"running_cost"`,
             `"stopping"` and `"drift"` take all that those arguments do.
+            One of `games` takes `"classes"` or `"experts"`.
             On a `Game`, `"rounds"` discretizes last, so δ and gradients stay unscaled, and `inf` is the continuous
             game.
         solver: A solver, or several. Each game takes the first that applies, or its default if none is for its kind.
