@@ -141,3 +141,22 @@ def numpy_experts(steps, rounds):
         return phi.item()
 
     return value
+
+
+def python_classes(classes, rounds, delta):
+    """The plurality game with the 2-norm, by a memoised recursion on the sorted votes of the rivals."""
+
+    @cache
+    def potential(left, rivals):
+        if left == 0:
+            return float(rounds - sum(rivals) <= rivals[0])
+        following = [(1, potential(left - 1, rivals))]
+        for votes in set(rivals):
+            first = rivals.index(votes)
+            following.append(
+                (rivals.count(votes), potential(left - 1, (*rivals[:first], votes + 1, *rivals[first + 1 :])))
+            )
+        mean = sum(count * each for count, each in following) / classes
+        return mean - delta * (sum(count * (each - mean) ** 2 for count, each in following) * (1 - 1 / classes)) ** 0.5
+
+    return potential(rounds, (0,) * (classes - 1))

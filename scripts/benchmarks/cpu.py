@@ -10,6 +10,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from time import perf_counter
 
 import baselines
 import cold
@@ -89,7 +90,7 @@ def terms():
     for dimension, points, rounds in ((1, 881, 20_001), (2, 161, 600)):
         plain = workload_game(dimension)
         for name, solved, kinds in (
-            (f"{points} points", lambda game, solver=jd.solvers.HighOrder(points): jd.value(game, solver), 3),
+            (f"{points} points", functools.partial(jd.value, solver=jd.solvers.HighOrder(points)), 3),
             (f"{rounds:,} rounds", lambda game, rounds=rounds: jd.value(game.discretize(rounds)), 2),
         ):
             ratios = []
@@ -153,6 +154,18 @@ def four_experts():
     yield f"{time:.3f} s; NumPy: {theirs:.3f} s; we are {theirs / time:.1f} times as fast"
 
 
+def symmetric():
+    game, peer = jd.games.multiclass(10, delta=0.1, rounds=40, norm=2), baselines.python_classes
+    np.testing.assert_allclose(jd.value(game), peer(10, 40, 0.1), rtol=1e-11)
+    time, theirs = seconds(jd.value, game, repeats=20), seconds(peer, 10, 40, 0.1, repeats=1)
+    yield f"10 classes, 40 rounds: {time:.3f} s; Python: {theirs:.1f} s; we are {theirs / time:.0f} times as fast"
+    classes = [jd.games.multiclass(count, delta=0.03, rounds=rounds) for count, rounds in ((26, 50), (6, 200))]
+    for game in (jd.games.experts(8, rounds=10), jd.games.experts(5, rounds=100), *classes):
+        began = perf_counter()
+        jd.value(game).block_until_ready()
+        yield f"cold, {game}: {perf_counter() - began:.0f} s, {peak_gigabytes():.1f} GB so far"
+
+
 WORKLOADS = {
     "lattice-1d": lambda: lattice(1, games=1024, rounds=2001),
     "lattice-2d": lambda: lattice(2, games=16, rounds=600),
@@ -163,6 +176,7 @@ WORKLOADS = {
     "variance": variance,
     "terms": terms,
     "four-experts": four_experts,
+    "symmetric": symmetric,
     "gradient": gradient,
     "first-calls": first_calls,
     "many-lengths": many_lengths,
