@@ -13,13 +13,13 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxdrift._calculus.linear import total
+from jaxdrift._display.compiled_progress import LONG_WORK, reporter
 from jaxdrift._games.symmetric import Experts, Multiclass, SymmetricGame
 from jaxdrift._schemes.loop import march, rule_at
 from jaxdrift._schemes.plan import MOST_UPDATES, Plan, Request, check_memory, too_large
 from jaxdrift._schemes.snapshots import snapshot_thetas
 from jaxdrift._symmetric.lags import after_gains, excess_losses, extended, gains, scores_of, within
 from jaxdrift._symmetric.limit_field import ANSWERING, Level, PluralityField, SortedGridField
-from jaxdrift._symmetric.progress import LONG_WORK, reporter
 from jaxdrift._symmetric.rounds import GameType
 from jaxdrift._symmetric.states import Lags, Ranks, in_blocks, look_up
 from jaxdrift._validation.arrays import Scalar, float_type, gigabytes_of, real
@@ -67,7 +67,8 @@ class LimitPlan(Plan[GameType, None], Generic[GameType]):
 
     def unseen_error(self, game: GameType) -> Scalar | float:
         """What no comparison of levels shows, as a share of the loss's range."""
-        return 1e-5 if self.lifetimes else 1e-6
+        # With stopping, the boundary's effect falls only exponentially.
+        return 1e-6 + (math.exp(-self.lifetimes) / 4 + 2 * math.exp(-(8**0.5) * self.reach) if self.lifetimes else 0)
 
     @functools.cached_property
     def thetas(self) -> tuple[float, ...]:

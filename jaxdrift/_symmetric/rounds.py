@@ -14,13 +14,13 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxdrift._calculus.linear import dot
+from jaxdrift._display.compiled_progress import LONG_WORK, reporter
 from jaxdrift._games.symmetric import SymmetricGame
 from jaxdrift._schemes.field import Field
 from jaxdrift._schemes.loop import march
 from jaxdrift._schemes.plan import MOST_UPDATES, Plan, Request, check_memory, too_large
 from jaxdrift._schemes.reach import finite_loss
 from jaxdrift._schemes.rounding import after_rounds
-from jaxdrift._symmetric.progress import LONG_WORK, reporter
 from jaxdrift._symmetric.states import MOST_STATES
 from jaxdrift._validation.arrays import Count, Matrix, Point, Scalar, gigabytes_of, known, real, show
 from jaxdrift._validation.checks import Check
