@@ -42,8 +42,8 @@ def plan_limit(
     choose_target(backend, _NO_KERNEL)
     is_flat = type(game.loss) in (BestScore, NotLeading)
     # With these losses a far boundary matters only to a sheep that gets there and comes back.
-    reach = (4.0 if game._rate is not None else 3.3) + request.region / 2 if is_flat else 5 + request.region / 2
-    reach += isinstance(game, Multiclass) / 2
+    reach = 5.0 if not is_flat else 3.3 if game._rate is None else 4.6 if game.dimension <= 5 else 4.0
+    reach += (request.region + isinstance(game, Multiclass)) / 2
     default = (_FOR_EXPERTS if isinstance(game, Experts) else _FOR_CLASSES).get(game.dimension, _COARSEST)
     resolution = default if points is None else max((points - 1) / reach, _COARSEST)
     kind = ExpertsLimit if isinstance(game, Experts) else ClassesLimit
