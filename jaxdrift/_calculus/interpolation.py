@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxdrift._calculus.linear import dot
+from jaxdrift._calculus.linear import combine, dot
 from jaxdrift._validation.arrays import Point, Scalar
 
 _TAPS = 6
@@ -41,6 +41,27 @@ def interpolate(
     for fraction in (cell - whole)[::-1]:
         patch = dot(patch, _polynomials(_HERMITE[::-1], fraction))
     return dot(patch, weights)
+
+
+def resampled(values: Float[Array, "rows nodes"], cells: Float[np.ndarray, " count"]) -> Float[Array, "rows count"]:
+    """The same interpolant on a line, at static places."""
+    whole = np.floor(cells)
+    weights = (np.vander(cells - whole, _TAPS, increasing=True) @ _HERMITE).astype(values.dtype)
+    nodes = (whole.astype(int) + values.shape[1] // 2 - 2)[None] + np.arange(_TAPS)[:, None]
+    return (values[:, nodes.clip(0, values.shape[1] - 1)] * weights.T[None]).sum(1)
+
+
+def pieces_of(values: Float[Array, " nodes"]) -> tuple[Float[Array, " cells"], ...]:
+    """The coefficients of the same interpolant on a line, in each cell. Many points then share this work."""
+    taps = [values[tap : len(values) - _TAPS + 1 + tap] for tap in range(_TAPS)]
+    return tuple(combine(row.tolist(), taps) for row in _HERMITE[::-1])
+
+
+def on_pieces(pieces: tuple[Float[Array, " cells"], ...], cell: Scalar) -> Scalar:
+    whole = jnp.floor(jax.lax.stop_gradient(cell))
+    index = whole.astype(jnp.int32) + len(pieces[0]) // 2
+    coefficients = [each.at[index].get(mode="clip", wrap_negative_indices=False) for each in pieces]
+    return functools.reduce(lambda value, coefficient: value * (cell - whole) + coefficient, coefficients)
 
 
 def lagrange_weights(position: Scalar, count: int) -> tuple[Int[Array, ""], Float[Array, " used"]]:

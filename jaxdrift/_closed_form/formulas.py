@@ -8,10 +8,11 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.special import log_ndtr, ndtr
+from jax.scipy.special import log_ndtr
 from jax.scipy.stats import norm as normal
 from jaxtyping import Array, Float
 
+from jaxdrift._calculus.gaussian import normal_cdf
 from jaxdrift._calculus.linear import dot
 from jaxdrift._calculus.quadrature import gauss, split
 from jaxdrift._games.continuous import Game
@@ -61,7 +62,7 @@ def _exponential(game: Game, point: Point, theta: Scalar) -> Scalar:
 def _half_space(game: Game, point: Point, theta: Scalar) -> Scalar:
     inward, offset = game._loss._shape_parameters()
     deviation = jnp.sqrt(theta) * jnp.linalg.norm(dot(inward, game._spread))
-    return ndtr(
+    return normal_cdf(
         (offset - dot(inward, point) - drift_to_go(game._scheduled_delta, theta) * game._norm(inward)) / deviation
     )
 
@@ -89,7 +90,7 @@ def _in_deviations(game: Game, point: Point, theta: Scalar) -> tuple[Scalar, Sca
 def _interval(game: Game, point: Point, theta: Scalar) -> Scalar:
     deviation, distance, drift = _in_deviations(game, point, theta)
     width = game._loss._shape_parameters()[0] / deviation
-    return ndtr(distance - width - drift) + jnp.exp(-2 * width * drift) * ndtr(drift - width - distance)
+    return normal_cdf(distance - width - drift) + jnp.exp(-2 * width * drift) * normal_cdf(drift - width - distance)
 
 
 def _reflected(game: Game, point: Point, theta: Scalar) -> Scalar:

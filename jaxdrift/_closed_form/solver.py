@@ -13,7 +13,8 @@ from jaxdrift._closed_form.formulas import QUADRATURE_NODES, formula_for, uses_q
 from jaxdrift._games.common import AbstractGame
 from jaxdrift._games.continuous import Game
 from jaxdrift._games.symmetric import SymmetricGame
-from jaxdrift._schemes.function_plan import FunctionPlan, PointFunction
+from jaxdrift._schemes.field import Field
+from jaxdrift._schemes.function_plan import FunctionField, FunctionPlan, PointFunction
 from jaxdrift._schemes.plan import Batch, Plan, Request
 from jaxdrift._schemes.rounding import position_rounding
 from jaxdrift._schemes.running import solve_by
@@ -75,8 +76,17 @@ def _potential(game: Game, s: ArrayLike, t: ArrayLike) -> Scalar:
     return formula(game, jnp.asarray(s, float_type()).reshape(-1), 1 - jnp.asarray(t, float_type()))
 
 
+class FormulaField(FunctionField):
+    @property
+    def is_elementwise(self) -> bool:
+        return not uses_quadrature(self.game)
+
+
 @dataclasses.dataclass(frozen=True)
 class FormulaPlan(FunctionPlan):
+    def run(self, game: AbstractGame, survey: None) -> Field:
+        return FormulaField(**vars(super().run(game, survey)))
+
     def checks(self, game: AbstractGame, survey: None) -> Iterator[Check]:
         assert isinstance(game, Game)
         if uses_quadrature(game):

@@ -88,10 +88,14 @@ class GridField(ContinuousField):
         stack = jax.tree.map(lambda leaf: leaf[-count:], (self.grids, snapshots))
         return jax.vmap(lambda grid, snapshots: interpolate(snapshots, first, weights, grid.cell_of(point)))(*stack)
 
-    def _extrapolated(self, potentials: Float[Array, " levels"]) -> Scalar:
-        potential = self.loss.baseline.restore(
-            combine(self.level_weights, list(potentials[-len(self.level_weights) :]))
-        )
+    def _combined(self, potentials: Float[Array, " levels"]) -> Scalar:
+        return combine(self.level_weights, list(potentials[-len(self.level_weights) :]))
+
+    def _extrapolated(self, point: Point, theta: Scalar) -> Scalar:
+        return self._combined(self.on_levels(self.snapshots, self.coordinates(point), theta, len(self.level_weights)))
+
+    def _restored(self, extrapolated: Scalar) -> Scalar:
+        potential = self.loss.baseline.restore(extrapolated)
         if self.game.running_cost is not None or self.game._adversary_stops:
             return potential
         # The true potential lies in the range of the loss. Interpolation and extrapolation can overshoot it.
@@ -121,12 +125,11 @@ class GridField(ContinuousField):
         return self.snapshots[(slice(None), -1) + (self.grids.cells,) * self.game.dimension]
 
     def value(self) -> Scalar:
-        return self._unless_stopped(self._extrapolated(self._at_start()), self.game._origin)
+        return self._unless_stopped(self._restored(self._combined(self._at_start())), self.game._origin)
 
     def before_deadline(self, point: Point, theta: Scalar) -> Scalar:
-        potentials = self.on_levels(self.snapshots, self.coordinates(point), theta, len(self.level_weights))
         # Separate snapshots say nothing of the derivative in time, so it is NaN rather than 0.
-        return self._unless_stopped(self._extrapolated(potentials), point) + nan_gradient_unless(
+        return self._unless_stopped(self._restored(self._extrapolated(point, theta)), point) + nan_gradient_unless(
             jnp.asarray(self.request.times == "all"), theta
         )
 

@@ -21,6 +21,7 @@ from jaxdrift._pde.error_estimate import ErrorModel
 from jaxdrift._pde.euler import Snapshots
 from jaxdrift._pde.field import GridField, LossSummary
 from jaxdrift._pde.grid import Domain, Grid, stacked_grids
+from jaxdrift._pde.line_field import LineField
 from jaxdrift._pde.obstacle import stops_on
 from jaxdrift._pde.stencil import Rule
 from jaxdrift._pde.terms import Payoffs, jumps_in_time, with_terms
@@ -213,7 +214,8 @@ class FullGridPlan(StackPlan[SurveyType]):
         error_model: ErrorModel | None = None,
     ) -> GridField:
         points = 2 * self.half_cells + 1
-        return GridField(game, self.request, points, grids, snapshots, self.thetas, loss, level_weights, error_model)
+        field = GridField(game, self.request, points, grids, snapshots, self.thetas, loss, level_weights, error_model)
+        return LineField.of(field, self.levels) if self.dimension == 1 and self.request.region else field
 
 
 @dataclasses.dataclass(frozen=True)

@@ -73,7 +73,9 @@ class ContinuousField(Field):
         return np.linspace(0, 1, most) if self.request.times == "all" else super().spread_of_times(most)
 
     def extent(self) -> Float[Array, "2 d"]:
-        return self.game._origin[None] + np.array([[-1.0], [1]]) * self.request.region * self.game._deviations[None]
+        return (
+            self.game._origin[None] + np.array([[-1.0], [1]]) * self.request.shown_region * self.game._deviations[None]
+        )
 
     def query_checks(self, point: Point, time: Scalar, *, move: bool) -> Iterator[Check]:
         times = self.request.times
@@ -95,7 +97,7 @@ class ContinuousField(Field):
         distance = abs(point - self.game._origin) - 4 * epsilon() * abs(self.game._origin)
         distance = (distance / self.game._deviations).max()
         return Check(
-            distance <= region * (1 + 16 * epsilon() * self.game.dimension),
+            (distance <= region * (1 + 16 * epsilon() * self.game.dimension)) & (distance < np.inf),
             lambda: (
                 f"s = {show(point.squeeze())} is {distance:.4g} standard deviations from the start, outside the "
                 f"region of {region:g}; pass a larger region to solve"
@@ -104,7 +106,7 @@ class ContinuousField(Field):
 
     def nodes(self, time: Scalar) -> Float[Array, "*grid d"]:
         # A solver's own outer nodes feel its boundary, and are skewed by D. These cover just the region.
-        return region_nodes(self.game, self.request.region, self.points)
+        return region_nodes(self.game, self.request.shown_region, self.points)
 
 
 def region_nodes(game: Game, region: float, points: int) -> Float[Array, "*grid d"]:

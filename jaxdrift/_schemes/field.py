@@ -54,6 +54,15 @@ class Field(eqx.Module):
     @abc.abstractmethod
     def stops(self, point: Point, time: Scalar) -> Scalar: ...
 
+    def at_time(self, time: Scalar) -> "Field":
+        """One that answers for this time alone, with the work done that all its points share."""
+        return self
+
+    @property
+    def is_elementwise(self) -> bool:
+        """Whether a query holds only a few numbers at once, so that any number of them fit in memory."""
+        return False
+
     def probabilities(self, point: Point, time: Scalar) -> Float[Array, " k"]:
         raise ValueError("only a DiscreteGame has step probabilities; use drift(s, t), or game.discretize(rounds)")
 

@@ -1,6 +1,8 @@
 """The solution of a game."""
 
+import functools
 import math
+from collections.abc import Callable
 
 import equinox as eqx
 import jax
@@ -144,49 +146,71 @@ class Solution(eqx.Module):
         if self._dimension > 1 and points.shape[-1:] != (self._dimension,):
             raise ValueError(f"s must have a last axis of {self._dimension} coordinates, but has shape {points.shape}")
         shape = np.broadcast_shapes(points.shape[: points.ndim - (self._dimension > 1)], times.shape)
-        points, times = _flatten(points, shape, (self._dimension,) * (self._dimension > 1)), _flatten(times, shape)
+        is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((self, points, times)))
+        # Eagerly the rows repeat up to one of a few lengths, so that a new number seldom compiles.
+        count = length = math.prod(shape)
+        if 1 < count <= _QUERIES_AT_ONCE and not is_traced:
+            length = max(64, 4 ** math.ceil(math.log(count, 4)))
+        points = _flatten(points, shape, length, (self._dimension,) * (self._dimension > 1))
+        times = _flatten(times, shape, length) if times.ndim else times
         answers, answered = _answer(self, question, points, times)
         if (verdicts := known(answered)) is not None and not verdicts.all():
             self._explain(question, points, times, int(np.argmin(verdicts)))
-        return rearranged(lambda flat: flat[: math.prod(shape)].reshape(shape + flat.shape[1:]), answers)
+        return rearranged(lambda flat: flat[:count].reshape(shape + flat.shape[1:]), answers)
 
     def _explain(self, question: str, points: Array, times: Array, index: int) -> None:
         if (values := all_known((self._field, points, times))) is None:
             return
         field, points, times = values
         with jax.core.eval_context():
-            enforce(field.query_checks(points[index].reshape(-1), times[index], move=question != "potential"))
+            time = times[index] if times.ndim else times
+            enforce(field.query_checks(points[index].reshape(-1), time, move=question != "potential"))
 
 
-def _flatten(array: Array, shape: tuple[int, ...], entry: tuple[int, ...] = ()) -> Array:
-    """A row for each query. The rows repeat up to one of a few lengths, so that a new number seldom compiles."""
-    count = math.prod(shape)
-    length = count if count < 2 or count > _QUERIES_AT_ONCE else max(64, 4 ** math.ceil(math.log(count, 4)))
+def _flatten(array: Array, shape: tuple[int, ...], length: int, entry: tuple[int, ...] = ()) -> Array:
+    """A row for each query, repeated up to the length."""
 
     def flat(array: EitherArray) -> EitherArray:
         xp = array.__array_namespace__()
-        return xp.resize(xp.broadcast_to(array, shape + entry), (length, *entry))
+        rows = xp.broadcast_to(array, shape + entry).reshape(math.prod(shape), *entry)
+        return rows if len(rows) == length else xp.resize(rows, (length, *entry))
 
     return rearranged(flat, array)
 
 
 @jax.jit(static_argnums=1)
 def _answer(solution: Solution, question: str, points: Array, times: Array) -> tuple[Array, Bool[Array, " count"]]:
-    """The answers, and whether each query was a fair one."""
-    field, solved = solution._field, solution.status == Status.OK
+    """The answers, and whether each query was a fair one. There is a time for each point, or one for all."""
+    field, solved, constant = solution._field, solution.status == Status.OK, jax.lax.stop_gradient(solution._field)
+    points, time_axis = points.reshape(len(points), solution._dimension), 0 if times.ndim else None
 
-    def answer(query: tuple[Point, Scalar]) -> tuple[Array, Bool[Array, ""]]:
-        checks = jax.lax.stop_gradient(field).query_checks(*jax.lax.stop_gradient(query), move=question != "potential")
-        fair = first_failure(checks) == Status.OK
-        # Stand-ins keep a NaN or an infinity in one query out of the gradient that all queries share.
-        point, time = jnp.where(fair, query[0], field.game._origin), jnp.where(fair, query[1], 0)
-        result = getattr(field, question)(point, time)
-        nan_gradient = solution._nan_gradient + nan_gradient_unless(fair & solved, (query, result))
-        return unless_failed(fair & solved, result, nan_gradient), fair | ~solved
+    def is_fair(point: Point, time: Scalar) -> Bool[Array, ""]:
+        return first_failure(constant.query_checks(point, time, move=question != "potential")) == Status.OK
 
-    vectors = points.reshape(len(times), solution._dimension)
-    if len(times) == 1:
-        return jax.tree.map(lambda answer: answer[None], answer((vectors[0], times[0])))
-    if len(times) <= _QUERIES_AT_ONCE:
-        return jax.vmap(answer)((vectors, times))
-    return jax.lax.map(answer, (vectors, times), batch_size=_QUERIES_AT_ONCE)
+    fair = jax.vmap(is_fair, (0, time_axis))(*jax.lax.stop_gradient((points, times)))
+    # Stand-ins keep a NaN or an infinity in one query out of the gradient that all queries share.
+    inside = jnp.where(fair[:, None], points, field.game._origin[None])
+    if times.ndim:
+        results = _in_batches(getattr(field, question), inside, jnp.where(fair, times, 0))
+    else:
+        then = field.at_time(time := jnp.where(jnp.isfinite(times), times, 0))
+        ask = functools.partial(getattr(then, question), time=time)
+        results = jax.vmap(ask)(inside) if then.is_elementwise else _in_batches(ask, inside)
+
+    def checked(ok: Bool[Array, ""], point: Point, time: Scalar, result: Array) -> Array:
+        return unless_failed(ok, result, solution._nan_gradient + nan_gradient_unless(ok, (point, time, result)))
+
+    return jax.vmap(checked, (0, 0, time_axis, 0))(fair & solved, points, times, results), fair | ~solved
+
+
+def _in_batches(function: Callable[..., Array], *columns: Array) -> Array:
+    if (count := len(columns[0])) == 1:
+        return function(*(column[0] for column in columns))[None]
+    if (batches := math.ceil(count / _QUERIES_AT_ONCE)) <= 1:
+        return jax.vmap(function)(*columns)
+    # Equal batches share one program, where a remainder would take a second.
+    size = math.ceil(count / batches)
+    padded = (jnp.pad(each, [(0, batches * size - count)] + [(0, 0)] * (each.ndim - 1), "edge") for each in columns)
+    stacked = [each.reshape(batches, size, *each.shape[1:]) for each in padded]
+    results = jax.lax.map(lambda batch: jax.vmap(function)(*batch), stacked)
+    return results.reshape(batches * size, *results.shape[2:])[:count]
