@@ -62,7 +62,7 @@ class FunctionPlan(Plan[AbstractGame, None]):
             return FunctionField(game, self.request, NODES_PER_AXIS.get(game.dimension, 3), phi, bound)
         assert isinstance(game, DiscreteGame)
         rounds = None if self.request.times == "all" else tuple(map(int, self.request.times))
-        return DiscreteFunctionField(game, rounds, self.request.region, phi, bound)
+        return DiscreteFunctionField(game, rounds, self.request.shown_region, phi, bound)
 
 
 def _as_pytree(function: PointFunction, game: AbstractGame, name: str) -> PointFunction:

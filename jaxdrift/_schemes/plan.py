@@ -37,6 +37,11 @@ class Request:
     region: float = 0.0
     estimate: bool = True
 
+    @property
+    def shown_region(self) -> float:
+        """What `on_grid` and the plots span."""
+        return self.region if self.region < math.inf else 6.0
+
 
 class Batch(NamedTuple):
     """The games of one structure that a plan must serve.

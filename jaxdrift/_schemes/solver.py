@@ -1,6 +1,8 @@
 """The base class of solvers, and of those among ours that keep snapshots."""
 
 import abc
+import dataclasses
+import math
 from typing import ClassVar, Self
 
 import jax
@@ -11,6 +13,7 @@ from jaxdrift._display.printing import Printable
 from jaxdrift._games.common import AbstractGame
 from jaxdrift._games.continuous import Game
 from jaxdrift._games.conversion import as_game
+from jaxdrift._schemes.everywhere import CLEAR, CLEAR_OF_FORMULA, has_known_tails, plan_everywhere
 from jaxdrift._schemes.function_plan import FunctionPlan, PointFunction
 from jaxdrift._schemes.plan import Batch, Plan, Request
 from jaxdrift._schemes.running import solve_by
@@ -72,7 +75,14 @@ class Solver(Printable):
             raise GameError(refusal)
         if isinstance(game, Game) and type(self).potential.__module__.startswith("jaxdrift."):
             game._refuse_own_hamiltonian(type(self).__name__)
-        return self._fit(game, request, batch or Batch.of(game))
+        batch, is_scheme = batch or Batch.of(game), isinstance(self, Scheme)
+        if request.region < math.inf or not (is_scheme or has_known_tails(game)):
+            return self._fit(game, request, batch)
+
+        def plan_for(region: float) -> Plan:
+            return self._fit(game, dataclasses.replace(request, region=region), batch)
+
+        return plan_everywhere(game, batch, CLEAR if is_scheme else CLEAR_OF_FORMULA, plan_for)
 
     def _fit(self, game: AbstractGame, request: Request, batch: Batch) -> Plan:
         if any(isinstance(leaf, jax.Array) or hasattr(leaf, "__setitem__") for leaf in jax.tree.leaves(self)):

@@ -19,7 +19,7 @@ TimesLike = ArrayLike | Sequence[float] | Literal["all"] | None
 
 
 def as_request(game: AbstractGame, times: TimesLike, region: float) -> Request:
-    region = as_size(region, "region", zero=True)
+    region = as_size(region, "region", zero=True, infinite=True)
     if isinstance(times, str) and times == "all":
         return Request("all", region)
     if (count := len(times) if isinstance(times, range | list) else getattr(times, "size", 0)) > MOST_TIMES:

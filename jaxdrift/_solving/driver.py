@@ -26,7 +26,7 @@ def solve(
         solver: One of `jaxdrift.solvers`, or your own `Solver`. The default is `Auto()`.
         times: The τ, or the rounds, to keep besides the first; `"all"` answers any. Static.
         region: How far from the start the solution can be queried, per axis, in standard deviations of the final
-            position. Static.
+            position. Static. `inf` answers everywhere, for a formula or a loss that is flat or straight far away.
         throw: Whether a game that is known to fail raises `ValueError`. If not, or where it is traced, it gets a
             failing `status` and NaN in its value and gradient, and the rest of its batch is untouched.
     """

@@ -17,7 +17,7 @@ from jaxdrift._schemes.continuous_field import ContinuousField
 from jaxdrift._schemes.reach import finite_loss
 from jaxdrift._schemes.snapshots import snapshot_weights
 from jaxdrift._symmetric.lags import gains
-from jaxdrift._symmetric.states import Lags, look_up
+from jaxdrift._symmetric.states import Entries, Lags, Ranks, look_up
 from jaxdrift._validation.arrays import Matrix, Point, Scalar, epsilon, real, show
 from jaxdrift._validation.checks import Check
 from jaxdrift._validation.failures import nan_gradient_unless
@@ -63,7 +63,7 @@ class LimitField(ContinuousField):
 
     def nodes(self, time: Scalar) -> Float[Array, "count d"]:
         """The first score runs across the region, and the others are 0."""
-        line = jnp.linspace(-1, 1, _NODES if self.request.region else 1) * self.request.region * self.deviation
+        line = jnp.linspace(-1, 1, _NODES if self.request.region else 1) * self.request.shown_region * self.deviation
         return line[:, None] * np.eye(1, self.game.dimension)
 
 
@@ -90,14 +90,15 @@ class Level(eqx.Module):
     spacing: Scalar | float
     states: Lags = eqx.field(static=True)
 
-    def at_nodes(self, snapshot: Int[Array, ""], scores: Int[Array, "count d"]) -> Float[Array, " count"]:
-        _, count, leads = self.snapshots.shape
-        alike = list(scores.T[int(leads > 1) :])
+    def entries(self, scores: Entries) -> Ranks:
+        """Where these nodes are in a flattened snapshot."""
+        alike = scores[int((leads := self.snapshots.shape[2]) > 1) :]
         lags = [jnp.minimum(lag, self.states.largest - 1) for lag in self.states.of_scores(alike)]
-        column = jnp.clip(scores[:, 0] - jnp.stack(alike).max(0) + leads // 2, 0, leads - 1)
-        return look_up(
-            self.snapshots.ravel(), (snapshot.astype(jnp.int32) * count + self.states.rank(lags)) * leads + column
-        )
+        return self.states.rank(lags) * leads + jnp.clip(scores[0] - jnp.stack(alike).max(0) + leads // 2, 0, leads - 1)
+
+    def at_nodes(self, snapshot: Int[Array, ""], scores: Int[Array, "count d"]) -> Float[Array, " count"]:
+        first = snapshot.astype(jnp.int32) * self.snapshots[0].size
+        return look_up(self.snapshots.ravel(), first + self.entries(list(scores.T)))
 
     def smoothed(self, first: Int[Array, ""], weights: Float[Array, " used"], point: Point) -> Scalar:
         """By cubic B-splines in every score. They blur alike wherever the point lies, so that extrapolates, and so do

@@ -45,7 +45,7 @@ def tune(
         raise ValueError("tune runs eagerly; tune outside jit and vmap, and pass the solver in")
     with jax.core.eval_context(), progress_bar("Tuning: grids tried", None, None) as advance:
         game = as_game(values)
-        request = as_request(game, times, region)
+        request = as_request(game, times, as_size(region, "region", zero=True))
         refinement = Refinement(game, choose_solver(game, solver), request, Batch.of(game))
         while not (excess := _excess(game, refinement, request, atol, rtol))[0] <= 1:
             refinement.refine(*excess)

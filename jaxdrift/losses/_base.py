@@ -110,12 +110,14 @@ class StructuredLoss(Loss):
 
     Attributes:
         _is_staircase: Whether it is constant between its jumps, so that `_blurred` serves in one dimension too.
+        _is_polyline: Whether it is straight between its breakpoints, and beyond them.
         _may_hide_breaks: Whether it may have jumps or kinks that nothing here accounts for.
         _may_be_thin: Whether its blur knows only the nearest edge, and so overstates a part thinner than a cell.
     """
 
     _shape: ClassVar[Shape] = Shape.UNKNOWN
     _is_staircase: ClassVar[bool] = False
+    _is_polyline: ClassVar[bool] = False
     _may_hide_breaks: ClassVar[bool] = False
     _may_be_thin: ClassVar[bool] = False
 
@@ -144,6 +146,15 @@ class StructuredLoss(Loss):
     @property
     def _is_flat_far_away(self) -> bool:
         return type(self)._flat_radius is not StructuredLoss._flat_radius
+
+    def _tail_radius(self, dimension: int) -> Scalar:
+        """If it `_has_straight_tails`, a distance from the origin beyond which it is flat, or on a line straight."""
+        flat = self._flat_radius(dimension)
+        return abs(self._breakpoints()).max() if flat is None else flat
+
+    @property
+    def _has_straight_tails(self) -> bool:
+        return self._is_flat_far_away or self._is_polyline
 
     def _rising(self) -> Scalar | float:
         """For a monotone loss: positive if it rises with s, and negative if it falls."""

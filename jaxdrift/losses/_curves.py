@@ -91,6 +91,7 @@ class Absolute(StructuredLoss):
     """|s|."""
 
     _shape: ClassVar[Shape] = Shape.RISES_WITH_DISTANCE
+    _is_polyline: ClassVar[bool] = True
 
     def _at(self, point: Point, slack: Scalar | float) -> Scalar:
         return magnitude(point[0])
@@ -104,6 +105,7 @@ class Hinge(StructuredLoss):
 
     margin: Scalar
     _shape: ClassVar[Shape] = Shape.MONOTONE
+    _is_polyline: ClassVar[bool] = True
 
     def __init__(self, margin: ArrayLike = 1.0):
         self.margin = as_float(margin, "margin", ndim=(0,))
@@ -133,6 +135,14 @@ class Logistic(StructuredLoss):
     def _rising(self) -> Scalar:
         return -self.rate
 
+    @property
+    def _has_straight_tails(self) -> bool:
+        return True
+
+    def _tail_radius(self, dimension: int) -> Scalar:
+        """Beyond it, the loss is within 10⁻⁹ of its asymptotes."""
+        return jnp.where(self.rate == 0, 0, 21 / abs(self.rate))
+
     def _breakpoints(self) -> Float[Array, " breaks"]:
         # At a high rate the bend is as sharp as a kink, so quadrature needs panels of its size.
         bend = np.array([-27.0, -9, -3, 0, 3, 9, 27])
@@ -143,6 +153,7 @@ class Pinball(StructuredLoss):
     """max(quantile·s, (quantile − 1)·s), the loss of quantile regression."""
 
     quantile: Scalar
+    _is_polyline: ClassVar[bool] = True
 
     def __init__(self, quantile: ArrayLike):
         self.quantile = as_float(quantile, "quantile", ndim=(0,))

@@ -2,6 +2,7 @@
 
 import abc
 from collections.abc import Iterator
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -35,6 +36,7 @@ class Polyline(StructuredLoss):
     """A loss that is linear between its `knots`."""
 
     knots: Knots
+    _is_polyline: ClassVar[bool] = True
 
     @abc.abstractmethod
     def _heights(self) -> Knots: ...

@@ -64,6 +64,13 @@ class Sum(StructuredLoss):
         radii = [radius for term in self._structured_terms if (radius := term._flat_radius(dimension)) is not None]
         return functools.reduce(jnp.maximum, radii) if self._is_flat_far_away else None
 
+    @property
+    def _has_straight_tails(self) -> bool:
+        return all(term._has_straight_tails for term in self._structured_terms)
+
+    def _tail_radius(self, dimension: int) -> Scalar:
+        return jnp.stack([term._tail_radius(dimension) for term in self._structured_terms]).max()
+
     def _rising(self) -> Scalar:
         return self.weights[0] * self._structured_terms[0]._rising()
 
