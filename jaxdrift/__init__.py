@@ -1,6 +1,6 @@
 """Drifting games in JAX: the exact recursion and its PDE, batched and differentiable."""
 
-from jaxdrift import _compatibility, games, losses, norms, solvers, steps  # noqa: F401
+from jaxdrift import _compatibility, games, losses, norms, solvers, steps, training  # noqa: F401
 from jaxdrift._design.calibration import calibrate
 from jaxdrift._design.designing import Design, design
 from jaxdrift._games.continuous import Game
@@ -37,6 +37,7 @@ __all__ = [
     "solvers",
     "steps",
     "sweep",
+    "training",
     "tune",
     "value",
 ]

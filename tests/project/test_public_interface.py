@@ -9,7 +9,7 @@ from jaxdrift import boosting, plot
 from jaxdrift._cli.app import app
 
 PINNED = Path(__file__).parents[1] / "data" / "public_interface.txt"
-MODULES = (jd, jd.games, jd.losses, jd.steps, jd.norms, jd.solvers, plot, boosting)
+MODULES = (jd, jd.games, jd.losses, jd.steps, jd.norms, jd.solvers, jd.training, plot, boosting)
 NEVER_BUILT = (jd.Density, jd.Design, jd.Play, jd.Solution, jd.Status)
 
 

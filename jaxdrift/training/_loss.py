@@ -1,0 +1,138 @@
+"""The class `PotentialLoss`."""
+
+import math
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float, Int
+
+from jaxdrift._games.common import AbstractGame
+from jaxdrift._games.continuous import Game
+from jaxdrift._games.conversion import as_game
+from jaxdrift._games.discrete import DiscreteGame
+from jaxdrift._games.symmetric import Multiclass
+from jaxdrift._schemes.solver import Solver
+from jaxdrift._symmetric.planning import has_formula
+from jaxdrift._validation.arrays import Scalar, as_float, known, show
+from jaxdrift._validation.checks import enforce, finite, require
+from jaxdrift.training._line import tabulate
+from jaxdrift.training._plurality import Plurality
+from jaxdrift.training._potentials import Potential
+from jaxdrift.training._sorted_grid import on_sorted_grid
+
+# The default, as `scripts/benchmarks/training.py design` finds it. The unit is the deviation of a final lead.
+_DRIFT, _SHARE_OF_LUCK = 1.57, 0.55
+_DESIGNED = {"scale": 0.37, "margin": 1.5, "last_time": 0.92}
+_PLAIN = {"scale": 1.0, "margin": 0.0, "last_time": 1.0}
+# Larger logits count as this, so that neither their differences nor a straight tail overflows.
+_LARGEST = 1e18
+
+
+class PotentialLoss(eqx.Module):
+    """A training loss that is a game's potential. Call it as `loss(logits, labels, t)`.
+
+    The game is solved once, here. Make the loss inside a differentiated function, and gradients reach the game.
+
+    Args:
+        game: A game in one dimension, whose position is the label's logit less the other's; or the limit of
+            `games.multiclass`, whose scores are the logits. The default is the plurality game that was designed for
+            noisy labels. It takes any number of classes, and has its own defaults for the next three.
+        scale: The scores are the logits times this. The default is 1.
+        margin: This is taken off the label's score. The default is 0.
+        last_time: The game's time τ at the end of training. The default is 1.
+        solver: What solves the game.
+    """
+
+    scale: Scalar
+    margin: Scalar
+    last_time: Scalar
+    _potential: Potential
+
+    def __init__(
+        self,
+        game: AbstractGame | None = None,
+        *,
+        scale: ArrayLike | None = None,
+        margin: ArrayLike | None = None,
+        last_time: ArrayLike | None = None,
+        solver: Solver | None = None,
+    ):
+        given, defaults = (
+            {"scale": scale, "margin": margin, "last_time": last_time},
+            _DESIGNED if game is None else _PLAIN,
+        )
+        numbers = {
+            name: as_float(defaults[name] if each is None else each, name, ndim=(0,)) for name, each in given.items()
+        }
+        self.scale, self.margin, self.last_time = numbers.values()
+        enforce([*finite(**numbers), require("scale", self.scale, lambda x: x > 0, "positive")])
+        enforce([require("last_time", self.last_time, lambda x: (x >= 0) & (x <= 1), "from 0 to 1")])
+        self._potential = (
+            Plurality(None, as_float(_DRIFT, "drift"), 1.0, _SHARE_OF_LUCK)
+            if game is None
+            else _potential_of(game, solver)
+        )
+
+    def __call__(
+        self, logits: Float[ArrayLike, "*batch classes"], labels: Int[ArrayLike, "*batch"], t: ArrayLike
+    ) -> Float[Array, "*batch"]:
+        """The loss of each example, in the type of the logits. It is computed in float32 at least.
+
+        Args:
+            logits: A score for each class along the last axis. Two classes may have just the second's lead.
+            labels: Whole numbers from 0. Where they are traced, one that is out of range gives NaN.
+            t: The share of the training that is done, from 0 to 1. It broadcasts against the labels.
+        """
+        logits, labels, t = jnp.asarray(logits), jnp.asarray(labels), jnp.asarray(t)
+        kind = logits.dtype if jnp.issubdtype(logits.dtype, jnp.floating) else jnp.result_type(float)
+        wide = jnp.float64 if kind == jnp.float64 else jnp.float32
+        scores = jnp.clip(self._by_class(logits, labels).astype(wide), -_LARGEST, _LARGEST)
+        is_label = jnp.arange(len(scores), dtype=jnp.int32)[:, None] == labels.astype(jnp.int32).reshape(1, -1)
+        t = (jnp.broadcast_to(t, labels.shape).ravel() if t.ndim else t).astype(wide)
+        has_class, is_in_time = is_label.any(0), (t >= 0) & (t <= 1)
+        if (verdicts := known(has_class)) is not None and not verdicts.all():
+            raise ValueError(
+                f"labels must be from 0 to {len(scores) - 1}, but one is {show(labels.ravel()[verdicts.argmin()])}"
+            )
+        if (verdicts := known(is_in_time)) is not None and not verdicts.all():
+            raise ValueError(f"t is the share of the training that is done, so it must be from 0 to 1, not {show(t)}")
+
+        scale, margin, last_time = (each.astype(wide) for each in (self.scale, self.margin, self.last_time))
+        behind = jnp.where(
+            is_label, 0, (jnp.where(is_label, scores, 0).sum(0, keepdims=True) - scores) * scale - margin
+        )
+        losses = self._potential(behind, is_label, t * last_time)
+        # A factor, unlike a choice, spoils the gradient too.
+        return (
+            (losses * jnp.where(has_class & is_in_time, jnp.ones((), wide), jnp.nan)).reshape(labels.shape).astype(kind)
+        )
+
+    def _by_class(self, logits: Array, labels: Array) -> Float[Array, "classes examples"]:
+        if labels.dtype.kind not in "iub":
+            raise ValueError(f"labels must be whole numbers, one for each example, but have the type {labels.dtype}")
+        if logits.ndim <= 1 and logits.shape == labels.shape:
+            logits = logits[..., None]
+        if logits.shape[:-1] != labels.shape or not logits.ndim:
+            raise ValueError(
+                f"logits of shape {logits.shape} need labels of shape {logits.shape[:-1]}, not {labels.shape}"
+            )
+        scores = logits.reshape(-1, logits.shape[-1]).T
+        scores = jnp.concatenate([jnp.zeros_like(scores), scores]) if len(scores) == 1 else scores
+        if (classes := self._potential.classes) not in (None, len(scores)):
+            raise ValueError(
+                f"this game has {classes} classes, but the logits have {len(scores)}; use games.multiclass with as many"
+            )
+        return scores
+
+
+def _potential_of(game: AbstractGame, solver: Solver | None) -> Potential:
+    if isinstance(game := as_game(game), Game | DiscreteGame) and game.dimension == 1:
+        return tabulate(game, solver)
+    if not isinstance(game, Multiclass):
+        raise ValueError(f"a training loss takes a game in one dimension, or games.multiclass, and not {game!r}")
+    if game.rounds is not None:
+        raise ValueError("logits are not whole votes, so a training loss takes games.multiclass without rounds")
+    if solver is not None or not has_formula(game):
+        return on_sorted_grid(game, solver)
+    per_deviation = math.sqrt(game.classes / 2)
+    return Plurality(game.classes, game.delta * jnp.where(game.delta >= 0, per_deviation, jnp.nan), per_deviation)
