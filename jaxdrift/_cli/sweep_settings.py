@@ -28,7 +28,7 @@ from jaxdrift._validation.arrays import show
 
 Settings = dict[str, Any]
 
-_SWITCHES = ("unscaled", "overwrite", "float32")
+_SWITCHES = ("unscaled", "overwrite", "extend", "float32")
 _KEYS: tuple[str, ...] = (
     "loss",
     "delta",

@@ -62,6 +62,9 @@ def sweep(
     ] = None,
     plot: options.Plot = None,
     overwrite: options.Overwrite = False,
+    extend: Annotated[
+        bool, Option("--extend", help="Keep the output's games, and add those for other values of the same axes.")
+    ] = False,
     distributed: Annotated[
         bool, Option("--distributed", help="Share the work among the tasks of a Slurm job.")
     ] = False,
@@ -95,11 +98,14 @@ def sweep(
     flags |= {"axis": _split_axes(axis) or None, "unscaled": unscaled or None, "float32": float32 or None}
     settings, arguments = _arguments(file, {key: value for key, value in flags.items() if value is not None})
     output, overwrite = output or settings.get("output"), overwrite or settings.get("overwrite", False)
+    extend = extend or settings.get("extend", False)
     check_picture(plot, overwrite)
 
     began = time.monotonic()
     with _standard_output_aside():
-        result = jd.sweep(**arguments, output=output, overwrite=overwrite, progress=None if json else True)
+        result = jd.sweep(
+            **arguments, output=output, overwrite=overwrite, extend=extend, progress=None if json else True
+        )
     if jax.process_index() > 0:
         return
     if json:
@@ -114,10 +120,10 @@ def sweep(
     for failure in failures:
         print(f"Warning: {failure}", file=sys.stderr)
     if plot is not None:
-        from jaxdrift.plot import sweep as plot_sweep
+        from jaxdrift.plot._sweeps import in_panels
 
         with picture(plot, overwrite) as ax:
-            plot_sweep(result, ax=ax)
+            in_panels(result, "value", None, ax, {})
 
 
 def _join_cluster(distributed: bool, coordinator: str | None, processes: int | None, process_id: int | None) -> None:

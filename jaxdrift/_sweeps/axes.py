@@ -116,7 +116,7 @@ def _read_axis(game: AbstractGame, path: str, given: Any) -> Axis:
     values = np.asarray(values) if hasattr(values, "shape") else list(values)
     if len(values) == 0:
         raise ValueError(f"axis {path!r} has no values")
-    labels = _as_labels(path, list(given)) if isinstance(given, Mapping) else None
+    labels = as_labels(path, list(given)) if isinstance(given, Mapping) else None
 
     if path in (*TERMS, "diffusion") and isinstance(values, list) and any(_is_structure(path, each) for each in values):
         terms = [_as_term(path, value, game.dimension) for value in values]
@@ -124,10 +124,10 @@ def _read_axis(game: AbstractGame, path: str, given: Any) -> Axis:
             show(term) if hasattr(term, "shape") else str(term) if isinstance(term, str) else repr(term)
             for term in terms
         ]
-        return Axis(path, _as_labels(path, names) if labels is None else labels, terms)
+        return Axis(path, as_labels(path, names) if labels is None else labels, terms)
     if path == "loss":
         losses = [as_loss(loss) for loss in values]
-        return Axis(path, _as_labels(path, [repr(loss) for loss in losses]) if labels is None else labels, losses)
+        return Axis(path, as_labels(path, [repr(loss) for loss in losses]) if labels is None else labels, losses)
     # A list of steps or diffusions is a parameter if it can take the place of the game's own.
     replaceable = isinstance(game, Game) and getattr(game, path, None) is not None if isinstance(path, str) else False
     if path in ("steps", "diffusion") and labels is None and replaceable and isinstance(game, Game):
@@ -140,7 +140,7 @@ def _read_axis(game: AbstractGame, path: str, given: Any) -> Axis:
     ):
         values = [math.inf if isinstance(value, str) and value == "inf" else value for value in values]
         names = [value if np.ndim(value) == 0 else show(np.asarray(value)) for value in values]
-        return Axis(path, _as_labels(path, names) if labels is None else labels, values)
+        return Axis(path, as_labels(path, names) if labels is None else labels, values)
     try:
         array = np.asarray(values, float)
     except (TypeError, ValueError) as error:
@@ -165,7 +165,7 @@ def _as_term(path: str, value: Any, dimension: int) -> Any:
     return as_stopping(value) if path == "stopping" else None if value is None else as_float(value, path)
 
 
-def _as_labels(path: str, names: list[Any]) -> np.ndarray:
+def as_labels(path: str, names: list[Any]) -> np.ndarray:
     labels = np.asarray(names) if all(np.ndim(name) == 0 for name in names) else np.array([], object)
     if labels.dtype.kind not in "fiu":
         labels = np.array([str(name) for name in names])

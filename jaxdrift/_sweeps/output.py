@@ -18,6 +18,10 @@ from jaxdrift._sweeps.record import Description, checksum
 if TYPE_CHECKING:
     import xarray as xr
 
+_REMEDY = (
+    "choose another name, or pass overwrite=True (--overwrite), or extend=True (--extend) to add values to its axes"
+)
+
 
 def rehearse_saving(description: Description, ledger: Ledger, path: Path) -> None:
     """Refuse a sweep that could not be saved, by saving an empty one with its names and its most awkward labels."""
@@ -33,7 +37,9 @@ def rehearse_saving(description: Description, ledger: Ledger, path: Path) -> Non
         save(empty, Path(folder, path.name))
 
 
-def reuse_finished(description: Description, ledger: Ledger, path: Path, overwrite: bool) -> "xr.Dataset | None":
+def reuse_finished(
+    description: Description, ledger: Ledger, path: Path, overwrite: bool, remedy: str = _REMEDY
+) -> "xr.Dataset | None":
     """If the file holds this very sweep, whole and unedited, enter its results in the ledger and return them."""
     saved = None
     if path.is_file() and not overwrite:
@@ -52,9 +58,7 @@ def reuse_finished(description: Description, ledger: Ledger, path: Path, overwri
         numbers = {name: saved[name].values.reshape(values.shape)[places] for name, values in ledger.numbers.items()}
         ledger.enter(places, numbers | {"status": status[places]})
         return saved
-    raise FileExistsError(
-        f"{path} already exists, and holds {cause}; choose another name, or pass overwrite=True (--overwrite)"
-    )
+    raise FileExistsError(f"{path} already exists, and holds {cause}; {remedy}")
 
 
 def _is_whole(saved: "xr.Dataset", description: Description, ledger: Ledger) -> bool:

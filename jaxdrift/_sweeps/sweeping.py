@@ -23,11 +23,12 @@ from jaxdrift._games.discrete import DiscreteGame
 from jaxdrift._schemes.solver import Solver
 from jaxdrift._solving.driver import value
 from jaxdrift._storage.atomic import refuse_to_replace
-from jaxdrift._storage.files import result_path, save
+from jaxdrift._storage.files import load, result_path, save
 from jaxdrift._sweeps import hosts
 from jaxdrift._sweeps.axes import read_axes
 from jaxdrift._sweeps.blocks import Places
 from jaxdrift._sweeps.evaluation import Results, gradient_name, solve_group
+from jaxdrift._sweeps.extension import saved_description, shared_places, union
 from jaxdrift._sweeps.groups import Group, make_groups
 from jaxdrift._sweeps.identity import code_digest, own_programs
 from jaxdrift._sweeps.ledger import Journal, Ledger
@@ -51,6 +52,7 @@ def sweep(
     gradients: str | Sequence[str] = (),
     output: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
+    extend: bool = False,
     progress: bool | None = None,
 ) -> "xr.Dataset":
     """Solve the game at every combination of the axes' values, on all cores, devices and hosts.
@@ -68,6 +70,8 @@ def sweep(
         gradients: Paths to differentiate the value in.
         output: A `.nc` or `.csv` file to save to. Blocks are saved as they finish, so the same call resumes.
         overwrite: Whether to replace an output that holds something else.
+        extend: Whether to keep the games of an output that holds this sweep on other values of the same axes, solve
+            only the new ones, and save the union. An output that holds anything else is then never replaced.
         progress: Whether to show a bar; by default, once the sweep has run for two seconds.
 
     Returns:
@@ -75,30 +79,58 @@ def sweep(
         A wrong path raises. A bad value gets a failing status and NaN, and `attrs["failures"]` gives the causes.
     """
     description = _describe(game, axes, solver, atol, gradients)
+    path, earlier = None if output is None else result_path(output), None
+    if extend and path is None:
+        raise ValueError("extend needs an output (--output), which holds the sweep to extend")
+    if extend and path is not None and path.is_file():
+        earlier = saved_description(load(path), description, path)
+        description = union(earlier, description, path)
     with contextlib.ExitStack() as locks:
-        return _sweep(description, None if output is None else result_path(output), overwrite, progress, locks)
+        return _sweep(description, earlier, path, overwrite, progress, locks)
 
 
-def _sweep(
-    description: Description, path: Path | None, overwrite: bool, progress: bool | None, locks: contextlib.ExitStack
-) -> "xr.Dataset":
+def _prepared(description: Description) -> tuple[Description, list[Group], list[Solver | None], Ledger]:
     groups = make_groups(description.game, description.axes, description.solvers, description.gradients)
     solvers = _assign_solvers(groups, description.solvers)
     if (description := _with_code(description, groups, solvers)).code is not None:
         groups = [dataclasses.replace(group, code=description.code) for group in groups]
     games = math.prod(len(axis.labels) for axis in description.axes)
-    ledger, owners = Ledger(games, _variable_shapes(groups, solvers, description)), hosts.deal(groups, games)
+    return description, groups, solvers, Ledger(games, _variable_shapes(groups, solvers, description))
+
+
+def _keep_earlier(earlier: Description, description: Description, ledger: Ledger, path: Path) -> "xr.Dataset | None":
+    """Enter the games of the sweep that is extended. Returns it if nothing is to be added."""
+    earlier, _, _, theirs = _prepared(earlier)
+    saved = reuse_finished(earlier, theirs, path, overwrite=False, remedy="choose another output")
+    before, now = shared_places(earlier, description)
+    ledger.enter(now, theirs.entries(before))
+    return saved if len(now) == len(ledger.status) else None
+
+
+def _sweep(
+    description: Description,
+    earlier: Description | None,
+    path: Path | None,
+    overwrite: bool,
+    progress: bool | None,
+    locks: contextlib.ExitStack,
+) -> "xr.Dataset":
+    description, groups, solvers, ledger = _prepared(description)
+    owners = hosts.deal(groups, len(ledger.status))
     finished, journal, is_first = None, None, jax.process_index() == 0
     with hosts.together():
         if path is not None:
-            finished = reuse_finished(description, ledger, path, overwrite)
+            if earlier is None:
+                finished = reuse_finished(description, ledger, path, overwrite)
+            else:
+                finished = _keep_earlier(earlier, description, ledger, path)
             journal = Journal(path, description.fingerprint, description.has, ledger, overwrite=overwrite)
             if finished is None:
                 rehearse_saving(description, ledger, path)
                 journal.begin()
                 if is_first:
                     locks.enter_context(journal.locked())
-                    refuse_to_replace(path, overwrite)
+                    refuse_to_replace(path, overwrite or earlier is not None)
 
     here = owners == jax.process_index()
     with (
@@ -121,7 +153,7 @@ def _sweep(
         else:
             dataset = description.dataset(ledger, _explain(groups, solvers, faults, ledger))
             if path is not None and is_first:
-                save(dataset, path, overwrite=overwrite or finished is not None)
+                save(dataset, path, overwrite=overwrite or finished is not None or earlier is not None)
         if journal is not None and is_first:
             journal.remove()
     return dataset

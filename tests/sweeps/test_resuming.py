@@ -1,8 +1,10 @@
 import errno
 import os
+import shutil
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ import xarray as xr
 
 import jaxdrift as jd
 from jaxdrift._sweeps import blocks, ledger, sweeping
+from jaxdrift._sweeps.record import recorded_call
 
 GAME = jd.Game(loss=jd.losses.Interval(1), delta=1)
 AXES = {"delta": np.linspace(0, 2, 300), "rounds": [1001]}
@@ -32,7 +35,7 @@ def solved(monkeypatch):
     return counts
 
 
-def fill_the_disk(monkeypatch, output):
+def fill_the_disk(monkeypatch, output, **options):
     """Run the sweep on a disk that takes the rehearsal of the output, and three blocks."""
     room = iter(range(4))
 
@@ -43,7 +46,7 @@ def fill_the_disk(monkeypatch, output):
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", fsync)
         with pytest.raises(OSError, match="cannot write .* No space left"):
-            jd.sweep(GAME, AXES, output=output)
+            jd.sweep(GAME, AXES, output=output, **options)
 
 
 def test_a_full_disk_loses_nothing_that_was_saved(tmp_path, monkeypatch, solved):
@@ -97,3 +100,69 @@ def test_a_second_sweep_with_the_same_output_is_refused_before_its_work(tmp_path
     monkeypatch.setattr(sweeping, "solve_group", with_a_rival)
     jd.sweep(GAME, AXES, output=tmp_path / "a.nc")
     assert (sum(solved), os.listdir(tmp_path)) == (300, ["a.nc"])
+
+
+@pytest.mark.parametrize("name", ["result.nc", "result.csv"])
+def test_an_extension_solves_only_the_new_games(tmp_path, solved, name):
+    output, losses = tmp_path / name, {"band": GAME.loss, "step": jd.losses.ZeroOne(), "hinge": jd.losses.Hinge()}
+    jd.sweep(GAME, {"delta": np.linspace(0, 0.4, 5), "loss": {"band": GAME.loss}, "rounds": [20]}, output=output)
+    solved.clear()
+    other, axes = (
+        jd.Game(loss=GAME.loss, delta=7),
+        {"loss": {"step": losses["step"]}, "delta": [0.3, 0.25], "rounds": [20]},
+    )
+    grown = jd.sweep(other, axes, output=output, extend=True)
+    assert sum(solved) == 12 - 5
+    whole = {"delta": grown["delta"].values, "loss": {key: losses[key] for key in ("band", "step")}, "rounds": [20]}
+    np.testing.assert_allclose(whole["delta"], [0, 0.1, 0.2, 0.25, 0.3, 0.4])
+    solved.clear()
+    xr.testing.assert_equal(jd.sweep(other, axes, output=output, extend=True), grown)
+    xr.testing.assert_equal(jd.sweep(other, whole, output=output), grown)
+    assert not solved
+    xr.testing.assert_allclose(jd.load(output), jd.sweep(GAME, whole), rtol=1e-13)
+
+
+def test_an_interrupted_extension_loses_nothing(tmp_path, monkeypatch, solved):
+    output = tmp_path / "result.nc"
+    old = jd.sweep(GAME, AXES | {"delta": np.linspace(2.5, 3, 10)}, output=output)
+    solved.clear()
+    fill_the_disk(monkeypatch, output, extend=True)
+    xr.testing.assert_equal(jd.load(output), old)
+    saved = sum(solved[:3])
+    solved.clear()
+    grown = jd.sweep(GAME, AXES, output=output, extend=True)
+    assert (sum(solved), list(tmp_path.iterdir())) == (300 - saved, [output])
+    xr.testing.assert_equal(grown.isel(delta=slice(300, None)), old)
+    xr.testing.assert_allclose(grown.isel(delta=slice(300)), jd.sweep(GAME, AXES), rtol=1e-12)
+
+
+def test_only_the_values_of_the_axes_may_differ_in_an_extension(tmp_path):
+    def game(power=2, **changes):
+        return jd.DiscreteGame(loss=lambda s: s**power, delta=0.1, rounds=4, **changes)
+
+    output, axes = tmp_path / "result.nc", {"delta": {"low": 0.1}}
+    jd.sweep(game(), axes, output=output)
+    before = output.read_bytes()
+    for cause, call in {
+        "start is": {"game": game(start=1)},
+        "may have changed": {"game": game(4)},
+        "its axes are": {"axes": axes | {"start": [0]}},
+        "another value for low": {"axes": {"delta": {"low": 0.2}}},
+        "gradients is": {"gradients": "delta"},
+    }.items():
+        with pytest.raises(FileExistsError, match=cause):
+            jd.sweep(**{"game": game(), "axes": axes} | call, output=output, extend=True, overwrite=True)
+    assert output.read_bytes() == before
+    assert jd.sweep(game(), {"delta": {"high": 0.2}}, output=output, extend=True).sizes == {"delta": 2}
+    with pytest.raises(ValueError, match="needs an output"):
+        jd.sweep(game(), axes, extend=True)
+
+
+@pytest.mark.parametrize("release", ["version_1", "release_2"])
+def test_a_released_sweep_can_be_extended(tmp_path, release):
+    for stored in (Path(__file__).parents[1] / "data" / release).glob("sweep*.nc"):
+        old = jd.load(output := shutil.copy(stored, tmp_path))
+        call = recorded_call(old, [])
+        grown = jd.sweep(**call | {"axes": call["axes"] | {"delta": [0.123]}}, output=output, extend=True)
+        xr.testing.assert_equal(grown["value"].drop_sel(delta=0.123), old["value"])
+    assert grown.sizes["delta"] == old.sizes["delta"] + 1
