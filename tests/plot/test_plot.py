@@ -1,6 +1,7 @@
 import jax
 import numpy as np
 import pytest
+import xarray as xr
 from matplotlib.figure import Figure
 
 import jaxdrift as jd
@@ -21,7 +22,9 @@ def test_curves_show_the_potential_and_the_weights(ax):
     s, drawn = ax.lines[1].get_data()
     np.testing.assert_allclose(drawn, oracles.interval(1, 1, s, 0.5))
     assert [text.get_text()[-3:] for text in ax.get_legend().get_texts()] == ["= 0", "0.5"]
-    np.testing.assert_allclose(plot.weights(solution, 0.5, ax=ax).lines[2].get_ydata(), solution.weights(s, 0.5))
+    np.testing.assert_allclose(
+        plot.weights(solution, 0.5, ax=ax).lines[2].get_ydata(), solution.weights(s, 0.5), atol=1e-15
+    )
     assert "weight" in ax.get_ylabel()
     with pytest.raises(ValueError, match="kept times"):
         plot.potential(solution, 0.7, ax=ax)
@@ -56,3 +59,17 @@ def test_a_sweep_is_curves_or_a_map(ax):
     np.testing.assert_array_equal(plot.sweep(result, ax=ax).collections[0].get_array(), result["value"])
     with pytest.raises(ValueError, match="did you mean 'value'"):
         plot.sweep(result, "values", ax=ax)
+
+
+def test_three_axes_give_panels_and_the_estimate_a_band(ax):
+    value, axes = (
+        np.random.default_rng(0).random((2, 30, 5)),
+        {"norm": [1, 2], "delta": np.arange(30), "start": range(5)},
+    )
+    result = xr.Dataset({"value": (list(axes), value), "error_estimate": (list(axes), value / 10)}, axes)
+    panels = plot.sweep(result).figure.axes
+    assert [panel.get_title() for panel in panels] == ["norm = 1", "norm = 2"]
+    np.testing.assert_array_equal(panels[1].lines[3].get_ydata(), value[1, :, 3])
+    band = panels[1].collections[3].get_paths()[0].vertices
+    np.testing.assert_allclose(np.unique(band[band[:, 0] == 7, 1]), value[1, 7, 3] * np.array([0.9, 1.1]))
+    assert len(plot.sweep(result, ax=ax).lines) == 10
