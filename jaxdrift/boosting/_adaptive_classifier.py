@@ -1,22 +1,31 @@
 """The adaptive classifier."""
 
+import warnings
+from collections.abc import Hashable, Mapping
+from typing import Literal
+
 import jax
 import numpy as np
 import numpy.typing as npt
+import pandas as pd
 from jaxtyping import Float
 from scipy.special import expit, ndtri, softmax
 from sklearn.base import ClassifierMixin
+from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 
 from jaxdrift._games.continuous import Game
 from jaxdrift._games.schedule import Schedule
 from jaxdrift._solving.driver import value
-from jaxdrift.boosting._adaptive import AdaptiveDrift
+from jaxdrift.boosting._adaptive import AdaptiveDrift, EvalSet
+from jaxdrift.boosting._calibration import Calibration, Evidence, calibrate, per_class
 from jaxdrift.boosting._frames import Examples
-from jaxdrift.boosting._label_noise import Leads, label_noise, temperature
+from jaxdrift.boosting._label_noise import estimate_noise
 from jaxdrift.boosting._run import Rules
-from jaxdrift.boosting._table import Table, tabulate
-from jaxdrift.boosting._tasks import Margins
+from jaxdrift.boosting._table import PerSheep, Table, tabulate
+from jaxdrift.boosting._tasks import Margins, Scores
+from jaxdrift.boosting._training import Labelled, Training
+from jaxdrift.boosting._tree_params import TreeParams
 from jaxdrift.losses import ZeroOne
 from jaxdrift.losses._base import LossLike
 
@@ -26,7 +35,8 @@ MOST_CLASSES = 100
 _SCORE_PER_DEVIATION = 1.5
 _BLUR = 3.0
 _PILOT_ROUNDS = 150
-_LEAST_ROUNDS = 300
+# Noisy labels are slow to show the gain from more rounds.
+_LEAST_ROUNDS, _LEAST_IF_TRUSTED = 300, 50
 # Caution costs accuracy on clean data. It rises from 0 to 1 between these shares of wrong labels.
 _CAUTIOUS_BETWEEN = (0.03, 0.06)
 
@@ -34,71 +44,159 @@ _CAUTIOUS_BETWEEN = (0.03, 0.06)
 class AdaptiveDriftClassifier(ClassifierMixin, AdaptiveDrift):
     """Boosted trees for 2 to 100 classes, weighted by a continuous game whose clock follows the data.
 
-    It estimates the share of wrong labels, solves the game that allows for that many mistakes, and chooses its rounds
-    on held-out examples. `X` may be a data frame with categories, a sparse matrix, and have missing values.
+    It estimates how labels go wrong, solves the game that allows for that many mistakes, and chooses its rounds on
+    held-out examples. `X` may be a data frame with categories, a sparse matrix, and have missing values.
 
     Args:
         random_state: A seed, for the same model on every fit.
-        n_jobs: LightGBM's threads. None and −1 use every core.
+        n_jobs: LightGBM's threads. None and −1 use every core that the caller allows.
         loss: A loss of the margin, in one dimension. The default is a blurred zero-one loss.
         max_rounds: The most rounds that it may choose.
         tree_params: LightGBM's parameters for the trees, such as `{"num_leaves": 63}`.
+        class_weight: A weight for each class, or "balanced", as in scikit-learn.
 
     Attributes:
         noise_: The estimated share of wrong training labels.
+        noise_matrix_: Entry (i, j) is the estimated chance that true class i is labelled j.
+        unclear_pairs_: The pairs of classes whose mixing may be overlap or noise. `fit` warns if there are any.
+        suspects_: A frame of the rows in `given_up_`, with the `given` label, the `likely` one and its `probability`.
         given_up_: The rows whose labels are more likely wrong than right, with the likeliest first.
         clock_: For each round, the game's time, from 0 to 1.
         potential_: For each round, the examples' mean potential. It stays level while the clock runs.
     """
 
+    # For models that were pickled before these existed.
+    class_weight: Mapping[Hashable, float] | Literal["balanced"] | None = None
+    _true_class: Calibration | None = None
+
+    def __init__(
+        self,
+        *,
+        random_state: int | np.random.RandomState | None = None,
+        n_jobs: int | None = None,
+        loss: LossLike | None = None,
+        max_rounds: int = 2000,
+        tree_params: TreeParams | None = None,
+        class_weight: Mapping[Hashable, float] | Literal["balanced"] | None = None,
+    ):
+        super().__init__(
+            random_state=random_state, n_jobs=n_jobs, loss=loss, max_rounds=max_rounds, tree_params=tree_params
+        )
+        self.class_weight = class_weight
+
     def fit(
-        self, X: Examples, y: npt.ArrayLike, sample_weight: npt.ArrayLike | None = None
+        self, X: Examples, y: npt.ArrayLike, sample_weight: npt.ArrayLike | None = None, eval_set: EvalSet | None = None
     ) -> "AdaptiveDriftClassifier":
-        """Fit the trees. A row of weight 0 is as if it were not there."""
-        X, y, weights = self._read(X, y, sample_weight)
-        check_classification_targets(y)
-        self.classes_ = np.unique(y[weights > 0])
-        if not 2 <= (classes := len(self.classes_)) <= MOST_CLASSES:
-            raise ValueError(f"y must have 2 to {MOST_CLASSES} classes with a weight, but has {classes} class(es)")
-        data = self._training(X, np.searchsorted(self.classes_, y), weights)
-        task = Margins(data.targets, 1 if classes == 2 else classes, _SCORE_PER_DEVIATION)
-        trees, most = self._trees(learning_rate=0.1), int(self.max_rounds)
-        mixes_splits = not {"extra_trees", "extra_tree"} & trees.keys()
+        """Fit the trees. A row of weight 0 is as if it were not there.
 
-        def leads(scores: np.ndarray, sample_weights: np.ndarray = data.sample_weights) -> Leads:
-            return Leads.of(scores, data.targets, sample_weights)
+        `eval_set` is a pair `(X, y)` with trusted labels. No tree learns from it. It chooses the rounds, and tells
+        noise from overlap.
+        """
+        data, class_weights = self._by_class(self._read(X, y, sample_weight), self._read_trusted(eval_set))
+        task = Margins(data.targets, 1 if (classes := len(self.classes_)) == 2 else classes, _SCORE_PER_DEVIATION)
+        trees, most = self._trees(learning_rate=0.2 if data.are_many else 0.1), int(self.max_rounds)
+        # The noise is that of the labels as they come, whatever each class is worth.
+        plain_weights = data.sample_weights / np.where(data.is_trusted, 1, class_weights[data.targets])
 
-        pilot = data.run(Rules(_default_table(0.3, 1), task, trees, 0.5, 1, mixes_splits))
-        pilot.play(min(_PILOT_ROUNDS, most))
-        self.noise_, error = label_noise(seen := leads(pilot.unseen_scores))[1], seen.error
-        caution = float(np.interp(self.noise_, _CAUTIOUS_BETWEEN, (0, 1)))
+        def evidence(scores: Scores, held_out: PerSheep = plain_weights, whole: PerSheep = plain_weights) -> Evidence:
+            return Evidence(per_class(scores), data.targets, whole, data.is_trusted).reweighted(held_out, whole)
+
+        pilot = data.run(Rules(_default_table(0.3, 1), task, trees, 0.5, 1, "extra_trees" not in trees))
+        calibration, unclear = estimate_noise(unseen := evidence(pilot.play(min(_PILOT_ROUNDS, most)).unseen_scores))
+        noise, given = calibration.noise, unseen.where(~unseen.is_trusted)
+        shares = np.average(calibration.probabilities(given.scores), 0, given.sample_weights)
+        self.noise_, self.noise_matrix_ = float(shares @ (1 - noise.diagonal())), noise
+        caution = 1.0 if unclear else float(np.interp(self.noise_, _CAUTIOUS_BETWEEN, (0, 1)))
         # The mean potential cannot fall below the share of mistakes. With caution, that is the share on unseen data.
+        error = np.average(given.scores.argmax(1) != given.labels, weights=given.sample_weights)
         allowed = float(np.clip(self.noise_ + caution * (error - self.noise_) + 0.02, 0, 0.4))
         table = _default_table(allowed, 1.5 - caution / 2) if self.loss is None else _table_for(self.loss, allowed)
-        rules = Rules(table, task, trees, 0.5 - 0.15 * caution, caution, mixes_splits)
-        trial = data.trial(rules, lambda *held_out: temperature(leads(*held_out))[1], most, min(_LEAST_ROUNDS, most))
+        rules = Rules(table, task, trees, 0.5 - 0.15 * caution, caution, pilot.rules.mixes_splits)
+
+        def held_out_loss(scores: Scores, sample_weights: PerSheep) -> float:
+            held_out = evidence(scores, sample_weights).sample()
+            judged = held_out if eval_set is None else held_out.where(held_out.is_trusted)
+            return float(calibrate(held_out, noise).losses(judged).mean())
+
+        least = _LEAST_ROUNDS if eval_set is None else _LEAST_IF_TRUSTED
+        trial = data.trial(rules, held_out_loss, most, min(least, most))
         run = trial.run or data.run(rules).play(trial.rounds)
 
-        unseen = leads(run.unseen_scores if caution == 1 else pilot.unseen_scores)
-        right, replaced = unseen.explanations(*label_noise(unseen, self.noise_))
-        order = np.argsort(right / (right + replaced), kind="stable")
+        as_given = calibrate(evidence(trial.scores, trial.sample_weights * ~data.is_trusted, data.sample_weights))
         objective = "binary sigmoid:1" if classes == 2 else f"multiclass num_class:{classes}"
-        factor, _ = temperature(leads(trial.scores, trial.sample_weights))
-        self._keep(run, data.rows[order[(replaced > right)[order]]], objective, factor)
+        self._keep(run, objective, as_given.factor, np.diff(as_given.offsets) if classes == 2 else as_given.offsets)
+        self._true_class = None
+        if self.noise_:
+            true = calibrate(evidence(trial.scores, trial.sample_weights), noise)
+            # As a function of the model's own scores, which are those of `as_given`.
+            factor = true.factor / as_given.factor
+            self._true_class = Calibration(
+                factor, true.offsets + np.log(class_weights) - factor * as_given.offsets, noise
+            )
+        self._report(data, evidence(run.unseen_scores) if caution == 1 else unseen, unclear)
         return self
 
+    def _by_class(self, given: Labelled, trusted: Labelled | None) -> tuple[Training, Float[np.ndarray, " classes"]]:
+        """The examples, with their classes' places for targets and their classes' weights; and those weights."""
+        check_classification_targets(given.targets)
+        has_weight = given.sample_weights > 0
+        classes, weights = np.unique(given.targets[has_weight]), given.sample_weights[has_weight]
+        labels = np.searchsorted(classes, given.targets).clip(0, len(classes) - 1)
+        if isinstance(self.class_weight, str) and self.class_weight == "balanced":
+            worth = weights.sum() / len(classes) / np.bincount(labels[has_weight], weights)
+        elif isinstance(self.class_weight, Mapping | None):
+            worth = compute_class_weight(self.class_weight, classes=classes, y=classes)
+        else:
+            raise ValueError(f"class_weight must be a dict, 'balanced' or None, not {self.class_weight!r}")
+        if not (np.isfinite(worth) & (worth >= 0)).all():
+            raise ValueError(f"class_weight must be finite, and not negative, but is {self.class_weight}")
+        self.classes_ = classes[worth > 0]
+        if not 2 <= (count := len(self.classes_)) <= MOST_CLASSES:
+            raise ValueError(f"y must have 2 to {MOST_CLASSES} classes with a weight, but has {count} class(es)")
+        given = Labelled(given.X, np.searchsorted(self.classes_, given.targets), given.sample_weights * worth[labels])
+        if trusted is not None:
+            if ((places := pd.Index(self.classes_, object).get_indexer(trusted.targets.astype(object))) < 0).any():
+                raise ValueError(f"eval_set has the label {trusted.targets[places.argmin()]!r}, which y does not")
+            trusted = trusted._replace(targets=places)
+        return self._training(given, trusted), worth[worth > 0]
+
+    def _report(self, data: Training, unseen: Evidence, unclear: list[tuple[int, int]]) -> None:
+        joint = (
+            calibrate(unseen.sample(), self.noise_matrix_).joint(unseen)
+            + 1e-300 * np.eye(len(self.classes_))[data.targets]
+        )
+        chances = joint / joint.sum(1, keepdims=True)
+        right = chances[np.arange(len(chances)), data.targets]
+        self.given_up_, sheep = data.rows_of((right < 0.5) & (chances.argmax(1) != data.targets), right)
+        columns = {"given": self.classes_[data.targets[sheep]], "likely": self.classes_[chances[sheep].argmax(1)]}
+        columns["probability"] = chances[sheep].max(1)
+        self.suspects_ = pd.DataFrame(columns, pd.Index(self.given_up_, name="row"))
+        self.unclear_pairs_ = [tuple(self.classes_[list(pair)].tolist()) for pair in unclear]
+        if unclear:
+            warnings.warn(
+                "the data cannot tell whether some classes overlap or have wrong labels (see unclear_pairs_), so "
+                "noise_matrix_ may be too low; trusted labels decide, as fit(..., eval_set=(X, y))",
+                stacklevel=3,
+            )
+
     def decision_function(self, X: Examples) -> Float[np.ndarray, "examples *classes"]:
-        """The log-odds of the second of two classes, or a score for each of more."""
+        """The log-odds of the second of two labels, or a score for each of more."""
         return self._scores(X)
 
     def predict_proba(self, X: Examples) -> Float[np.ndarray, "examples classes"]:
-        """The probability of each class, calibrated on held-out training labels."""
+        """The probability of each label as it would be given, calibrated on held-out training labels."""
         scores = self._scores(X)
         return softmax(scores, 1) if scores.ndim > 1 else expit(np.column_stack([-scores, scores]))
 
+    def predict_true_proba(self, X: Examples) -> Float[np.ndarray, "examples classes"]:
+        """The probability of each true class. Where no noise was found, it is `predict_proba`."""
+        if self._true_class is None:
+            return self.predict_proba(X)
+        return self._true_class.probabilities(per_class((scores := self._scores(X)).reshape(len(scores), -1)))
+
     def predict(self, X: Examples) -> np.ndarray:
-        """The likeliest class."""
-        best = self.predict_proba(X).argmax(1)
+        """The likeliest true class."""
+        best = self.predict_true_proba(X).argmax(1)
         return self.classes_[best]
 
 

@@ -1,74 +1,93 @@
-"""Reading probabilities, and the share of wrong labels, from scores that did not see those labels."""
+"""Telling wrong labels from classes that overlap.
 
+Both put two labels in one place. But as a score grows surer, overlap thins out to nothing, while noise leaves a floor
+under the share of the other label. So noise is believed only as far as such a floor explains the labels better.
+"""
+
+import dataclasses
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
-from scipy.optimize import minimize, minimize_scalar
 
-from jaxdrift.boosting._table import PerSheep
-from jaxdrift.boosting._tasks import Scores
+from jaxdrift.boosting._calibration import Calibration, Evidence, NoiseMatrix, calibrate
 
-# This many scores pin two parameters down.
-_MOST_SCORES = 40_000
-
-
-class Leads(NamedTuple):
-    """Each class's score less the label's, for examples with these sample_weights."""
-
-    behind: Float[np.ndarray, "sheep classes"]
-    sample_weights: PerSheep
-
-    @classmethod
-    def of(cls, scores: Scores, labels: Int[np.ndarray, " sheep"], sample_weights: PerSheep) -> "Leads":
-        scores = scores if scores.shape[1] > 1 else np.column_stack([0 * scores, scores])
-        return cls(scores - scores[np.arange(len(labels)), labels][:, None], sample_weights)
-
-    def sample(self) -> "Leads":
-        rows = np.flatnonzero(self.sample_weights)
-        most = max(2000, _MOST_SCORES // self.behind.shape[1])
-        rows = rows if len(rows) <= most else np.random.default_rng(0).choice(rows, most, replace=False)
-        return Leads(self.behind[rows], self.sample_weights[rows])
-
-    @property
-    def error(self) -> float:
-        return float(np.average(self.behind.max(1) > 0, weights=self.sample_weights))
-
-    def log_chances(self, factor: float) -> PerSheep:
-        """The log of each label's probability, by a softmax of `factor` times the scores."""
-        top = self.behind.max(1)
-        return -factor * top - np.log(np.exp(factor * (self.behind - top[:, None])).sum(1))
-
-    def explanations(self, factor: float, noise: float) -> tuple[PerSheep, PerSheep]:
-        """The chances that each label is right, and that it replaced the right one, if a share `noise` are replaced."""
-        chances = np.exp(self.log_chances(factor))
-        return (1 - noise) * chances, noise * (1 - chances) / (self.behind.shape[1] - 1)
+# These constants were chosen by trials on the data that scripts/benchmarks/real_data.py lists as seen.
+# The gain in log-likelihood that shows a floor: at least, for each example, and from trusted examples.
+_LEAST_GAIN, _GAIN_PER_EXAMPLE, _TRUSTED_GAIN = 4.0, 0.004, 2.0
+# Belief in a confusion rises from 0 to 1 between these multiples of that gain.
+_BELIEVED_BETWEEN = (0.6, 1.3)
+# Even noise needs only a share of that gain if it is at least this, and leaves this share of each label right.
+_ANY_SUPPORT, _PLAIN_NOISE, _LEFT_RIGHT = 0.05, 0.05, 0.45
+# A confusion is looked for where a class's examples have another label this often.
+_WORTH_TESTING = 0.03
+# The share of a label that may be wrong unnoticed before the user is told.
+_WORTH_TELLING = 0.15
 
 
-def temperature(leads: Leads) -> tuple[float, float]:
-    """The factor on the scores with the least log loss, and that loss."""
-    leads = leads.sample()
-    # One imagined mistake keeps the factor finite where the held-out examples have none.
-    doubt = np.average(abs(leads.behind).max(1), weights=leads.sample_weights) / len(leads.sample_weights) / 4
+class LabelNoise(NamedTuple):
+    """`unclear` are the pairs of classes whose mixing may be overlap or noise."""
 
-    def loss(log_factor: float) -> float:
-        factor = np.exp(log_factor)
-        return doubt * factor - np.average(leads.log_chances(factor), weights=leads.sample_weights)
-
-    best = minimize_scalar(loss, bounds=(-6, 6), method="bounded", options={"xatol": 1e-2})
-    return float(np.exp(best.x)), float(best.fun)
+    calibration: Calibration
+    unclear: list[tuple[int, int]]
 
 
-def label_noise(leads: Leads, known: float | None = None) -> tuple[float, float]:
-    """The likeliest factor, and share of replaced labels if not `known`. Only those explain sure mistakes."""
-    leads = leads.sample()
+def estimate_noise(evidence: Evidence) -> LabelNoise:
+    evidence, classes = evidence.sample(), evidence.scores.shape[1]
+    clean, evenly = calibrate(evidence), (1 - classes * np.eye(classes)) / (classes - 1)
+    even = calibrate(evidence, kinds=[evenly])
+    for_even = _support(clean, even, evidence, per_example=0)
+    is_even = for_even > 1 or (for_even > _ANY_SUPPORT and _is_plain(even, evidence))
+    likeliest = (even if is_even else clean).probabilities(evidence.scores)
+    beliefs, unclear = {}, []
+    for pair in _mixed_pairs(evidence, likeliest):
+        near = evidence.where(np.isin(evidence.labels, pair) & np.isin(likeliest.argmax(1), pair))
+        belief, floors = _confusion(near, pair, is_even)
+        beliefs |= {pair: belief, pair[::-1]: belief} if belief else {}
+        unclear += [pair] * bool(belief < 1 and floors.max() > _WORTH_TELLING and not (is_even and classes == 2))
+    if not beliefs:
+        return LabelNoise(even if is_even else clean, unclear)
+    kinds = [_one_way(classes, *way) for way in beliefs]
+    noise = calibrate(evidence, kinds=kinds + [evenly] * (is_even and classes > 2)).noise
+    doubted = (even if is_even else clean).noise
+    for (way, belief), kind in zip(beliefs.items(), kinds, strict=True):
+        noise = noise + (1 - belief) * (doubted[way] - noise[way]) * kind
+    return LabelNoise(calibrate(evidence, noise), unclear)
 
-    def loss(x: np.ndarray) -> float:
-        return -np.average(np.log(sum(leads.explanations(*np.exp(x))) + 1e-300), weights=leads.sample_weights)
 
-    # The likelihood is nearly flat in the log of a small share, so a search that begins there can stall.
-    factor, bounds = temperature(leads)[0], [(-8, 8), np.log([known, known] if known else [1e-4, 0.45])]
-    starts = [(2 * factor, known)] if known else [(1.2 * factor, 0.02), (2.5 * factor, 0.2)]
-    fits = [minimize(loss, np.log(start), bounds=bounds) for start in starts]
-    factor, noise = np.exp(min(fits, key=lambda fit: fit.fun).x)
-    return float(factor), float(noise)
+def _one_way(classes: int, true: int, given: int) -> NoiseMatrix:
+    change = np.zeros((classes, classes))
+    change[true, [given, true]] = 1, -1
+    return change
+
+
+def _support(simple: Calibration, richer: Calibration, evidence: Evidence, per_example: float) -> float:
+    """Above 1 the richer one is better. With many examples any misfit gains something, so it must gain more."""
+    gains, trusted = simple.losses(evidence) - richer.losses(evidence), evidence.is_trusted
+    needed = max(_LEAST_GAIN, per_example * np.count_nonzero(~trusted))
+    return float(gains[~trusted].sum() / needed + gains[trusted].sum() / _TRUSTED_GAIN)
+
+
+def _is_plain(even: Calibration, evidence: Evidence) -> bool:
+    """Even noise flattens both ends of the scores alike, which overlap hardly ever does."""
+    flows = np.average(even.probabilities(evidence.scores), 0, evidence.sample_weights)[:, None] * even.noise
+    return bool(1 - even.noise[0, 0] > _PLAIN_NOISE and (flows.diagonal() > _LEFT_RIGHT * flows.sum(0)).all())
+
+
+def _mixed_pairs(evidence: Evidence, probabilities: np.ndarray) -> list[tuple[int, int]]:
+    """For each class, the two other labels that its examples most often have, unless that is seldom."""
+    classes = probabilities.shape[1]
+    counts = np.zeros((classes, classes))
+    np.add.at(counts, (probabilities.argmax(1), evidence.labels), evidence.sample_weights)
+    shares = counts / np.maximum(counts.sum(1, keepdims=True), 1e-9) * (1 - np.eye(classes))
+    ways = [(true, int(given)) for true in range(classes) for given in np.argsort(-shares[true])[:2]]
+    return sorted({(min(way), max(way)) for way in ways if shares[way] > _WORTH_TESTING})
+
+
+def _confusion(near: Evidence, pair: tuple[int, int], is_even: bool) -> tuple[float, np.ndarray]:
+    """The belief that two classes are taken for each other beyond even noise, and the two floors. The pair has a
+    factor of its own, since one that overlaps needs a smaller factor than the rest."""
+    two = dataclasses.replace(near, scores=near.scores[:, pair], labels=(near.labels == pair[1]).astype(int))
+    ways = [_one_way(2, 0, 1), _one_way(2, 1, 0)]
+    simple, richer = calibrate(two, kinds=[ways[0] + ways[1]] * is_even), calibrate(two, kinds=ways)
+    belief = np.interp(_support(simple, richer, two, _GAIN_PER_EXAMPLE), _BELIEVED_BETWEEN, (0, 1))
+    return float(belief), 1 - richer.noise.diagonal()

@@ -1,13 +1,14 @@
 """One run of adaptive boosting. LightGBM grows the trees, and a game's table weighs the examples."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from jaxtyping import Bool
 
 from jaxdrift.boosting._table import PerSheep, Table, advance
 from jaxdrift.boosting._tasks import Margins, Residuals, Scores, normalised
+from jaxdrift.boosting._tree_params import TreeParams
 
 if TYPE_CHECKING:
     import lightgbm
@@ -24,7 +25,7 @@ class Rules:
 
     table: Table
     task: Margins | Residuals
-    trees: dict[str, Any]
+    trees: TreeParams
     subsample: float
     caution: float = 0.0
     mixes_splits: bool = False
@@ -38,7 +39,7 @@ class Run:
 
         options = {"objective": "none", "num_class": rules.task.outputs, "seed": seed}
         self.rules, self.sample_weights, self._random = rules, sample_weights, np.random.default_rng(seed)
-        self.booster = lightgbm.Booster((dataset.params or {}) | rules.trees | options, dataset)
+        self.booster = lightgbm.Booster(rules.trees | (dataset.params or {}) | options, dataset)
         self.scores, self.unseen_scores = np.zeros((2, len(sample_weights), rules.task.outputs))
         self._seen: Bool[np.ndarray, " sheep"] = np.zeros(len(sample_weights), bool)
         self.clock: list[float] = []
@@ -50,7 +51,9 @@ class Run:
         for _ in range(rounds):
             spell, into = divmod(len(self.clock), _SPELL)
             if self.rules.mixes_splits and not into:
-                self.booster.reset_parameter({"extra_trees": spell % 2 == 1})
+                # LightGBM seeds the thresholds anew whenever a setting changes.
+                seed = int(self._random.integers(2**30))
+                self.booster.reset_parameter({"extra_trees": spell % 2 == 1, "extra_seed": seed})
             self.booster.update(fobj=self._gradients)
         return self
 

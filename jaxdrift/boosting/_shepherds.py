@@ -77,7 +77,8 @@ def _soft_zero_one(s: jax.Array, params: tuple[jax.Array, jax.Array]) -> jax.Arr
     )
 
 
-@functools.lru_cache(maxsize=32)
+# A table takes 16 bytes times the square of the rounds.
+@functools.lru_cache(maxsize=1)
 def majority(delta: float, rounds: int, margin: float, variance: float) -> Pairwise:
     """Two classes, where the loss is the chance of ending at or below the `margin` after noise of this `variance`."""
     with jax.enable_x64(True):

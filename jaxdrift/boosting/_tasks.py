@@ -51,14 +51,18 @@ class Margins:
 
 @dataclasses.dataclass(frozen=True)
 class Residuals:
-    """A position is the prediction less the target, over `scale`."""
+    """A position is the prediction less the target, over `scale`. If it `grows`, the scale rises with the size of the
+    prediction, as the errors of large targets do. With `steady` steps, a leaf moves by the mean weight of its sheep."""
 
     targets: PerSheep
     scale: float
+    grows: bool = False
+    steady: bool = False
     outputs = 1
 
     def place(self, scores: Scores) -> tuple[PerSheep, Pull]:
-        moves = (scores[:, 0] - self.targets) / self.scale
+        scales = self.scale * np.sqrt(1 + scores[:, 0] ** 2) if self.grows else self.scale
+        moves = (scores[:, 0] - self.targets) / scales
 
         def pull(
             table: Table, clock: float, cells: tuple[np.ndarray, np.ndarray], sample_weights: PerSheep
@@ -67,8 +71,11 @@ class Residuals:
             # whose least is off the start has a weight there too.
             weights, middle = table.weights_at(clock), len(table.positions) // 2
             here, cell = read(weights, *cells), table.positions[1] - table.positions[0]
+            gradients = (-here * sample_weights * scales)[:, None]
+            if self.steady:
+                return gradients, sample_weights[:, None]
             secants = abs(here - weights[middle]) / np.maximum(abs(moves), 1e-9 * cell) + abs(weights[middle])
-            return (-here * sample_weights * self.scale)[:, None], (secants * sample_weights)[:, None]
+            return gradients, (secants * sample_weights)[:, None]
 
         return moves, pull
 

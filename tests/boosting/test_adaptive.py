@@ -10,7 +10,7 @@ from sklearn.metrics import log_loss, root_mean_squared_error
 from sklearn.utils.estimator_checks import check_estimator
 
 import jaxdrift as jd
-from jaxdrift.boosting import AdaptiveDriftClassifier, AdaptiveDriftRegressor, _adaptive
+from jaxdrift.boosting import AdaptiveDriftClassifier, AdaptiveDriftRegressor, _training
 
 SMALL_TREES = {"num_leaves": 8, "max_bin": 31}
 
@@ -84,8 +84,8 @@ def test_outliers_are_found_and_do_little_harm(loss):
 
 
 def test_with_many_examples_the_trial_is_the_model(monkeypatch):
-    monkeypatch.setattr(_adaptive, "_MANY", 500)
-    monkeypatch.setattr(_adaptive, "_ENOUGH_HELD_OUT", 40)
+    monkeypatch.setattr(_training, "_MANY", 500)
+    monkeypatch.setattr(_training, "_ENOUGH_HELD_OUT", 40)
     X, y, hit, test_X, test_y = flipped_blobs(2, 0.2)
     model = classifier().fit(X, y)
     assert model.score(test_X, test_y) > 0.98
