@@ -18,6 +18,7 @@ from jaxdrift._display.printing import Printable
 from jaxdrift._validation.arrays import (
     EitherArray,
     Matrix,
+    Point,
     Scalar,
     as_float,
     eagerly,
@@ -81,6 +82,10 @@ class StructuredNorm(Norm):
     def _direction(self, weights: Components) -> Components:
         """A subgradient u(w). The adversary's optimal drift is δ·u(w*); the paper's (13) holds only for p = 2."""
         return jax.grad(lambda components: self._of(components).sum())(list(weights))
+
+    def _gradient(self, weights: Point) -> Point:
+        """`_direction` at one point. A norm that can spare a term for each coordinate overrides it."""
+        return jnp.stack(self._direction(list(weights)))
 
     def _either_way(self, vectors: Float[Array, "*batch d"]) -> Float[Array, "*batch"]:
         """The larger of the norms of v and −v: the most that a drift of size 1 moves the coordinate v·s."""

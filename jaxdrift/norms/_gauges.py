@@ -51,6 +51,15 @@ class PNorm(StructuredNorm):
             return np.linalg.norm(vectors, self.p, axis=-1)
         return super()._of_rows(vectors)
 
+    def _gradient(self, weights: Point) -> Point:
+        if self.p == 1 or len(weights) == 1:
+            return jnp.sign(weights)
+        if self.p == 2:
+            return weights * jax.lax.rsqrt((weights * weights).sum() + 1e-30)
+        shares = abs(weights) / jnp.maximum(abs(weights).max(), 1e-30)
+        powers = (shares >= 1).astype(weights.dtype) if self.p == math.inf else shares ** (self.p - 1)
+        return jnp.sign(weights) * powers / jnp.maximum((powers * shares).sum(), 1) ** (1 - 1 / self.p)
+
     def _on_line(self, unit: Scalar) -> tuple[Scalar, Scalar]:
         return jnp.zeros_like(unit), magnitude(unit)
 
@@ -101,6 +110,9 @@ class Polytope(StructuredNorm):
         if len(weights) != self.vertices.shape[1]:
             raise GameError(f"the norm's vertices have dimension {self.vertices.shape[1]}, not {len(weights)}")
         return largest([combine(vertex, weights) for vertex in self.vertices])
+
+    def _gradient(self, weights: Point) -> Point:
+        return self.vertices[(self.vertices @ weights).argmax()]
 
     def _cell_mean(
         self, to_weights: Matrix, slopes: Components, hessian: Sequence[Components]

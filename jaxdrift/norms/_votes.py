@@ -33,7 +33,6 @@ class VoteNorm(StructuredNorm):
         return -first / count if self.is_edge else root((count - 1) / count * (second - first * first / count))
 
     def _gradient(self, weights: Point) -> Point:
-        """`_direction`, without a term for each class."""
         count, centred = len(weights), weights - weights.mean()
         if self.is_edge:
             return jnp.eye(1, count)[0] - 1 / count
