@@ -20,7 +20,7 @@ from cleanlab.classification import CleanLearning
 from joblib import Parallel, delayed
 from measuring import machine
 from scipy.stats import gmean
-from sklearn.base import BaseEstimator, ClassifierMixin, is_classifier
+from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.datasets import make_classification, make_friedman1
 from sklearn.metrics import log_loss, root_mean_squared_error
 from sklearn.model_selection import train_test_split
@@ -111,7 +111,7 @@ def peer(X, y, seed, objective=None, **settings):
 
 
 def error_of(model, X, y):
-    return 1 - model.score(X, y) if is_classifier(model) else root_mean_squared_error(y, model.predict(X))
+    return root_mean_squared_error(y, model.predict(X)) if y.dtype.kind == "f" else np.mean(model.predict(X) != y)
 
 
 class Peer(ClassifierMixin, BaseEstimator):
