@@ -12,8 +12,10 @@ from jaxdrift._display.progress import progress_bar
 # Work that takes several seconds, in look-ups of a neighbour.
 LONG_WORK = 3e9
 
+Report = Callable[[Int[Array, ""]], None]
 
-def reporter(work: Float[np.ndarray, " steps"], show: bool) -> Callable[[Int[Array, ""]], None]:
+
+def reporter(work: Float[np.ndarray, " steps"], show: bool) -> Report:
     """A function to call with the number of each step as it begins."""
     percents, bar, shown = (100 * np.cumsum(work) / work.sum()).round().astype(int), contextlib.ExitStack(), [0]
     advance: list[Callable[[int], None]] = []
