@@ -176,6 +176,10 @@ class StructuredLoss(Loss):
         """Losses that add up to this one, and are each averaged in their own way."""
         return [self]
 
+    def _sides(self, point: Point) -> list[Float[Array, " sides"]]:
+        """For each region that the loss knows of, a level for each side. A point is outside if any is positive."""
+        return []
+
     def _blurred(self, point: Point, spread: Matrix) -> Scalar:
         """The mean of the loss at point + spread @ ξ for a standard normal ξ, to second order in `spread`.
 

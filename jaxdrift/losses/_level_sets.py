@@ -5,7 +5,7 @@ from typing import ClassVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, PyTree
+from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from jaxdrift._calculus.gaussian import normal_cdf
 from jaxdrift._calculus.kinks import negligible, root
@@ -64,6 +64,9 @@ class Region(StructuredLoss):
         level, slope = jax.value_and_grad(self._level)(point)
         margin = jnp.nan_to_num(slack * short_sum(abs(slope)), posinf=0)
         return jnp.where(jnp.isnan(level), jnp.nan, indicator(level > margin))
+
+    def _sides(self, point: Point) -> list[Float[Array, " sides"]]:
+        return [self._level(point)[None]]
 
     def _blurred(self, point: Point, spread: Matrix) -> Scalar:
         """Φ of the signed distance to the boundary, in deviations of the blur."""

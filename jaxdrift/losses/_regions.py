@@ -12,7 +12,7 @@ from jaxdrift._calculus.gaussian import normal_cdf
 from jaxdrift._calculus.kinks import root
 from jaxdrift._calculus.linear import dot
 from jaxdrift._calculus.tables import short_sum
-from jaxdrift._validation.arrays import Matrix, Numbers, Point, Scalar, as_float, as_rows, peek, show
+from jaxdrift._validation.arrays import Matrix, Numbers, Point, Scalar, as_float, as_rows, epsilon, peek, show
 from jaxdrift._validation.checks import Check, require
 from jaxdrift._validation.fields import unchecked
 from jaxdrift.losses._base import Shape, StructuredLoss, indicator
@@ -37,6 +37,8 @@ def _outside_slab(distance: Array, half_width: Scalar, width: Array) -> Array:
 
 def _outside_any(chances: Float[Array, " count"]) -> Scalar:
     """Treats the sides as independent, which is wrong only within a few cells of a corner: an error of order h²."""
+    if len(chances) > 8:
+        return -jnp.expm1(jnp.log1p(-jnp.minimum(chances, 1 - 2 * epsilon())).sum())
     outside = chances[0]
     for chance in chances[1:]:
         outside = outside + chance * (1 - outside)
@@ -68,6 +70,9 @@ class Ball(StructuredLoss):
 
     def _flat_radius(self, dimension: int) -> Scalar:
         return self.radius
+
+    def _sides(self, point: Point) -> list[Float[Array, " sides"]]:
+        return [root(short_sum(point * point))[None] - self.radius]
 
     def _blurred(self, point: Point, spread: Matrix) -> Scalar:
         distance, width = across_sphere(point, spread)
@@ -103,6 +108,9 @@ class Box(StructuredLoss):
 
     def _flat_radius(self, dimension: int) -> Scalar:
         return self.half_width * math.sqrt(dimension)
+
+    def _sides(self, point: Point) -> list[Float[Array, " sides"]]:
+        return [jnp.concatenate([point, -point]) - self.half_width]
 
     def _blurred(self, point: Point, spread: Matrix) -> Scalar:
         return _outside_any(_outside_slab(point, self.half_width, jnp.linalg.norm(spread, axis=1)))
@@ -177,6 +185,9 @@ class Plurality(StructuredLoss):
 
     def _breakpoints(self) -> Float[Array, " breaks"]:
         return jnp.zeros(1)
+
+    def _sides(self, point: Point) -> list[Float[Array, " sides"]]:
+        return [-dot(self._normals, point)]
 
     def _blurred(self, point: Point, spread: Matrix) -> Scalar:
         return _outside_any(normal_cdf(-dot(self._normals, point) / _widths(self._normals, spread)))

@@ -25,6 +25,9 @@ class NotLeading(OfScores):
     def _at(self, point: Point, slack: Scalar | float) -> Scalar:
         return indicator(point[0] <= point[1:].max() + slack)
 
+    def _sides(self, point: Point) -> list[Float[Array, " sides"]]:
+        return [point[1:] - point[0]]
+
 
 class BestScore(OfScores):
     def _at(self, point: Point, slack: Scalar | float) -> Scalar:

@@ -96,6 +96,9 @@ class Sum(StructuredLoss):
     def _at(self, point: Point, slack: Scalar | float) -> Scalar:
         return self.constant + combine(self.weights, [term._at(point, slack) for term in self._structured_terms])
 
+    def _sides(self, point: Point) -> list[Float[Array, " sides"]]:
+        return [sides for term in self._structured_terms for sides in term._sides(point)]
+
     def _blurred_sample(
         self, points: Float[Array, "count d"], spread: Matrix, drifts: Drifts = None
     ) -> Float[Array, " count"]:
