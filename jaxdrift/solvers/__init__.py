@@ -6,7 +6,18 @@ from jaxdrift._pde.explicit import ExplicitUpwind
 from jaxdrift._pde.high_order import HighOrder
 from jaxdrift._pde.implicit import ImplicitUpwind
 from jaxdrift._radial.solver import Radial
+from jaxdrift._sampled.solver import Sampled
 from jaxdrift._schemes.solver import Solver
 from jaxdrift.solvers._auto import Auto
 
-__all__ = ["Auto", "ClosedForm", "ExplicitUpwind", "HighOrder", "ImplicitUpwind", "Radial", "Recursion", "Solver"]
+__all__ = [
+    "Auto",
+    "ClosedForm",
+    "ExplicitUpwind",
+    "HighOrder",
+    "ImplicitUpwind",
+    "Radial",
+    "Recursion",
+    "Sampled",
+    "Solver",
+]

@@ -1,0 +1,100 @@
+"""The value of a fitted potential's drift, on fresh paths, and how far that is from the best."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Int, PRNGKeyArray
+
+from jaxdrift._display.compiled_progress import Report
+from jaxdrift._sampled.control import Control, times_of
+from jaxdrift._sampled.improvement import improvement
+from jaxdrift._sampled.network import Fit
+from jaxdrift._sampled.paths import BATCH, Devices, Paths, noise, simulate
+from jaxdrift._sampled.support import Support, support_of
+from jaxdrift._validation.arrays import Scalar, epsilon, real
+
+STEPS = 64
+# A network that leaves more of the payoff's variance than this has not found the weights.
+_MOST_UNEXPLAINED = 0.8
+
+
+class Statistics(NamedTuple):
+    """Of one batch. `held` is the cost of holding the drift during each step, and `quadrature` is what halving the
+    steps changes in the payments on the way."""
+
+    payoff: Scalar
+    variance: Scalar
+    unexplained: Scalar
+    least: Scalar
+    most: Scalar
+    held: Scalar
+    quadrature: Scalar
+
+
+class Evaluation(NamedTuple):
+    """`residual` is the deviation of the payoff that the weights leave unexplained."""
+
+    value: Scalar
+    error: Scalar
+    residual: Scalar
+    support: Support
+    is_varied: Bool[Array, ""]
+    is_finite: Bool[Array, ""]
+
+
+def batch_of(
+    control: Control, fit: Fit, key: PRNGKeyArray, index: Int[Array, ""], count: int, devices: Devices
+) -> tuple[Control, Paths]:
+    """One of `count` batches. Together they ask a function of time all through each step, and so miss no pulse."""
+    control = dataclasses.replace(control, phase=(real(index) + 0.5) / count)
+    moves = noise(jax.random.fold_in(key, index), times := times_of(STEPS), len(control.inverse), BATCH, devices)
+    return control, simulate(control, fit, times, jnp.zeros_like(moves[0]), moves)
+
+
+def _measure(control: Control, paths: Paths) -> Statistics:
+    payoffs, hedged = paths.payoffs, paths.payoffs - paths.hedges
+    # A drift v costs ∇φ·(v − v*) more than the best. It is held while v* turns, so that grows from 0 during a step.
+    later = jnp.concatenate([paths.slopes[1:], paths.slopes[-1:]])
+    best = jax.vmap(control.velocities)(later, paths.positions[1:], paths.times[:-1], paths.times[1:])
+    excess = (later * (paths.velocities - best)).sum(1).mean(1)
+    return Statistics(
+        payoff=hedged.mean(),
+        variance=payoffs.var(),
+        unexplained=hedged.var(),
+        least=payoffs.min(),
+        most=payoffs.max(),
+        held=(np.diff(paths.times) * real(excess)).sum() / 2,
+        quadrature=(payoffs - control.payments(paths.positions[::2], paths.times[::2]).sum(0)).mean(),
+    )
+
+
+def evaluate(control: Control, fit: Fit, key: PRNGKeyArray, count: int, devices: Devices, report: Report) -> Evaluation:
+    def one(index: Int[Array, ""]) -> tuple[Statistics, Scalar, Support]:
+        report(index)
+        phased, paths = batch_of(control, fit, key, index, count, devices)
+        # Each batch lends one place to the test of the drift, and their times are spread evenly.
+        step = abs(paths.times[:-1] - phased.phase).argmin()
+        place, time = paths.places[step, :, 0], jnp.asarray(paths.times)[step]
+        gain = improvement(control, fit, place, time, jax.random.fold_in(key, count + index), devices)
+        return _measure(phased, paths), real(gain), support_of(paths.places)
+
+    each, gains, supports = jax.lax.map(one, jnp.arange(count))
+    mean, least, most = (
+        jax.tree.map(jnp.mean, each),
+        jnp.minimum(each.least.min(), fit.least),
+        jnp.maximum(each.most.max(), fit.most),
+    )
+    value, support = mean.payoff - mean.held, supports.merged()
+    # Where nothing was learnt, the sheep may seldom have met what a better drift would lead them to.
+    misfit = jnp.where(
+        mean.unexplained > _MOST_UNEXPLAINED * mean.variance,
+        abs(value - least),
+        1.25 * jnp.maximum(gains.mean(), 0) + 1.5 * gains.std() / count**0.5,
+    )
+    sampling = 2.5 * jnp.sqrt(mean.unexplained / (count * BATCH)) + (most - least) / (count * BATCH)
+    error = sampling + abs(mean.held) / 5 + abs(mean.quadrature) + misfit + 16 * epsilon() * abs(value)
+    is_finite = jnp.isfinite(support.centres).all()
+    return Evaluation(value, error, jnp.sqrt(mean.unexplained), support, most > least, is_finite)

@@ -1,0 +1,66 @@
+"""Sheep that a fitted potential steers."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from jaxdrift._sampled.control import AlongPaths, Control, PerStep, Times, Vectors, single
+from jaxdrift._sampled.network import Fit
+from jaxdrift._validation.arrays import Scalar, real
+
+StepVectors = Float[Array, "steps axes paths"]
+Devices = tuple[jax.Device, ...]
+
+
+BATCH = 256
+
+
+class Paths(NamedTuple):
+    """`slopes` are the network's for φ, times the chance that the game has not stopped. `moves` are the noise."""
+
+    times: Times
+    places: AlongPaths
+    positions: Float[Array, "times paths d"]
+    values: PerStep
+    slopes: StepVectors
+    velocities: StepVectors
+    moves: StepVectors
+    payments: PerStep
+
+    @property
+    def payoffs(self) -> Float[Array, " paths"]:
+        return self.payments.sum(0)
+
+    @property
+    def hedges(self) -> Float[Array, " paths"]:
+        """Their mean is 0. If the slopes are right, they are all that varies in the payoffs."""
+        return real((self.slopes * self.moves).sum((0, 1)))
+
+
+def noise(key: PRNGKeyArray, times: Times, axes: int, count: int, devices: Devices) -> StepVectors:
+    """All that is computed from it is split over the devices as it is."""
+    moves = jax.random.normal(key, (len(times) - 1, axes, count), jnp.float32)
+    if len(devices) > 1:
+        mesh = Mesh(np.array(devices), "paths")
+        moves = jax.lax.with_sharding_constraint(moves, NamedSharding(mesh, PartitionSpec(None, None, "paths")))
+    return moves * single(jnp.diff(times) ** 0.5)[:, None, None]
+
+
+def simulate(control: Control, fit: Fit, times: Times, start: Vectors, moves: StepVectors) -> Paths:
+    def step(places: Vectors, now: tuple[Scalar, Scalar, Vectors]) -> tuple[Vectors, tuple[Vectors, Vectors, Vectors]]:
+        begin, end, move = now
+        values, slopes = fit.with_slopes(control, places, 1 - begin)
+        velocities = control.velocities(slopes, control.positions(places), begin, end)
+        return (after := places + single(end - begin) * velocities + move), (after, values, slopes, velocities)
+
+    places, values, slopes, velocities = jax.lax.scan(
+        step, start, (jnp.asarray(times[:-1]), jnp.asarray(times[1:]), moves)
+    )[1]
+    positions = control.positions(places := jnp.concatenate([start[None], places]))
+    survivals = control.survivals(times[:-1])[:, None]
+    values, slopes = survivals * (fit.level + fit.scale * real(values)), single(survivals * fit.scale)[:, None] * slopes
+    return Paths(times, places, positions, values, slopes, velocities, moves, control.payments(positions, times))

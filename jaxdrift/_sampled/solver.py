@@ -1,0 +1,125 @@
+"""The solver that simulates."""
+
+import dataclasses
+import math
+from typing import ClassVar, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxdrift._display.compiled_progress import reporter
+from jaxdrift._games.common import AbstractGame
+from jaxdrift._games.continuous import Game
+from jaxdrift._games.symmetric import Multiclass
+from jaxdrift._native.library import default_devices
+from jaxdrift._sampled import fitting
+from jaxdrift._sampled.control import Control, Playable
+from jaxdrift._sampled.evaluation import STEPS, evaluate
+from jaxdrift._sampled.field import SampledField
+from jaxdrift._sampled.paths import BATCH, Devices
+from jaxdrift._sampled.sensitivities import moving_jumps, sensitivity
+from jaxdrift._schemes.plan import Batch, Plan, Request
+from jaxdrift._schemes.solver import EstimatingScheme
+from jaxdrift._validation.arrays import as_count
+from jaxdrift._validation.failures import nan_gradient_unless
+from jaxdrift._validation.status import GameError
+
+MOST_DIMENSIONS = 100
+
+
+class Sampled(EstimatingScheme):
+    """A continuous game with one diffusion, in up to 100 dimensions, by simulation. It takes the limit of
+    `games.multiclass` too.
+
+    A network for φ is fitted along the paths that it steers, and the value is the mean payoff of fresh ones. The
+    `error_estimate` covers the sampling, the time step and the imperfect fit. Queries are answered where the sheep
+    went. The value has first derivatives, and queries have none in the game.
+
+    Args:
+        seed: One seed gives one answer.
+        iterations: The steps of the fit.
+        paths: How many fresh paths give the value, and its gradient.
+    """
+
+    seed: int = eqx.field(static=True)
+    iterations: int = eqx.field(static=True)
+    paths: int = eqx.field(static=True)
+
+    _best_order: ClassVar = 1.0
+    _remedy: ClassVar = "use a solver on a grid"
+
+    def __init__(self, *, seed: int = 0, iterations: int = 2000, paths: int = 65536):
+        self.seed, self.iterations = as_count(seed, "seed", least=0), as_count(iterations, "iterations")
+        self.paths = as_count(paths, "paths", least=BATCH)
+
+    def refusal(self, game: AbstractGame) -> str | None:
+        if not isinstance(game, Game | Multiclass):
+            return "Sampled cannot take a game of experts, whose adversary picks the variance; leave the solver out"
+        if isinstance(game, Game) and "diffusion" in game._functions:
+            return "Sampled cannot take a diffusion that is a function; give one matrix"
+        if isinstance(game, Game) and game._picks_variance:
+            return "Sampled cannot take a choice of variance; give one diffusion, or d + 1 steps"
+        if game._adversary_stops:
+            return "Sampled cannot take stopping='adversary'; give a rate"
+        if (dimension := game.dimension - isinstance(game, Multiclass)) > MOST_DIMENSIONS:
+            return f"Sampled solves up to d={MOST_DIMENSIONS}, not d={dimension}"
+        return None
+
+    def refined(self, game: AbstractGame, factor: float) -> Self:
+        return dataclasses.replace(
+            self, iterations=math.ceil(self.iterations * factor), paths=math.ceil(self.paths * factor**2)
+        )
+
+    def _is_for(self, game: AbstractGame) -> bool:
+        return game._is_limit
+
+    def _plan(self, game: AbstractGame, request: Request, batch: Batch | None = None) -> Plan:
+        if request.region == math.inf:
+            raise GameError("Sampled cannot take region=inf, since it answers only where the sheep went")
+        return super()._plan(game, request, batch)
+
+    def _fit(self, game: AbstractGame, request: Request, batch: Batch) -> Plan:
+        # A sweep shards its games, and a game that is traced or placed on a device has been given its devices.
+        leaves = jax.tree.leaves(game)
+        is_placed = any(isinstance(leaf, jax.core.Tracer) or getattr(leaf, "committed", False) for leaf in leaves)
+        devices = default_devices()[: 1 if is_placed or batch.size > 1 else fitting.PATHS]
+        # The numbers of paths are multiples of a power of 2.
+        devices = devices[: 2 ** int(math.log2(len(devices)))]
+        batches = math.ceil(self.paths / BATCH)
+        return SampledPlan(request, self.seed, self.iterations, batches, devices, batch.size == 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class SampledPlan(Plan[Playable, None]):
+    request: Request
+    seed: int
+    iterations: int
+    batches: int
+    devices: Devices
+    shows_progress: bool
+
+    @property
+    def _work(self) -> np.ndarray:
+        """About how often the network is evaluated, in each iteration and then in each batch."""
+        return np.repeat([3 * fitting.STEPS * fitting.PATHS, 2 * STEPS * BATCH], [self.iterations, self.batches])
+
+    def survey(self, game: Playable) -> None:
+        return None
+
+    def updates(self, game: Playable) -> float:
+        return float(self._work.sum()) * (100 + game.dimension)
+
+    def run(self, game: Playable, survey: None) -> SampledField:
+        report, keys = reporter(self._work, self.shows_progress), jax.random.split(jax.random.key(self.seed))
+        # A GPU's products would otherwise keep only three digits.
+        with jax.default_matmul_precision("highest"):
+            control = Control.of(jax.lax.stop_gradient(game))
+            fit = fitting.fit_potential(control, keys[0], self.iterations, self.devices, report)
+            result = evaluate(
+                control, fit, keys[1], self.batches, self.devices, lambda done: report(self.iterations + done)
+            )
+            zero = sensitivity(game, fit, keys[1], self.batches, self.devices)
+        zero += nan_gradient_unless(jnp.zeros((), bool), moving_jumps(game))
+        return SampledField(game, self.request, 1, control, fit, result, zero)  # type: ignore[arg-type]
