@@ -32,7 +32,8 @@ class GridSolver(Scheme):
             remedy = "give a constant diffusion, and no drift but a function that points along s"
         return (
             f"{type(self).__name__} solves d = 1, 2 or 3, not d={game.dimension}; {remedy}. A Ball or a Radial loss, "
-            "with the 2-norm and one isotropic diffusion, is solved in any dimension"
+            "with the 2-norm and one isotropic diffusion, is solved in any dimension. solvers.Sampled() simulates "
+            "other games with one diffusion, up to d=100"
         )
 
     def refined(self, game: AbstractGame, factor: float) -> Self:
