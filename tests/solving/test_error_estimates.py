@@ -9,17 +9,20 @@ from tests import random_games
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
-    "games",
+    ("games", "slack"),
     [
-        pytest.param(lambda: random_games.variance_games(100, 100, solvers.HighOrder(1793)), id="variance"),
-        pytest.param(lambda: random_games.plane_variance_games(100, 30, solvers.HighOrder(145)), id="plane variance"),
-        pytest.param(lambda: random_games.scheduled_games(100, 100), id="schedule"),
-        pytest.param(lambda: random_games.games_with_terms(100, 50), id="terms"),
-        pytest.param(lambda: random_games.radial_games(100, 100), id="radial"),
+        pytest.param(lambda: random_games.variance_games(100, 100, solvers.HighOrder(1793)), 200, id="variance"),
+        pytest.param(
+            lambda: random_games.plane_variance_games(100, 30, solvers.HighOrder(145)), 200, id="plane variance"
+        ),
+        pytest.param(lambda: random_games.scheduled_games(100, 100), 200, id="schedule"),
+        # These errors range from 1e-9 to 1e-4, and an estimate that covers them all is wide for the most.
+        pytest.param(lambda: random_games.games_with_terms(100, 50), 1000, id="terms"),
+        pytest.param(lambda: random_games.radial_games(100, 100), 200, id="radial"),
     ],
 )
-def test_the_estimate_covers_the_error_99_times_in_100(games):
+def test_the_estimate_covers_the_error_99_times_in_100(games, slack):
     errors, estimates = games()
     print(f"{(errors <= estimates).sum()} of {len(errors)}, median ratio {np.median(estimates / (errors + 1e-16)):.0f}")
     assert np.mean(errors <= estimates) >= 0.99
-    assert np.median(estimates) < 200 * np.median(errors)
+    assert np.median(estimates) < slack * np.median(errors)
