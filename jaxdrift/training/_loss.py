@@ -21,8 +21,8 @@ from jaxdrift.training._potentials import Potential
 from jaxdrift.training._sorted_grid import on_sorted_grid
 
 # The default, as `scripts/benchmarks/training.py design` finds it. The unit is the deviation of a final lead.
-_DRIFT, _SHARE_OF_LUCK = 1.57, 0.55
-_DESIGNED = {"scale": 0.37, "margin": 1.5, "last_time": 0.92}
+_DRIFT, _SHARE_OF_LUCK = 2.69, 0.30
+_DESIGNED = {"scale": 0.97, "margin": 2.52, "last_time": 0.90}
 _PLAIN = {"scale": 1.0, "margin": 0.0, "last_time": 1.0}
 # Larger logits count as this, so that neither their differences nor a straight tail overflows.
 _LARGEST = 1e18

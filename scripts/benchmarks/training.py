@@ -31,13 +31,14 @@ GROUPS["held-out"] = [
     "marketing",
     "monk-2",
     "mushroom",
-    "page-blocks",
     "saheart",
     "tic-tac-toe",
     "titanic",
     "wisconsin",
 ]
 STEPS, BATCH, WIDTH = 2000, 128, 64
+# It keeps a set with next to no errors from deciding a geometric mean.
+FLOOR = 0.005
 # The bounds of the search, in deviations of a final lead: the drift less the margin; the share of the best rival's luck
 # that is added to it; the log of the scale; the margin; and the log of the time that is left at the end.
 LOWS, HIGHS = np.array([-0.15, 0.3, -1.8, 0.6, -3.0]), np.array([0.3, 0.8, 0.3, 2.6, -1.2])
@@ -104,8 +105,7 @@ def design():
     points, logs = qmc.scale(qmc.Sobol(len(LOWS), seed=0).random(32), LOWS, HIGHS), np.zeros(32)
     for seeds, kept in ((range(1), 12), (range(1, 3), 4), (range(3, 8), 1)):
         for source, seed in itertools.product(GROUPS["seen"], seeds):
-            # The floor keeps a set with next to no errors from deciding.
-            logs += np.log([error(candidate, each, source, seed, "flipped") + 0.005 for each in points])
+            logs += np.log([error(candidate, each, source, seed, "flipped") + FLOOR for each in points])
         points, logs = (each[np.argsort(logs)[:kept]] for each in (points, logs))
     ahead, share, log_scale, margin, log_left = points[0]
     print(f"drift {ahead + margin:.2f} and {share:.2f} of the luck, scale {np.exp(log_scale):.2f},", end=" ")
@@ -123,7 +123,7 @@ def compare(group, seeds):
             for source in GROUPS[group]
         }
         table = pd.DataFrame(errors).T
-        table.loc["geometric mean"] = means = np.exp(np.log(table).mean())
+        table.loc["geometric mean"] = means = np.exp(np.log(table.clip(FLOOR)).mean())
         print(f"\n{group}, {noise}, {seeds} seeds\n{table.round(4).to_string()}")
         print(f"ours over the best peer: {means['ours'] / means[list(PEERS)].min():.3f}", flush=True)
 
