@@ -12,17 +12,18 @@ from jaxdrift._games.continuous import Game
 from jaxdrift._pde.extent import is_sound, soundness_checks
 from jaxdrift._pde.grid import Grid
 from jaxdrift._pde.sampling import on_grid, unless_it_moves_a_jump
-from jaxdrift._validation.arrays import Scalar, epsilon, float_type
+from jaxdrift._validation.arrays import Point, Scalar, epsilon, float_type
 from jaxdrift._validation.checks import Check
 
 Radii = Float[Array, "*radii"]
 
 
 def _directions(dimension: int) -> Float[np.ndarray, "count d"]:
-    """The first and the last axis, the diagonal, and two in general position."""
-    axes = np.eye(dimension)
-    rays = np.array([axes[0], -axes[-1], axes.sum(0), *np.random.default_rng(0).normal(size=(2, dimension))])
-    return (rays / np.linalg.norm(rays, axis=1, keepdims=True)).astype(float_type())
+    """Up to 64 axes, the diagonal and eight in general position, each both ways."""
+    axes = np.eye(dimension)[np.linspace(0, dimension - 1, min(dimension, 64)).astype(int)]
+    rays = np.vstack([axes, np.ones(dimension), np.random.default_rng(0).normal(size=(8, dimension))])
+    rays /= np.linalg.norm(rays, axis=1, keepdims=True)
+    return np.vstack([rays, -rays]).astype(float_type())
 
 
 def along_ray(coefficient: Coefficient, radii: Radii, time: Scalar) -> Radii:
@@ -46,13 +47,20 @@ def on_ray(coefficient: Coefficient, grid: Grid, time: Scalar) -> Float[Array, "
 
 def probe_functions(game: Game, radii: Float[Array, " radii"]) -> dict[str, tuple[Bool[Array, ""], Bool[Array, ""]]]:
     """For each function, whether it is sound and whether it is symmetric."""
-    rays, verdicts = _directions(game.dimension), {}
-    for name, function in game._functions.items():
-        times = jnp.asarray(np.arange(0.5, 16) / 16 if "t" in function.traits.reads else [0.5])
-        values = jax.vmap(sampled, (None, None, 0))(function, radii[:, None, None] * rays[None], times)
-        expected = values[:, :, :1, :1] * rays[None, None] if function.traits.shape else values[:, :, :1]
-        verdicts[name] = is_sound(name, values), abs(values - expected).max() <= epsilon() ** 0.6 * abs(values).max()
-    return verdicts
+    return {name: _probe(name, function, radii) for name, function in game._functions.items()}
+
+
+def _probe(name: str, function: Coefficient, radii: Float[Array, " radii"]) -> tuple[Bool[Array, ""], Bool[Array, ""]]:
+    times = jnp.asarray(np.arange(0.5, 16) / 16 if "t" in function.traits.reads else [0.5])
+    profile = jax.vmap(along_ray, (None, None, 0))(function, radii, times)
+
+    def along(ray: Point) -> tuple[Bool[Array, ""], Scalar]:
+        values = jax.vmap(sampled, (None, None, 0))(function, radii[:, None] * ray[None], times)
+        expected = profile[..., None] * ray[None, None] if function.traits.shape else profile
+        return is_sound(name, values), abs(values - expected).max()
+
+    sound, gaps = jax.lax.map(along, _directions(function.traits.dimension))
+    return sound.all(), gaps.max() <= epsilon() ** 0.6 * abs(profile).max()
 
 
 def function_checks(verdicts: dict[str, tuple[Bool[Array, ""], Bool[Array, ""]]]) -> Iterator[Check]:

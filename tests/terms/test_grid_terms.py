@@ -308,3 +308,11 @@ def test_a_function_is_read_afresh_in_each_call():
         return jd.value(jd.Game(loss=losses.Interval(1), delta=1, running_cost=lambda s, t: cost * t))
 
     assert jax.grad(value)(2.0) == pytest.approx(0.5, abs=1e-7)
+
+
+@pytest.mark.parametrize(
+    "cost", [lambda s, t: jnp.maximum(-s[0], 0), lambda s, t: 1.0 * (s[2] > 0.95 * (s @ s) ** 0.5)]
+)
+def test_the_ray_refuses_a_cost_that_lies_to_one_side(cost):
+    with pytest.raises(ValueError, match="not the same in every direction"):
+        jd.value(jd.Game(loss=losses.Ball(1), delta=0.3, diffusion=np.eye(5), running_cost=cost))
