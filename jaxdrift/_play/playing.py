@@ -34,7 +34,7 @@ from jaxdrift._validation.arrays import (
     show,
 )
 from jaxdrift._validation.checks import Check, enforce, first_failure
-from jaxdrift._validation.failures import nan_gradient_unless, unless_failed
+from jaxdrift._validation.failures import unless_failed, without_derivative
 from jaxdrift._validation.status import Status
 from jaxdrift.solvers import Recursion
 
@@ -262,7 +262,7 @@ def _play(
     final = places(accounts.moves(moves))
     status = jnp.where(solution.status == Status.OK, first_failure(verdicts.checks()), solution.status)
     # Random steps hide how the loss depends on the game, so its derivative is NaN rather than 0.
-    nan_gradient = nan_gradient_unless(jnp.zeros((), bool), solution._game)
+    nan_gradient = without_derivative(solution._game)
     loss = unless_failed(
         status == Status.OK,
         accounts.mean_loss(game, moves),

@@ -9,7 +9,7 @@ from jaxdrift._calculus.linear import combine, dot
 from jaxdrift._pde.field import GridField
 from jaxdrift._schemes.continuous_field import NODES_PER_AXIS, region_nodes
 from jaxdrift._validation.arrays import Matrix, Point, Scalar
-from jaxdrift._validation.failures import nan_gradient_unless
+from jaxdrift._validation.failures import without_derivative
 from jaxdrift.losses._base import loss_at
 
 
@@ -66,4 +66,4 @@ def _to_first_order(anisotropy: Matrix) -> Matrix:
 
 @_to_first_order.defjvp
 def _first_order_tangent(primals: tuple[Matrix], tangents: tuple[Matrix]) -> tuple[Matrix, Matrix]:
-    return _to_first_order(*primals), tangents[0] * (1 + nan_gradient_unless(jnp.zeros((), bool), primals))
+    return _to_first_order(*primals), tangents[0] * (1 + without_derivative(primals))

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
@@ -15,8 +14,7 @@ from jaxdrift._sampled.sensitivities import hidden_jumps
 from jaxdrift._schemes.continuous_field import ContinuousField
 from jaxdrift._validation.arrays import Matrix, Point, Scalar, real, show
 from jaxdrift._validation.checks import Check
-from jaxdrift._validation.dependence import dependence
-from jaxdrift._validation.failures import nan_gradient_unless
+from jaxdrift._validation.failures import without_derivative
 from jaxdrift._validation.status import Status
 
 
@@ -40,7 +38,7 @@ class SampledField(ContinuousField):
 
         place = self._place(point)
         correction = self.evaluation.value - fitted(jnp.zeros_like(place), jnp.ones(()))
-        return fitted(place, theta) + theta * correction + nan_gradient_unless(jnp.zeros((), bool), self.game)
+        return fitted(place, theta) + theta * correction + without_derivative(self.game)
 
     def drift(self, point: Point, time: Scalar) -> Point:
         delta = self.game._delta_at(point, time) if isinstance(self.game, Game) else self.game.delta
@@ -80,9 +78,9 @@ class SampledField(ContinuousField):
             self.evaluation.is_finite | ~jnp.isfinite(self.fit.level + self.fit.scale),
             lambda: "where the sheep go, delta is negative, or delta, the drift or the loss is not finite or too stiff",
         )
-        program = jax.make_jaxpr(lambda loss, point: loss._at(point, 0.0))(self.game._stakes, self.game._origin)
+        is_constant = not self.game._stakes._dependence(self.game.dimension).reads[-1]
         yield Check(
-            self.evaluation.is_varied | jnp.isnan(self.evaluation.value) | (not dependence(program.jaxpr).reads[-1]),
+            self.evaluation.is_varied | jnp.isnan(self.evaluation.value) | is_constant,
             lambda: (
                 "every sampled path met the same loss, so Sampled cannot tell where a better drift would lead; start "
                 "nearer to where the loss changes, or give it a slope"

@@ -14,8 +14,7 @@ from jaxdrift._sampled.evaluation import batch_of
 from jaxdrift._sampled.network import Fit
 from jaxdrift._sampled.paths import Devices
 from jaxdrift._validation.arrays import Scalar, real
-from jaxdrift._validation.dependence import dependence
-from jaxdrift._validation.failures import nan_gradient_unless
+from jaxdrift._validation.failures import without_derivative
 
 # In deviations. The bias of a gradient in a jump's position goes as its square, and the variance as its inverse.
 _BLUR = 0.06
@@ -33,7 +32,7 @@ def _sensitivity_tangent(primals: PyTree, tangents: PyTree) -> tuple[Scalar, Sca
     moves = jax.tree.map(lambda _, change: change is not None, game, tangents[0])
     constant = jax.lax.stop_gradient(game)
     gradient = _gradient(*eqx.partition(constant, moves), jax.lax.stop_gradient(fit), key, count, devices)
-    unknown = nan_gradient_unless(jnp.zeros((), bool), game)
+    unknown = without_derivative(game)
     terms = jax.tree.map(lambda slope, change: ((slope + unknown) * change).sum(), gradient, tangents[0])
     return sensitivity(*primals), sum(jax.tree.leaves(terms), jnp.zeros(()))
 
@@ -70,8 +69,7 @@ def hidden_jumps(game: Playable) -> tuple[bool, bool]:
     in_position = in_parameters = False
     for part in game._loss._parts():
         if part._may_hide_breaks:
-            program = jax.make_jaxpr(lambda loss, point: loss._at(point, 0.0))(part, game._origin)
-            *parameters, position = dependence(program.jaxpr).jumps[len(program.consts) :]
+            *parameters, position = part._dependence(game.dimension).jumps
             in_position, in_parameters = in_position or position, in_parameters or any(parameters)
     return in_position, in_parameters
 

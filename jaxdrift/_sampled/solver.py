@@ -6,7 +6,6 @@ from typing import ClassVar, Self
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxdrift._display.compiled_progress import reporter
@@ -23,7 +22,7 @@ from jaxdrift._sampled.sensitivities import moving_jumps, sensitivity
 from jaxdrift._schemes.plan import Batch, Plan, Request
 from jaxdrift._schemes.solver import EstimatingScheme
 from jaxdrift._validation.arrays import as_count
-from jaxdrift._validation.failures import nan_gradient_unless
+from jaxdrift._validation.failures import without_derivative
 from jaxdrift._validation.status import GameError
 
 MOST_DIMENSIONS = 100
@@ -121,5 +120,5 @@ class SampledPlan(Plan[Playable, None]):
                 control, fit, keys[1], self.batches, self.devices, lambda done: report(self.iterations + done)
             )
             zero = sensitivity(game, fit, keys[1], self.batches, self.devices)
-        zero += nan_gradient_unless(jnp.zeros((), bool), moving_jumps(game))
+        zero += without_derivative(moving_jumps(game))
         return SampledField(game, self.request, 1, control, fit, result, zero)  # type: ignore[arg-type]

@@ -24,6 +24,7 @@ from jaxdrift._validation.failures import (
     refuse_reverse_mode,
     stop_gradient_unless,
     unless_failed,
+    without_derivative,
 )
 from jaxdrift._validation.status import GameError, Status
 from jaxdrift.losses._base import Loss
@@ -102,7 +103,7 @@ def _nan_gradient(game: AbstractGame, ok: Bool[Array, ""], differentiable_in_los
     """Zero, with NaN for its derivatives where they cannot be trusted."""
     zero = nan_gradient_unless(ok, game)
     if not game._has_derivative_in_delta:
-        zero += nan_gradient_unless(jnp.zeros((), bool), game.delta)
+        zero += without_derivative(game.delta)
     return zero + nan_gradient_unless(differentiable_in_loss, game.loss) if game._loss._may_hide_breaks else zero
 
 

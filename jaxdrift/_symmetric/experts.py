@@ -17,7 +17,7 @@ from jaxdrift._symmetric.lags import after_gains, excess_losses, extended, gains
 from jaxdrift._symmetric.rounds import Potentials, Scores, SortedField, SortedPlan, Step
 from jaxdrift._symmetric.states import Lags, in_blocks, look_up
 from jaxdrift._validation.arrays import Count, Point, Scalar, real
-from jaxdrift._validation.failures import nan_gradient_unless, non_negative
+from jaxdrift._validation.failures import non_negative, without_derivative
 from jaxdrift.steps._draws import MOST_SUBSETS
 from jaxdrift.steps._lattice import Lattice
 
@@ -157,7 +157,7 @@ class ExpertsField(SortedField[Experts]):
         # Many weights may be best. Their mean over experts that tie is one of them.
         ties = real(scores[None] == scores[:, None])
         # The linear program gives no derivative, so that is NaN rather than 0.
-        return nan_gradient_unless(jnp.zeros((), bool), following) - (ties * chances[None]).sum(1) / ties.sum(1)
+        return without_derivative(following) - (ties * chances[None]).sum(1) / ties.sum(1)
 
     def probabilities(self, point: Point, time: Scalar) -> Float[Array, " outcomes"]:
         return jnp.append(non_negative(_best_law(self.following(*self.locate(point, time))).chances[0]), 0)

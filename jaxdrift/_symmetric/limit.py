@@ -25,7 +25,7 @@ from jaxdrift._symmetric.states import Lags, Ranks, in_blocks, look_up
 from jaxdrift._validation.arrays import Scalar, float_type, gigabytes_of, real
 from jaxdrift._validation.checks import Check
 from jaxdrift._validation.dependence import dependence
-from jaxdrift._validation.failures import nan_gradient_unless
+from jaxdrift._validation.failures import without_derivative
 from jaxdrift._validation.status import GameError, Status
 from jaxdrift.losses._scores import NotLeading
 
@@ -300,7 +300,7 @@ def _cell_means(game: Multiclass, rivals: list[Ranks], leads: np.ndarray, spacin
     sums = jax.lax.scan(add_sample, jnp.zeros(nodes.shape[:-1]), jnp.asarray(offsets, float_type()))[0]
     # Samples miss the motion of a jump.
     moving = [leaf for leaf, moves in zip(jax.tree.leaves(game._loss), jumps, strict=False) if moves]
-    return sums / len(offsets) + (nan_gradient_unless(jnp.zeros((), bool), moving) if moving else 0)
+    return sums / len(offsets) + (without_derivative(moving) if moving else 0)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -37,6 +37,11 @@ def _nan_gradient_tangent(
     return nan_gradient_unless(*primals), nan_unless(primals[0], tangents[1])
 
 
+def without_derivative(tree: PyTree[Array]) -> Scalar:
+    """Zero, with a derivative of NaN. It is added to a result whose derivative in the pytree would be a false 0."""
+    return nan_gradient_unless(jnp.zeros((), bool), tree)
+
+
 def nan_unless(ok: Flag, tangents: PyTree[Array]) -> Scalar:
     """Zero, as a linear function of the tangents. Unless `ok`, it and its transpose take all but zero to NaN."""
     moved = jnp.concatenate([jnp.zeros(1), *(jnp.ravel(leaf) for leaf in jax.tree.leaves(tangents))])

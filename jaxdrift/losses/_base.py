@@ -16,6 +16,7 @@ from jaxtyping import Array, ArrayLike, Float, PyTree
 from jaxdrift._display.printing import Printable
 from jaxdrift._validation.arrays import Matrix, Numbers, Point, Scalar, as_float, epsilon, float_type
 from jaxdrift._validation.checks import Check, enforce
+from jaxdrift._validation.dependence import Dependence, dependence
 from jaxdrift._validation.digests import jit_by_code
 from jaxdrift._validation.failures import straight_through
 from jaxdrift._validation.fields import convert_fields, field_checks, unchecked
@@ -193,6 +194,11 @@ class StructuredLoss(Loss):
         """`drifts` are how far a sheep on a line moves meanwhile, to the right and to the left, whichever is downhill.
         A loss that knows its jumps moves them by that. Leaving it out is an error of second order too."""
         return jax.vmap(self._blurred, (0, None))(points, spread)
+
+    def _dependence(self, dimension: int) -> Dependence:
+        """On each of its arrays, and last on the point."""
+        program = jax.make_jaxpr(lambda loss, point: loss._at(point, 0.0))(self, jnp.ones(dimension))
+        return Dependence(*(flags[len(program.consts) :] for flags in dependence(program.jaxpr)))
 
     def _sample(self, points: Float[Array, "*batch d"], slack: Float[Array, "*batch"] | float = 0.0) -> Array:
         """The loss at many points."""
