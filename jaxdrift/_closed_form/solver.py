@@ -19,8 +19,8 @@ from jaxdrift._schemes.plan import Batch, Plan, Request
 from jaxdrift._schemes.rounding import position_rounding
 from jaxdrift._schemes.running import solve_by
 from jaxdrift._schemes.solver import Solver
-from jaxdrift._symmetric.limit import PluralityPlan
 from jaxdrift._symmetric.planning import has_formula
+from jaxdrift._symmetric.plurality import PluralityPlan
 from jaxdrift._validation.arrays import Scalar, float_type
 from jaxdrift._validation.checks import Check
 from jaxdrift._validation.status import GameError

@@ -20,8 +20,12 @@ Values = Float[Array, "*states"]
 
 def before_vote(game: Multiclass, own: Values, rises: list[Values], counts: list[int]) -> Values:
     """The round (5). A vote for the true class leads to `own`, and one for `counts[j]` rivals to `rises[j]` more."""
-    first, second = combine(counts, rises), combine(counts, [rise * rise for rise in rises])
-    return own + first / game.classes - game.delta * game.norm._of_sums(-first, second, game.classes)
+    return _round(game, own, combine(counts, rises), combine(counts, [rise * rise for rise in rises]))
+
+
+def _round(game: Multiclass, own: Values, rises: Values, squares: Values) -> Values:
+    """From the sums over the rivals of the rises, and of their squares."""
+    return own + rises / game.classes - game.delta * game.norm._of_sums(-rises, squares, game.classes)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,8 +94,7 @@ class ClassesField(SortedField[Multiclass]):
 
     def before_round(self, scores: Scores, played: Count) -> Scalar:
         rises = (following := self.following(scores, played))[1:] - following[0]
-        norm = self.game.norm._of_sums(-rises.sum(), (rises * rises).sum(), self.game.classes)
-        return following[0] + rises.sum() / self.game.classes - self.game.delta * norm
+        return _round(self.game, following[0], rises.sum(), (rises * rises).sum())
 
     def weights(self, point: Point, time: Scalar) -> Point:
         rises = (following := self.following(*self.locate(point, time))) - following[0]

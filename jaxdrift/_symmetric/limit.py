@@ -19,7 +19,7 @@ from jaxdrift._schemes.loop import march, rule_at
 from jaxdrift._schemes.plan import MOST_UPDATES, Plan, Request, check_memory, too_large
 from jaxdrift._schemes.snapshots import snapshot_thetas
 from jaxdrift._symmetric.lags import after_gains, excess_losses, extended, gains, scores_of, within
-from jaxdrift._symmetric.limit_field import ANSWERING, Level, PluralityField, SortedGridField
+from jaxdrift._symmetric.limit_field import ANSWERING, Level, SortedGridField
 from jaxdrift._symmetric.rounds import GameType
 from jaxdrift._symmetric.states import Lags, Ranks, in_blocks, look_up
 from jaxdrift._validation.arrays import Scalar, float_type, gigabytes_of, real
@@ -301,17 +301,3 @@ def _cell_means(game: Multiclass, rivals: list[Ranks], leads: np.ndarray, spacin
     # Samples miss the motion of a jump.
     moving = [leaf for leaf, moves in zip(jax.tree.leaves(game._loss), jumps, strict=False) if moves]
     return sums / len(offsets) + (without_derivative(moving) if moving else 0)
-
-
-@dataclasses.dataclass(frozen=True)
-class PluralityPlan(Plan[Multiclass, None]):
-    request: Request
-
-    def survey(self, game: Multiclass) -> None:
-        return None
-
-    def updates(self, game: Multiclass) -> float:
-        return 1e4 * game.classes
-
-    def run(self, game: Multiclass, survey: None) -> PluralityField:
-        return PluralityField(game, self.request, 0, math.sqrt(2 / game.classes))

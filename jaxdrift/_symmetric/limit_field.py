@@ -7,7 +7,6 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.special import log_ndtr
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxdrift._calculus.extrapolation import to_zero
@@ -65,21 +64,6 @@ class LimitField(ContinuousField):
         """The first score runs across the region, and the others are 0."""
         line = jnp.linspace(-1, 1, _NODES if self.request.region else 1) * self.request.shown_region * self.deviation
         return line[:, None] * np.eye(1, self.game.dimension)
-
-
-class PluralityField(LimitField):
-    """With the edge norm the drift is constant, so the scores are independent and normal."""
-
-    def before_deadline(self, point: Point, theta: Scalar) -> Scalar:
-        leads = (point[0] - point[1:] + self.game.delta * theta) * jnp.sqrt(len(point) / theta)
-        # The sheep that lose from a long lead have an own score of about minus half of it.
-        centre = jax.lax.stop_gradient(-jnp.clip(leads.min(), 0, 80) / 2)
-        own = centre + np.linspace(-10, 10, 201)
-        losing = -jnp.expm1(log_ndtr(own[:, None] + leads[None]).sum(1))
-        return (losing * jnp.exp(-own * own / 2)).sum() * (0.1 / np.sqrt(2 * np.pi))
-
-    def region_check(self, point: Point) -> Check:
-        return Check(jnp.isfinite(point).all(), lambda: f"the scores must be finite, but are {show(point)}")
 
 
 class Level(eqx.Module):

@@ -40,10 +40,7 @@ def plan_limit(
 ) -> LimitPlan:
     """`points` are the finest grid's along the lags."""
     choose_target(backend, _NO_KERNEL)
-    is_flat = type(game.loss) in (BestScore, NotLeading)
-    # With these losses a far boundary matters only to a sheep that gets there and comes back.
-    reach = 5.0 if not is_flat else 3.3 if game._rate is None else 4.6 if game.dimension <= 5 else 4.0
-    reach += (request.region + isinstance(game, Multiclass)) / 2
+    reach = _reach(game) + request.region / 2
     default = (_FOR_EXPERTS if isinstance(game, Experts) else _FOR_CLASSES).get(game.dimension, _COARSEST)
     resolution = default if points is None else max((points - 1) / reach, _COARSEST)
     kind = ExpertsLimit if isinstance(game, Experts) else ClassesLimit
@@ -51,3 +48,15 @@ def plan_limit(
     plan: LimitPlan = kind(request, game.dimension, resolution, reach, lifetimes, memory_limit, batch.size == 1)
     plan.check_size(game)
     return plan
+
+
+def _reach(game: SymmetricGame) -> float:
+    """How many deviations the lags run to."""
+    for_drift = 0.5 if isinstance(game, Multiclass) else 0.0
+    if type(game.loss) not in (BestScore, NotLeading):
+        return 5.0 + for_drift
+    # With these losses a far boundary matters only to a sheep that gets there and comes back.
+    if game._rate is None:
+        return 3.3 + for_drift
+    # A random horizon has a longer tail. Many experts have a coarse grid, whose error is greater than the boundary's.
+    return 4.6 if game.dimension <= 5 else 4.0

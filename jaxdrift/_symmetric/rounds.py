@@ -36,7 +36,7 @@ _FEW_STATES, _SAME_LOOP = 2**12, 2.0
 MOST_ROUNDS = 10**6
 
 
-class Run(NamedTuple):
+class RoundRange(NamedTuple):
     """Rounds from `last` down to `first`, on arrays of this many `states`."""
 
     last: int
@@ -77,18 +77,18 @@ class SortedPlan(Plan[GameType, None]):
         return np.array([float(min(self.states_after(played), 1e300)) for played in range(self.rounds)])
 
     @functools.cached_property
-    def runs(self) -> tuple[Run, ...]:
+    def runs(self) -> tuple[RoundRange, ...]:
         grades = np.floor(
             np.log(np.maximum(self._needed, _FEW_STATES) / self._needed.max()) / math.log(_SAME_LOOP) - 1e-9
         )
         groups = (list(run) for _, run in itertools.groupby(range(self.rounds - 1, -1, -1), grades.__getitem__))
-        return tuple(Run(run[0], run[-1], int(self._needed[run].max())) for run in groups)
+        return tuple(RoundRange(run[0], run[-1], int(self._needed[run].max())) for run in groups)
 
     @property
     def kept(self) -> tuple[int, ...]:
         return tuple(range(self.rounds + 1) if self.request.times == "all" else map(int, self.request.times))
 
-    def _kept_in(self, run: Run) -> list[int]:
+    def _kept_in(self, run: RoundRange) -> list[int]:
         return [played for played in reversed(self.kept) if run.first <= played <= run.last]
 
     @functools.cached_property
@@ -143,7 +143,7 @@ class SortedPlan(Plan[GameType, None]):
         for run in self.runs:
             step, stops = step_for(run.states), [run.last - played for played in self._kept_in(run)]
 
-            def back(potentials: Potentials, done: Array, run: Run = run, step: Step = step) -> Potentials:
+            def back(potentials: Potentials, done: Array, run: RoundRange = run, step: Step = step) -> Potentials:
                 report(self.rounds - 1 - run.last + done)
                 return step(potentials, run.last - done)
 

@@ -1,6 +1,6 @@
 """The potential of the plurality game with the edge norm, at a cost that suits a training step.
 
-It is the formula of `_symmetric/limit_field.py` with few nodes, and so with an absolute error of about 10⁻⁴.
+It is the formula of `_symmetric/plurality.py` with few nodes, and so with an absolute error of about 10⁻⁴.
 """
 
 import math
