@@ -94,7 +94,7 @@ class ExpertsPlan(SortedPlan[Experts]):
     def prepare(self, game: Experts) -> tuple[Potentials, Callable[[int], Step], Bool[Array, ""]]:
         states, count = self.states, self.states.count(self.states.largest - 1)
         losses, neighbours = (
-            excess_losses(game, states, count, game.unit),
+            excess_losses(game._losses_at, states, count, game.unit),
             after_gains(states, count, gains(game.count)[:-1]).T,
         )
         lags = in_blocks(states.entries, count, states.length)
@@ -146,7 +146,7 @@ class ExpertsField(SortedField[Experts]):
     def before_round(self, scores: Scores, played: Count) -> Scalar:
         point = real(scores) * self.game.unit
         return _unless_stopped(
-            self.game, self.game._loss._sample(point), best_mean(self.following(scores, played))[0] + point.mean()
+            self.game, self.game._losses_at(point), best_mean(self.following(scores, played))[0] + point.mean()
         )
 
     def weights(self, point: Point, time: Scalar) -> Point:

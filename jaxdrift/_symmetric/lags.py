@@ -5,13 +5,13 @@ and is a plain mean over the next round's. That is what the arrays hold.
 """
 
 import itertools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxdrift._games.symmetric import Experts
 from jaxdrift._symmetric.states import Entries, Lags, Ranks, in_blocks, look_up
 from jaxdrift._validation.arrays import Count, Scalar, real
 
@@ -27,14 +27,16 @@ def scores_of(lags: Entries) -> Entries:
     return [0 * lags[0], *(-lag for lag in reversed(lags))]
 
 
-def excess_losses(game: Experts, states: Lags, count: int, unit: Scalar | float) -> Potentials:
+def excess_losses(
+    loss: Callable[[Float[Array, "states d"]], Potentials], states: Lags, count: int, unit: Scalar | float
+) -> Potentials:
     """The loss less the mean score, in the first so many states."""
 
     def of_states(ranks: Ranks) -> Potentials:
         scores = real(jnp.stack(scores_of(states.entries(ranks)), 1)) * unit
-        return game._loss._sample(scores) - scores.mean(1)
+        return loss(scores) - scores.mean(1)
 
-    return in_blocks(of_states, count, game.count)
+    return in_blocks(of_states, count, states.length + 1)
 
 
 def after_gains(

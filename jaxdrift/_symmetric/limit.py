@@ -14,18 +14,17 @@ from jaxtyping import Array, Float, Int
 
 from jaxdrift._calculus.linear import total
 from jaxdrift._display.compiled_progress import LONG_WORK, reporter
-from jaxdrift._games.symmetric import Experts, Multiclass, SymmetricGame
+from jaxdrift._games.symmetric import Experts, Multiclass
 from jaxdrift._schemes.loop import march, rule_at
 from jaxdrift._schemes.plan import MOST_UPDATES, Plan, Request, check_memory, too_large
 from jaxdrift._schemes.snapshots import snapshot_thetas
+from jaxdrift._symmetric.averaging import cell_means, error_of_jumps
 from jaxdrift._symmetric.lags import after_gains, excess_losses, extended, gains, scores_of, within
 from jaxdrift._symmetric.limit_field import ANSWERING, Level, SortedGridField
 from jaxdrift._symmetric.rounds import GameType
 from jaxdrift._symmetric.states import Lags, Ranks, in_blocks, look_up
-from jaxdrift._validation.arrays import Scalar, float_type, gigabytes_of, real
+from jaxdrift._validation.arrays import Scalar, gigabytes_of, real
 from jaxdrift._validation.checks import Check
-from jaxdrift._validation.dependence import dependence
-from jaxdrift._validation.failures import without_derivative
 from jaxdrift._validation.status import GameError, Status
 from jaxdrift.losses._scores import NotLeading
 
@@ -65,10 +64,9 @@ class LimitPlan(Plan[GameType, None], Generic[GameType]):
     def prepare(self, game: GameType, largest: int, spacing: Scalar | float) -> tuple[Values, Step, Lags]:
         """The loss, the step that takes a duration, and the states."""
 
-    def unseen_error(self, game: GameType) -> Scalar | float:
-        """What no comparison of levels shows, as a share of the loss's range."""
-        # With stopping, the boundary's effect falls only exponentially.
-        return 1e-6 + (math.exp(-self.lifetimes) / 4 + 2 * math.exp(-(8**0.5) * self.reach) if self.lifetimes else 0)
+    @abc.abstractmethod
+    def boundary_error(self, game: GameType) -> Scalar | float:
+        """As a share of the loss's range. No comparison of levels shows it."""
 
     @functools.cached_property
     def thetas(self) -> tuple[float, ...]:
@@ -127,6 +125,7 @@ class LimitPlan(Plan[GameType, None], Generic[GameType]):
 
     def check_size(self, game: GameType) -> None:
         remedy = "use fewer points, times or scores, or a smaller region"
+        remedy += ", or solvers.Sampled()" if isinstance(game, Multiclass) else ""
         check_memory(self.gigabytes, self.memory_limit, remedy)
         if self.updates(game) > MOST_UPDATES:
             raise GameError(f"this game needs over {MOST_UPDATES:.0e} updates; {remedy}", Status.TOO_LARGE)
@@ -160,7 +159,7 @@ class LimitPlan(Plan[GameType, None], Generic[GameType]):
             thetas=self.thetas,
             resolutions=self.resolutions,
             is_finite=jnp.isfinite(losses).all(),
-            unseen_error=self.unseen_error(game) * size,
+            unseen_error=(1e-6 + self.boundary_error(game) + error_of_jumps(game, self.resolution)) * size,
         )
 
 
@@ -179,10 +178,14 @@ class ExpertsLimit(LimitPlan[Experts]):
     def deviation(self, game: Experts) -> Scalar | float:
         return 1.0 if game._rate is None else jax.lax.stop_gradient(jnp.maximum(game._rate, 1) ** -0.5)
 
+    def boundary_error(self, game: Experts) -> float:
+        """With stopping, it falls only exponentially."""
+        return math.exp(-self.lifetimes) / 4 + 2 * math.exp(-(8**0.5) * self.reach) if self.lifetimes else 0.0
+
     def prepare(self, game: Experts, largest: int, spacing: Scalar | float) -> tuple[Values, Step, Lags]:
         states, outcomes = Lags(game.count - 1, largest + 1), gains(game.count)
         count, sets = states.count(largest), outcomes[1 : len(outcomes) // 2]
-        losses = excess_losses(game, states, states.count(largest + 1), spacing)
+        losses = excess_losses(functools.partial(cell_means, game, spacing), states, states.count(largest + 1), spacing)
         nearest = in_blocks(lambda ranks: within(states, states.entries(ranks), largest), len(losses), game.count)
         pairs = after_gains(states, count, sets), after_gains(states, count, 1 - sets)
 
@@ -239,18 +242,19 @@ class ClassesLimit(LimitPlan[Multiclass]):
             return jnp.asarray(2 * self.reach - self.request.region)
         return self.reach - game.delta / self.deviation(game)
 
-    def unseen_error(self, game: Multiclass) -> Scalar:
-        """The samples of a jump that lies anywhere in a cell are off by a share of it."""
-        of_jumps = 0.02 / self.resolution if game._loss._may_hide_breaks and _jumps(game)[-1] else 0.0
-        return 1e-6 + of_jumps + jnp.exp(-(self._clearance(game) ** 2) / 2) / self._clearance(game)
+    def boundary_error(self, game: Multiclass) -> Scalar:
+        return jnp.exp(-(self._clearance(game) ** 2) / 2) / self._clearance(game)
 
     def prepare(self, game: Multiclass, largest: int, spacing: Scalar | float) -> tuple[Values, Step, Lags]:
         rivals, leads = game.classes - 1, np.arange(-largest, largest + 1.0)
         states = Lags(rivals - 1, largest + 1)
         count = states.count(largest)
-        losses = in_blocks(
-            lambda ranks: _cell_means(game, _rivals(states, ranks), leads, spacing), count, len(leads) * game.classes
-        )
+
+        def losses_of(ranks: Ranks) -> Values:
+            scores = jnp.broadcast_arrays(leads[None], *(real(each)[:, None] for each in _rivals(states, ranks)))
+            return cell_means(game, spacing, jnp.stack(scores, -1) * spacing)
+
+        losses = in_blocks(losses_of, count, len(leads) * game.classes)
         scores = in_blocks(functools.partial(_rivals, states), count, rivals)
 
         def row_after(move: Array) -> Ranks:
@@ -275,29 +279,3 @@ class ClassesLimit(LimitPlan[Multiclass]):
 
 def _rivals(states: Lags, ranks: Ranks) -> list[Ranks]:
     return scores_of(states.entries(ranks)) if states.length else [0 * ranks]
-
-
-def _jumps(game: SymmetricGame) -> tuple[bool, ...]:
-    """For each leaf of the loss, and then for the scores: whether the loss may jump in it."""
-    program = jax.make_jaxpr(lambda loss, point: loss._at(point, 0.0))(game._loss, jnp.ones(game.dimension)).jaxpr
-    return dependence(program).jumps[len(program.constvars) :]
-
-
-def _cell_means(game: Multiclass, rivals: list[Ranks], leads: np.ndarray, spacing: Scalar | float) -> Values:
-    nodes = jnp.stack(jnp.broadcast_arrays(jnp.asarray(leads)[None], *(real(each)[:, None] for each in rivals)), -1)
-    if not (jumps := _jumps(game))[-1]:
-        return game._loss._sample(nodes * spacing)
-    # On a lattice rule of prime size the differences of two scores are evenly spread. Its points are tilted off the
-    # ties, and their opposites then share a tie evenly.
-    size = 127 if game._loss._may_hide_breaks else 17
-    turns = np.arange(size)[:, None] * np.array([pow(29, score, size) for score in range(game.classes)])[None] % size
-    half = (turns + 0.5 + 1e-2 * np.arange(game.classes)[None]) / size - 0.5
-    offsets = np.concatenate([half, -half])
-
-    def add_sample(sums: Values, offset: Array) -> tuple[Values, None]:
-        return sums + game._loss._sample((nodes + offset[None, None]) * spacing), None
-
-    sums = jax.lax.scan(add_sample, jnp.zeros(nodes.shape[:-1]), jnp.asarray(offsets, float_type()))[0]
-    # Samples miss the motion of a jump.
-    moving = [leaf for leaf, moves in zip(jax.tree.leaves(game._loss), jumps, strict=False) if moves]
-    return sums / len(offsets) + (without_derivative(moving) if moving else 0)

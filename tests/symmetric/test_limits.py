@@ -75,3 +75,14 @@ def test_tune_refines_the_sorted_grids():
     assert jd.value(game, jd.tune(game, solvers.HighOrder(13), atol=2e-5)) == pytest.approx(
         np.sqrt(8 / 9 / np.pi), abs=2e-5
     )
+
+
+def test_a_jump_in_the_loss_of_experts_is_within_the_estimate_and_has_no_false_gradient():
+    def game(gap):
+        return games.experts(2, loss=jd.losses.Custom(lambda s, c: s.mean() + (s.max() - s.min() > c), gap))
+
+    # The adversary stops the gap as soon as it reaches c, so the value is the chance that it ever does.
+    solution, odd = jd.solve(game(1.03)), 2 * np.arange(20) + 1
+    truth = 1 - 4 / np.pi * ((-1.0) ** (odd // 2) / odd * np.exp(-((np.pi * odd / 1.03) ** 2) / 8)).sum()
+    assert abs(solution.value - truth) <= solution.error_estimate < 0.1
+    assert jnp.isnan(jax.jit(jax.grad(lambda gap: jd.value(game(gap))))(1.03))

@@ -200,3 +200,12 @@ def test_sweeps_and_commands(tmp_path):
     assert run("play", "--classes", "3", "--delta", "0.4", "--rounds", "4")["bound"] == pytest.approx(four_rounds(0.4))
     with pytest.raises(ValueError, match="has none"):
         jd.sweep(games.experts(3), {"delta": [1]})
+
+
+def test_discretized_experts_put_a_rounded_score_on_its_threshold():
+    def loss(s, gap):
+        return s.mean() + (s.max() - s.min() > gap)
+
+    scaled, whole = (jd.losses.Custom(loss, gap) for gap in (0.3, 3.0))
+    expected = jd.value(games.experts(2, rounds=100, loss=whole))
+    assert jd.value(games.experts(2, loss=scaled).discretize(100)) == pytest.approx(float(expected), abs=1e-12)
