@@ -54,6 +54,8 @@ class Sampled(EstimatingScheme):
         self.paths = as_count(paths, "paths", least=BATCH)
 
     def refusal(self, game: AbstractGame) -> str | None:
+        if not game._is_limit:
+            return "Sampled takes a continuous game; for one with rounds use solvers.Recursion()"
         if not isinstance(game, Game | Multiclass):
             return "Sampled cannot take a game of experts, whose adversary picks the variance; leave the solver out"
         if isinstance(game, Game) and "diffusion" in game._functions:

@@ -13,6 +13,7 @@ from jaxdrift._display.printing import Printable
 from jaxdrift._games.common import AbstractGame
 from jaxdrift._games.continuous import Game
 from jaxdrift._games.conversion import as_game
+from jaxdrift._games.symmetric import SymmetricGame
 from jaxdrift._schemes.everywhere import CLEAR, CLEAR_OF_FORMULA, has_known_tails, plan_everywhere
 from jaxdrift._schemes.function_plan import FunctionPlan, PointFunction
 from jaxdrift._schemes.plan import Batch, Plan, Request
@@ -66,11 +67,20 @@ class Solver(Printable):
         """Whether it is for games of this kind."""
         return isinstance(game, self.solves)
 
+    def _check_kind(self, game: AbstractGame) -> None:
+        if not self._is_for(game):
+            remedy = "call game.discretize(rounds)" if isinstance(game, Game) else "use solvers.Recursion()"
+            remedy = "leave the solver out" if isinstance(game, SymmetricGame) else remedy
+            raise ValueError(
+                f"solver {type(self).__name__} is for a {self.solves.__name__}, not a {type(game).__name__}; {remedy}"
+            )
+
     @property
     def _estimates_error(self) -> bool:
         return type(self).error is not Solver.error
 
     def _plan(self, game: AbstractGame, request: Request, batch: Batch | None = None) -> Plan:
+        self._check_kind(game)
         if (refusal := self.refusal(game)) is not None:
             raise GameError(refusal)
         if isinstance(game, Game) and type(self).potential.__module__.startswith("jaxdrift."):

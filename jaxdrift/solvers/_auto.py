@@ -12,7 +12,6 @@ from jaxdrift._closed_form.solver import ClosedForm
 from jaxdrift._games.common import AbstractGame
 from jaxdrift._games.continuous import Game
 from jaxdrift._games.noise import diffusions_of
-from jaxdrift._games.symmetric import SymmetricGame
 from jaxdrift._lattice.recursion import Recursion
 from jaxdrift._pde.high_order import HighOrder
 from jaxdrift._radial.plan import is_isotropic
@@ -94,12 +93,7 @@ def choose_solver(game: AbstractGame, solver: Solver | None, batch: Batch | None
     """Convert the argument `solver`, for this game or for a batch with its structure."""
     solver, batch = Auto() if solver is None else solver, batch or Batch.of(game)
     check_solver(solver)
-    if not solver._is_for(game):
-        remedy = "call game.discretize(rounds)" if isinstance(game, Game) else "use solvers.Recursion()"
-        remedy = "leave the solver out" if isinstance(game, SymmetricGame) else remedy
-        raise ValueError(
-            f"solver {type(solver).__name__} is for a {solver.solves.__name__}, not a {type(game).__name__}; {remedy}"
-        )
+    solver._check_kind(game)
     if isinstance(solver, Radial) and game.dimension in (2, 3) and not game._terms and solver.refusal(game) is None:
         # A released `Radial` took any noise in these dimensions, so programs that rely on that get `Auto`'s choice.
         if isinstance(solver := unchecked(Auto, _ray=solver)._choice(game, batch), HighOrder):

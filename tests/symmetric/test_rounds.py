@@ -209,3 +209,9 @@ def test_discretized_experts_put_a_rounded_score_on_its_threshold():
     scaled, whole = (jd.losses.Custom(loss, gap) for gap in (0.3, 3.0))
     expected = jd.value(games.experts(2, rounds=100, loss=whole))
     assert jd.value(games.experts(2, loss=scaled).discretize(100)) == pytest.approx(float(expected), abs=1e-12)
+
+
+@pytest.mark.parametrize("solver", [jd.solvers.HighOrder(), jd.solvers.Sampled()])
+def test_a_solver_of_limits_refuses_rounds_when_it_is_called_itself(solver):
+    with pytest.raises(ValueError, match="leave the solver out"):
+        solver.potential(games.multiclass(3, delta=0.1, rounds=100))
