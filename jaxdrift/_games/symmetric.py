@@ -74,6 +74,11 @@ class SymmetricGame(AbstractGame):
         return self.rounds is None
 
     @property
+    def _reach(self) -> float:
+        """The most that a score can come to; in the limit, that it is likely to."""
+        return 8.0 if self.rounds is None else self.rounds * self.unit
+
+    @property
     def _origin(self) -> Point:
         return jnp.zeros(self.dimension)
 
@@ -127,7 +132,7 @@ class Multiclass(SymmetricGame):
         yield from finite(delta=self.delta)
         yield require("delta", self.delta, lambda x: x >= 0, "at least 0")
         yield from self.loss._checks()
-        yield from symmetry_checks(self.loss, self.classes, fixed=1, rise=0, alike="rivals")
+        yield from symmetry_checks(self.loss, self.classes, fixed=1, rise=0, alike="rivals", reach=self._reach)
         if self.rounds is None:
             return
         limit = 1.0 if self.norm.is_edge else 1 / (self.classes - 1)
@@ -178,7 +183,7 @@ class Experts(SymmetricGame):
             most, wanted = (np.inf, "at least 0") if self.rounds is None else (1, "a chance, from 0 to 1")
             yield require("stopping", self._rate, lambda x: (x >= 0) & (x <= most), wanted)
         yield from self.loss._checks()
-        yield from symmetry_checks(self.loss, self.count, fixed=0, rise=1, alike="experts")
+        yield from symmetry_checks(self.loss, self.count, fixed=0, rise=1, alike="experts", reach=self._reach)
 
 
 def multiclass(

@@ -34,24 +34,28 @@ class BestScore(OfScores):
         return point.max()
 
 
-def symmetry_checks(loss: Loss, count: int, *, fixed: int, rise: int, alike: str) -> Iterator[Check]:
+def symmetry_checks(loss: Loss, count: int, *, fixed: int, rise: int, alike: str, reach: float) -> Iterator[Check]:
     """Whether the loss treats all but the first `fixed` scores alike, and rises by `rise`·c when all rise by c.
-    It is tried on whole scores, with their ties, and on others of several sizes."""
+    It is tried on whole scores, with their ties, and on others of several sizes up to about `reach`."""
     if type(loss) in (NotLeading, BestScore):
         return
     random = np.random.default_rng(0)
-    sizes = 2.0 ** random.integers(-1, 5, (256, 1))
-    scores = np.round(sizes * random.normal(size=(256, count)) * 1024) / 1024
+    # Most are small, so that the typical loss is. All are exact in float32.
+    sizes = np.append(2.0 ** random.integers(-1, 5, 256), np.geomspace(1, np.clip(reach, 1, 2048), 128))[:, None]
+    scores = np.round(sizes * random.normal(size=(len(sizes), count)) * 1024) / 1024
     scores[::2] = scores[::2].round()
     shuffled = np.hstack([scores[:, :fixed], random.permuted(scores[:, fixed:], axis=1)])
-    shifts = np.broadcast_to(random.integers(1, 6, (256, 1)), scores.shape)
+    shifts = np.broadcast_to(random.integers(1, 6, sizes.shape), scores.shape)
     probes = np.stack([scores, shuffled, scores + shifts]).astype(float_type())
     losses = peek(eagerly(_sampled, jax.tree.map(peek, loss), probes))
+    rounding = 16 * epsilon() * abs(probes).max((0, 2))
     yield Check(
-        _agree(losses[0], losses[1]), lambda: f"loss must treat the {alike} alike, but changes with their order"
+        _agree(losses[0], losses[1], rounding),
+        lambda: f"loss must treat the {alike} alike, but changes with their order",
     )
     wanted = "rise by c when every score does" if rise else "ignore a constant that is added to every score"
-    yield Check(_agree(losses[0] + rise * shifts[:, 0].astype(float_type()), losses[2]), lambda: f"loss must {wanted}")
+    risen = losses[0] + rise * shifts[:, 0].astype(float_type())
+    yield Check(_agree(risen, losses[2], rounding), lambda: f"loss must {wanted}")
 
 
 @jit_by_code
@@ -59,9 +63,11 @@ def _sampled(loss: Loss, probes: Float[Array, "3 count d"]) -> Float[Array, "3 c
     return structured(loss)._sample(probes)
 
 
-def _agree(first: Float[Array, " count"], second: Float[Array, " count"]) -> Bool[Array, ""]:
+def _agree(
+    first: Float[Array, " count"], second: Float[Array, " count"], rounding: Float[np.ndarray, " count"]
+) -> Bool[Array, ""]:
     """Where a loss overflows it shows nothing, and fails only if sheep get there."""
     with np.errstate(all="ignore"):
         sizes = abs(first) + abs(second)
         typical = (np if isinstance(sizes, np.ndarray) else jnp).nanmedian(sizes)
-        return ~(abs(first - second) > epsilon() ** 0.6 * (sizes + typical)).any()
+        return ~(abs(first - second) > epsilon() ** 0.6 * (sizes + typical) + rounding).any()

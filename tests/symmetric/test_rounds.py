@@ -137,6 +137,8 @@ def test_gradients_agree_with_differences_in_a_batch(make):
 def test_a_loss_without_the_symmetry_and_a_game_too_large_are_refused():
     with pytest.raises(ValueError, match="treat the rivals alike"):
         games.multiclass(3, delta=0.1, loss=lambda s: s[1] - s[0])
+    with pytest.raises(ValueError, match="treat the rivals alike"):
+        games.multiclass(3, delta=0.1, rounds=1000, loss=lambda s: 1.0 * (s[0] - s[1] < 100))
     with pytest.raises(ValueError, match="ignore a constant"):
         games.multiclass(3, delta=0.1, loss=lambda s: jnp.tanh(s[0]))
     with pytest.raises(ValueError, match="rise by c"):
