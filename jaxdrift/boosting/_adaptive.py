@@ -96,14 +96,14 @@ class AdaptiveDrift(BaseEstimator):
             raise ValueError("sample_weight is zero for every example")
         return Labelled(_as_rows(features), targets, weights)
 
-    def _read_trusted(self, eval_set: EvalSet | None, **target: bool) -> Labelled | None:
+    def _read_trusted(self, eval_set: EvalSet | None) -> Labelled | None:
         if eval_set is None:
             return None
         # LightGBM's users put the pair in a list.
         pair = eval_set[0] if isinstance(eval_set, list) and len(eval_set) == 1 else eval_set
         if not isinstance(pair, Sequence) or len(pair) != 2 or isinstance(pair[0], tuple):
             raise ValueError("eval_set must be one pair (X, y) of examples and their trusted labels")
-        X, targets = validate_data(self, encoded(pair[0], self._categories), pair[1], reset=False, **_INPUT, **target)
+        X, targets = validate_data(self, encoded(pair[0], self._categories), pair[1], reset=False, **_INPUT)
         return Labelled(_as_rows(X), targets, np.ones(len(targets)))
 
     def _threads(self, entries: int) -> int:
@@ -137,7 +137,12 @@ class AdaptiveDrift(BaseEstimator):
         return make(sparse.eye(*X.shape, format="csr"), params=params | {"min_data_in_leaf": X.shape[0]}).construct()
 
     def _trees(self, **defaults: float) -> TreeParams:
-        return {"num_leaves": 31, "feature_fraction_bynode": 0.5} | defaults | as_tree_params(self.tree_params)
+        # LightGBM ignores a `bagging_fraction` that has no frequency.
+        return (
+            {"num_leaves": 31, "feature_fraction_bynode": 0.5, "bagging_freq": 1}
+            | defaults
+            | as_tree_params(self.tree_params)
+        )
 
     def _keep(self, run: Run, objective: str, factor: float, offsets: Iterable[float]) -> None:
         self._model = plain_model(run.booster, objective, factor, offsets)

@@ -43,5 +43,4 @@ def as_tree_params(given: Mapping[str, object] | None) -> TreeParams:
             )
         if params.setdefault(_MAIN_NAMES[name], value) != value:
             raise ValueError(f"tree_params sets {_MAIN_NAMES[name]!r} twice, once as {name!r}")
-    # LightGBM ignores a fraction that has no frequency.
-    return {"bagging_freq": 1} | params if "bagging_fraction" in params else params
+    return params

@@ -161,3 +161,8 @@ def test_the_callers_limit_on_threads_holds_and_random_trees_get_fresh_seeds(mon
     with threadpool_limits(1):
         classifier(max_rounds=15).fit(X, X[:, 0] > 0)
     assert len(set(seeds[:3])) == 3
+
+
+def test_setting_a_fraction_of_rows_keeps_its_frequency():
+    model = regressor(tree_params={"bagging_freq": 5}).set_params(tree_params__subsample=0.7)
+    assert model.tree_params == {"bagging_freq": 5, "bagging_fraction": 0.7}
