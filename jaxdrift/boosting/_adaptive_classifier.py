@@ -18,7 +18,7 @@ from jaxdrift._games.continuous import Game
 from jaxdrift._games.schedule import Schedule
 from jaxdrift._solving.driver import value
 from jaxdrift.boosting._adaptive import AdaptiveDrift, EvalSet
-from jaxdrift.boosting._calibration import Calibration, Evidence, calibrate, per_class
+from jaxdrift.boosting._calibration import Calibration, Evidence, NoiseMatrix, calibrate, per_class
 from jaxdrift.boosting._frames import Examples
 from jaxdrift.boosting._label_noise import estimate_noise
 from jaxdrift.boosting._run import Rules
@@ -107,10 +107,7 @@ class AdaptiveDriftClassifier(ClassifierMixin, AdaptiveDrift):
         shares = np.average(calibration.probabilities(given.scores), 0, given.sample_weights)
         self.noise_, self.noise_matrix_ = float(shares @ (1 - noise.diagonal())), noise
         caution = 1.0 if unclear else float(np.interp(self.noise_, _CAUTIOUS_BETWEEN, (0, 1)))
-        # The mean potential cannot fall below the share of mistakes. With caution, that is the share on unseen data.
-        error = np.average(given.scores.argmax(1) != given.labels, weights=given.sample_weights)
-        allowed = float(np.clip(self.noise_ + caution * (error - self.noise_) + 0.02, 0, 0.4))
-        table = _default_table(allowed, 1.5 - caution / 2) if self.loss is None else _table_for(self.loss, allowed)
+        table = self._table(given, caution)
         rules = Rules(table, task, trees, 0.5 - 0.15 * caution, caution, pilot.rules.mixes_splits)
 
         def held_out_loss(scores: Scores, sample_weights: PerSheep) -> float:
@@ -125,16 +122,16 @@ class AdaptiveDriftClassifier(ClassifierMixin, AdaptiveDrift):
         as_given = calibrate(evidence(trial.scores, trial.sample_weights * ~data.is_trusted, data.sample_weights))
         objective = "binary sigmoid:1" if classes == 2 else f"multiclass num_class:{classes}"
         self._keep(run, objective, as_given.factor, np.diff(as_given.offsets) if classes == 2 else as_given.offsets)
-        self._true_class = None
-        if self.noise_:
-            true = calibrate(evidence(trial.scores, trial.sample_weights), noise)
-            # As a function of the model's own scores, which are those of `as_given`.
-            factor = true.factor / as_given.factor
-            self._true_class = Calibration(
-                factor, true.offsets + np.log(class_weights) - factor * as_given.offsets, noise
-            )
+        held_out = evidence(trial.scores, trial.sample_weights)
+        self._true_class = _for_true_class(held_out, noise, as_given, class_weights) if self.noise_ else None
         self._report(data, evidence(run.unseen_scores) if caution == 1 else unseen, unclear)
         return self
+
+    def _table(self, unseen: Evidence, caution: float) -> Table:
+        """The mean potential cannot fall below the share of mistakes. With caution, it is that on unseen data."""
+        error = np.average(unseen.scores.argmax(1) != unseen.labels, weights=unseen.sample_weights)
+        allowed = float(np.clip(self.noise_ + caution * (error - self.noise_) + 0.02, 0, 0.4))
+        return _default_table(allowed, 1.5 - caution / 2) if self.loss is None else _table_for(self.loss, allowed)
 
     def _by_class(self, given: Labelled, trusted: Labelled | None) -> tuple[Training, Float[np.ndarray, " classes"]]:
         """The examples, with their classes' places for targets and their classes' weights; and those weights."""
@@ -198,6 +195,15 @@ class AdaptiveDriftClassifier(ClassifierMixin, AdaptiveDrift):
         """The likeliest true class."""
         best = self.predict_true_proba(X).argmax(1)
         return self.classes_[best]
+
+
+def _for_true_class(
+    held_out: Evidence, noise: NoiseMatrix, as_given: Calibration, class_weights: Float[np.ndarray, " classes"]
+) -> Calibration:
+    """As a function of the model's own scores, which are those of `as_given`."""
+    true = calibrate(held_out, noise)
+    factor = true.factor / as_given.factor
+    return Calibration(factor, true.offsets + np.log(class_weights) - factor * as_given.offsets, noise)
 
 
 def _default_table(allowed: float, margin: float) -> Table:

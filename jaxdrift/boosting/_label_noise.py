@@ -43,11 +43,12 @@ def estimate_noise(evidence: Evidence) -> LabelNoise:
         near = evidence.where(np.isin(evidence.labels, pair) & np.isin(likeliest.argmax(1), pair))
         belief, floors = _confusion(near, pair, is_even)
         beliefs |= {pair: belief, pair[::-1]: belief} if belief else {}
-        unclear += [pair] * bool(belief < 1 and floors.max() > _WORTH_TELLING and not (is_even and classes == 2))
+        if belief < 1 and floors.max() > _WORTH_TELLING and not (is_even and classes == 2):
+            unclear.append(pair)
     if not beliefs:
         return LabelNoise(even if is_even else clean, unclear)
     kinds = [_one_way(classes, *way) for way in beliefs]
-    noise = calibrate(evidence, kinds=kinds + [evenly] * (is_even and classes > 2)).noise
+    noise = calibrate(evidence, kinds=[*kinds, evenly] if is_even and classes > 2 else kinds).noise
     doubted = (even if is_even else clean).noise
     for (way, belief), kind in zip(beliefs.items(), kinds, strict=True):
         noise = noise + (1 - belief) * (doubted[way] - noise[way]) * kind
@@ -88,6 +89,6 @@ def _confusion(near: Evidence, pair: tuple[int, int], is_even: bool) -> tuple[fl
     factor of its own, since one that overlaps needs a smaller factor than the rest."""
     two = dataclasses.replace(near, scores=near.scores[:, pair], labels=(near.labels == pair[1]).astype(int))
     ways = [_one_way(2, 0, 1), _one_way(2, 1, 0)]
-    simple, richer = calibrate(two, kinds=[ways[0] + ways[1]] * is_even), calibrate(two, kinds=ways)
+    simple, richer = calibrate(two, kinds=[ways[0] + ways[1]] if is_even else []), calibrate(two, kinds=ways)
     belief = np.interp(_support(simple, richer, two, _GAIN_PER_EXAMPLE), _BELIEVED_BETWEEN, (0, 1))
     return float(belief), 1 - richer.noise.diagonal()
