@@ -14,7 +14,7 @@ from jaxdrift._games.stopping import stop_or_go_on
 from jaxdrift._pde.averaging import Flaws
 from jaxdrift._pde.error_estimate import ErrorModel
 from jaxdrift._pde.grid import Grid
-from jaxdrift._pde.terms import Findings
+from jaxdrift._pde.terms import TermChecks
 from jaxdrift._schemes.baseline import Baseline, Range, is_finite
 from jaxdrift._schemes.continuous_field import ContinuousField
 from jaxdrift._schemes.reach import finite_loss, grows_slowly_enough
@@ -32,14 +32,14 @@ _FAST_GROWTH = 6
 
 class LossSummary(NamedTuple):
     """What a field keeps of the loss on its grids. `growth` is that of its `Reach`. A game with further terms has
-    `findings` about them."""
+    `term_checks` about them."""
 
     baseline: Baseline
     range: Range
     rounding: Rounding | None
     flaws: Flaws
     growth: Scalar
-    findings: Findings | None = None
+    term_checks: TermChecks | None = None
 
 
 class GridField(ContinuousField):
@@ -57,8 +57,8 @@ class GridField(ContinuousField):
 
     def checks(self) -> Iterator[Check]:
         yield finite_loss(is_finite(self.loss.range))
-        if self.loss.findings is not None:
-            yield from self.loss.findings.checks(self.points)
+        if self.loss.term_checks is not None:
+            yield from self.loss.term_checks.checks(self.points)
         if self.loss.rounding is not None:
             yield self.loss.rounding.check()
         if self.game._loss._may_be_thin:

@@ -207,8 +207,8 @@ class HighOrderPlan(GridPlan):
         in_use = self.sizes[coarsest] * (_REFINEMENT if _starts_finer(game) else 1)
         seen, whole, has_extremum = _variations(losses[coarsest], losses[-1], in_use)
         unresolved = jnp.where(seen < whole, 1 - seen / jnp.where(seen < whole, whole, 1), 0)
-        if loss.findings is not None:
-            unresolved += jnp.where(loss.findings.has_jump | game._adversary_stops, _ROUGH_SHARE, 0)
+        if loss.term_checks is not None:
+            unresolved += jnp.where(loss.term_checks.has_jump | game._adversary_stops, _ROUGH_SHARE, 0)
             unresolved += _KINKED_SHARE * any(each.traits.kinks & {"s", "t"} for each in game._functions.values())
         return KnownOrders(
             radius=4.0,

@@ -187,8 +187,10 @@ class FullGridPlan(StackPlan[SurveyType]):
     ) -> tuple[Rule, LossSummary]:
         """The scheme's `plain` steps with the game's further terms, and the summary with what they showed."""
         payoffs = payoffs_on(game, grids, means)
-        rules, findings = with_terms(game, reach, grids, times, elapsed, plain, loss.baseline, payoffs, upwind=upwind)
-        return rules, loss._replace(findings=findings)
+        rules, term_checks = with_terms(
+            game, reach, grids, times, elapsed, plain, loss.baseline, payoffs, upwind=upwind
+        )
+        return rules, loss._replace(term_checks=term_checks)
 
     def pulse_checks(self, game: Game, reach: Reach, grids: Grid) -> Iterator[Check]:
         """The domain has room for the peak of δ all the time, which is what bounds a stable time step."""

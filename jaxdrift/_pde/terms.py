@@ -47,7 +47,7 @@ class Payoffs(NamedTuple):
     cost_factor: Float[Array, " levels"]
 
 
-class Findings(NamedTuple):
+class TermChecks(NamedTuple):
     """Whether each function's values were legal, whether the steps are stable and monotone with them, whether one has a
     jump, and whether the periods are short enough for them."""
 
@@ -129,7 +129,7 @@ def with_terms(
     payoffs: Payoffs,
     *,
     upwind: bool,
-) -> tuple[Rule, Findings | None]:
+) -> tuple[Rule, TermChecks | None]:
     """A rule for each grid and each period. `plain(grid, duration, δ)` is the scheme's step without the terms."""
     if not game._terms:
         return jax.vmap(jax.vmap(plain, (None, 0, 0)))(grids, times.durations, times.deltas), None
@@ -138,7 +138,7 @@ def with_terms(
     middles = jnp.where(bounds[:, 1:] > bounds[:, :-1], 1 - (bounds[:, 1:] + bounds[:, :-1]) / 2, 0.5)
     jumps_later = jumps_in_time(game)[1]
 
-    def rule(grid: Grid, payoffs: Payoffs, duration: Scalar, delta: Scalar, time: Scalar) -> tuple[Rule, Findings]:
+    def rule(grid: Grid, payoffs: Payoffs, duration: Scalar, delta: Scalar, time: Scalar) -> tuple[Rule, TermChecks]:
         first, stages = parts_of(plain(grid, duration, delta))
         values, sound, has_jump = {}, {}, jnp.zeros((), bool)
         for name, function in game._functions.items():
@@ -159,7 +159,7 @@ def with_terms(
             paid = (1 - survival) * payoffs.means + duration * (1 + survival) / 2 * payoffs.cost_factor * cost
             stages += (Payments(survival, paid),)
         stages += () if payoffs.stops is None else payoffs.stops.stages(baseline)
-        return chain_on(grid, first, stages), Findings(sound, is_stable, is_monotone, has_jump, jnp.ones((), bool))
+        return chain_on(grid, first, stages), TermChecks(sound, is_stable, is_monotone, has_jump, jnp.ones((), bool))
 
     rules, found = jax.vmap(jax.vmap(rule, (None, None, 0, 0, 0)))(
         grids, payoffs, times.durations, times.deltas, middles

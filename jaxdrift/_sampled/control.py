@@ -20,14 +20,14 @@ from jaxdrift._games.schedule import drift_to_go
 from jaxdrift._games.symmetric import Multiclass
 from jaxdrift._validation.arrays import Scalar, float_type
 
-Playable = Game | Multiclass
+ControlledGame = Game | Multiclass
 Vectors = Float[Array, "axes paths"]
 AlongPaths = Float[Array, "times axes paths"]
 PerStep = Float[Array, "steps paths"]
 Times = Float[np.ndarray | Array, " times"]
 
 
-def single(array: Array | np.ndarray) -> Array:
+def as_float32(array: Array | np.ndarray) -> Array:
     return jnp.asarray(array, jnp.float32)
 
 
@@ -39,25 +39,25 @@ def times_of(steps: int) -> Times:
 class Control(eqx.Module):
     """A position is the start plus `spread` @ x. Functions of time are asked at the share `phase` of each step."""
 
-    game: Playable
+    game: ControlledGame
     spread: Float[Array, "d axes"]
     inverse: Float[Array, "axes d"]
     phase: Scalar | float = 0.5
 
     @classmethod
-    def of(cls, game: Playable) -> "Control":
+    def of(cls, game: ControlledGame) -> "Control":
         if isinstance(game, Multiclass):
             # Only the differences of the scores count.
-            basis = single(helmert(game.classes))
+            basis = as_float32(helmert(game.classes))
             return cls(game, basis.T / math.sqrt(game.classes), basis * math.sqrt(game.classes))
-        return cls(game, single(game._spread), single(jnp.linalg.inv(game._spread)))
+        return cls(game, as_float32(game._spread), as_float32(jnp.linalg.inv(game._spread)))
 
     def positions(self, places: Float[Array, "*times axes paths"]) -> Float[Array, "*times paths d"]:
         moves = jnp.einsum("da,...ap->...pd", self.spread, places).astype(float_type())
         return moves + jnp.broadcast_to(self.game._origin, moves.shape)
 
     def sides(self, places: Vectors) -> list[Float[Array, "sides paths"]]:
-        return [single(each) for each in jax.vmap(self.game._loss._sides, 0, 1)(self.positions(places))]
+        return [as_float32(each) for each in jax.vmap(self.game._loss._sides, 0, 1)(self.positions(places))]
 
     def weights(self, slopes: Vectors) -> Float[Array, "d paths"]:
         return -self.inverse.T @ slopes
@@ -67,13 +67,13 @@ class Control(eqx.Module):
         game, weights = self.game, jax.lax.stop_gradient(self.weights(slopes))
 
         def at_each(coefficient: Coefficient | Array) -> Array:
-            return single(sampled(coefficient, positions, begin + self.phase * (end - begin))).T
+            return as_float32(sampled(coefficient, positions, begin + self.phase * (end - begin))).T
 
         if isinstance(game.delta, Coefficient):
             delta = jnp.where((each := at_each(game.delta)[None]) >= 0, each, jnp.nan)
         else:
-            delta = single((drift_to_go(game.delta, 1 - begin) - drift_to_go(game.delta, 1 - end)) / (end - begin))
-        drifts = delta * single(jax.vmap(game._norm._gradient, 1, 1)(weights))
+            delta = as_float32((drift_to_go(game.delta, 1 - begin) - drift_to_go(game.delta, 1 - end)) / (end - begin))
+        drifts = delta * as_float32(jax.vmap(game._norm._gradient, 1, 1)(weights))
         if isinstance(game, Game) and game.drift is not None:
             drifts += at_each(game.drift).reshape(drifts.shape)
         return self.inverse @ drifts

@@ -13,24 +13,28 @@ from jaxdrift._sampled.control import Control, times_of
 from jaxdrift._sampled.improvement import improvement
 from jaxdrift._sampled.network import Fit
 from jaxdrift._sampled.paths import BATCH, Devices, Paths, noise, simulate
-from jaxdrift._sampled.support import Support, support_of
+from jaxdrift._sampled.visited import VisitedRegion, visited_by
 from jaxdrift._validation.arrays import Scalar, epsilon, real
 
 STEPS = 64
 # A network that leaves more of the payoff's variance than this has not found the weights.
 _MOST_UNEXPLAINED = 0.8
+# The estimate allows so many standard errors of the payoff, and of the gain from a better drift.
+_DEVIATIONS, _GAIN_DEVIATIONS = 2.5, 1.5
+# That gain is of one improvement, and more may follow. The step's bias is taken off the value, but for this share.
+_GAIN_MARGIN, _BIAS_LEFT = 1.25, 0.2
 
 
 class Statistics(NamedTuple):
-    """Of one batch. `held` is the cost of holding the drift during each step, and `quadrature` is what halving the
-    steps changes in the payments on the way."""
+    """Of one batch. `step_bias` is the cost of holding the drift during each step, and `quadrature` is what halving
+    the steps changes in the payments on the way."""
 
     payoff: Scalar
     variance: Scalar
     unexplained: Scalar
     least: Scalar
     most: Scalar
-    held: Scalar
+    step_bias: Scalar
     quadrature: Scalar
 
 
@@ -40,7 +44,7 @@ class Evaluation(NamedTuple):
     value: Scalar
     error: Scalar
     residual: Scalar
-    support: Support
+    visited: VisitedRegion
     is_varied: Bool[Array, ""]
     is_finite: Bool[Array, ""]
 
@@ -66,35 +70,37 @@ def _measure(control: Control, paths: Paths) -> Statistics:
         unexplained=hedged.var(),
         least=payoffs.min(),
         most=payoffs.max(),
-        held=(np.diff(paths.times) * real(excess)).sum() / 2,
+        step_bias=(np.diff(paths.times) * real(excess)).sum() / 2,
         quadrature=(payoffs - control.payments(paths.positions[::2], paths.times[::2]).sum(0)).mean(),
     )
 
 
 def evaluate(control: Control, fit: Fit, key: PRNGKeyArray, count: int, devices: Devices, report: Report) -> Evaluation:
-    def one(index: Int[Array, ""]) -> tuple[Statistics, Scalar, Support]:
+    def one(index: Int[Array, ""]) -> tuple[Statistics, Scalar, VisitedRegion]:
         report(index)
         phased, paths = batch_of(control, fit, key, index, count, devices)
         # Each batch lends one place to the test of the drift, and their times are spread evenly.
         step = abs(paths.times[:-1] - phased.phase).argmin()
         place, time = paths.places[step, :, 0], jnp.asarray(paths.times)[step]
         gain = improvement(control, fit, place, time, jax.random.fold_in(key, count + index), devices)
-        return _measure(phased, paths), real(gain), support_of(paths.places)
+        return _measure(phased, paths), real(gain), visited_by(paths.places)
 
-    each, gains, supports = jax.lax.map(one, jnp.arange(count))
+    each, gains, regions = jax.lax.map(one, jnp.arange(count))
     mean, least, most = (
         jax.tree.map(jnp.mean, each),
         jnp.minimum(each.least.min(), fit.least),
         jnp.maximum(each.most.max(), fit.most),
     )
-    value, support = mean.payoff - mean.held, supports.merged()
+    value, visited = mean.payoff - mean.step_bias, regions.merged()
     # Where nothing was learnt, the sheep may seldom have met what a better drift would lead them to.
     misfit = jnp.where(
         mean.unexplained > _MOST_UNEXPLAINED * mean.variance,
         abs(value - least),
-        1.25 * jnp.maximum(gains.mean(), 0) + 1.5 * gains.std() / count**0.5,
+        _GAIN_MARGIN * jnp.maximum(gains.mean(), 0) + _GAIN_DEVIATIONS * gains.std() / count**0.5,
     )
-    sampling = 2.5 * jnp.sqrt(mean.unexplained / (count * BATCH)) + (most - least) / (count * BATCH)
-    error = sampling + abs(mean.held) / 5 + abs(mean.quadrature) + misfit + 16 * epsilon() * abs(value)
-    is_finite = jnp.isfinite(support.centres).all()
-    return Evaluation(value, error, jnp.sqrt(mean.unexplained), support, most > least, is_finite)
+    # The second term is for an event so rare that no path met it.
+    sampling = _DEVIATIONS * jnp.sqrt(mean.unexplained / (count * BATCH)) + (most - least) / (count * BATCH)
+    stepping = _BIAS_LEFT * abs(mean.step_bias) + abs(mean.quadrature)
+    error = sampling + stepping + misfit + 16 * epsilon() * abs(value)
+    is_finite = jnp.isfinite(visited.centres).all()
+    return Evaluation(value, error, jnp.sqrt(mean.unexplained), visited, most > least, is_finite)

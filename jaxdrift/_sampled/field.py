@@ -7,7 +7,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxdrift._calculus.linear import dot
 from jaxdrift._games.continuous import Game
-from jaxdrift._sampled.control import Control, single, times_of
+from jaxdrift._sampled.control import Control, as_float32, times_of
 from jaxdrift._sampled.evaluation import STEPS, Evaluation
 from jaxdrift._sampled.network import Fit
 from jaxdrift._sampled.sensitivities import hidden_jumps
@@ -30,7 +30,7 @@ class SampledField(ContinuousField):
         return self.evaluation.value + self.sensitivity
 
     def _place(self, point: Point) -> Float[Array, " axes"]:
-        return dot(self.control.inverse, single(point - self.control.game._origin))
+        return dot(self.control.inverse, as_float32(point - self.control.game._origin))
 
     def before_deadline(self, point: Point, theta: Scalar) -> Scalar:
         def fitted(place: Float[Array, " axes"], theta: Scalar) -> Scalar:
@@ -58,7 +58,7 @@ class SampledField(ContinuousField):
     def query_checks(self, point: Point, time: Scalar, *, move: bool) -> Iterator[Check]:
         yield from super().query_checks(point, time, move=move)
         yield Check(
-            self.evaluation.support.holds(self._place(point), time, times_of(STEPS)) | (time >= 1),
+            self.evaluation.visited.holds(self._place(point), time, times_of(STEPS)) | (time >= 1),
             lambda: (
                 f"s = {show(point.squeeze())} is far from where the sheep went at t = {show(time)}, so Sampled knows "
                 "nothing of it; solve a game that starts there"

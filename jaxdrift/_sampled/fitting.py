@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxdrift._display.compiled_progress import Report
-from jaxdrift._sampled.control import Control, Vectors, single, times_of
+from jaxdrift._sampled.control import Control, Vectors, as_float32, times_of
 from jaxdrift._sampled.network import Fit, Network, PerPath
 from jaxdrift._sampled.paths import Devices, Paths, noise, simulate
-from jaxdrift._sampled.support import SCATTER
+from jaxdrift._sampled.visited import SCATTER
 from jaxdrift._validation.arrays import Scalar, real
 
 STEPS, PATHS = 24, 128
@@ -34,7 +34,9 @@ def fit_potential(control: Control, key: PRNGKeyArray, iterations: int, devices:
         (network, moments), now = state, dataclasses.replace(fit, network=state[0])
         # A step before the first scatters the starts, so that the slope there is learnt too.
         moves = noise(jax.random.fold_in(key, done), np.append(-1, times), len(control.inverse), PATHS, devices)
-        paths = simulate(control, now, times, moves[0] * single(np.linspace(0, 2 * SCATTER, PATHS))[None], moves[1:])
+        paths = simulate(
+            control, now, times, moves[0] * as_float32(np.linspace(0, 2 * SCATTER, PATHS))[None], moves[1:]
+        )
         gradient = _gradient_of_misfit(control, now, paths)
         with jax.numpy_dtype_promotion("standard"):  # optax needs it.
             change, moments = optimizer.update(gradient, moments)
@@ -62,14 +64,14 @@ def _untrained(control: Control, key: PRNGKeyArray) -> Fit:
     )
 
 
-def _deviation(samples: Array) -> Array:
+def _deviation(samples: Float[Array, "*batch paths"]) -> Float[Array, "*batch"]:
     return jnp.where(samples.max(-1) == samples.min(-1), 1, samples.std(-1))
 
 
 def _gradient_of_misfit(control: Control, fit: Fit, paths: Paths) -> Network:
     """Of half the mean squared error. It is summed step by step, which keeps the work in the cache."""
     to_go = jax.lax.cumsum(paths.payments - real((paths.slopes * paths.moves).sum(1)), reverse=True)
-    errors = single((paths.values - to_go) / fit.scale) / to_go.size
+    errors = as_float32((paths.values - to_go) / fit.scale) / to_go.size
 
     def add_step(total: Network, now: tuple[Vectors, Scalar, PerPath, Vectors]) -> tuple[Network, None]:
         places, theta, weight, move = now
@@ -82,7 +84,7 @@ def _gradient_of_misfit(control: Control, fit: Fit, paths: Paths) -> Network:
         return jax.tree.map(jnp.add, total, jax.grad(term)(fit.network)), None
 
     # A step's hedge is in the errors of all the times up to it.
-    survivals = single(control.survivals(paths.times[:-1]))[:, None]
+    survivals = as_float32(control.survivals(paths.times[:-1]))[:, None]
     steps = (
         paths.places[:-1],
         1 - paths.times[:-1],

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxdrift._sampled.control import Control, single
+from jaxdrift._sampled.control import Control, as_float32
 from jaxdrift._sampled.network import Fit
 from jaxdrift._sampled.paths import Devices, noise, simulate
 from jaxdrift._validation.arrays import Scalar
@@ -25,11 +25,10 @@ def improvement(
     moves = noise(key, times, len(place), _PATHS, devices)
     paths = simulate(control, fit, times, jnp.broadcast_to(place[:, None], moves.shape[1:]), moves)
     hedged = paths.payoffs - paths.hedges
-    errors = single((hedged - hedged.mean()) / (times[_FIRST] - time))[None] * moves[:_FIRST].sum(0)
+    errors = as_float32((hedged - hedged.mean()) / (times[_FIRST] - time))[None] * moves[:_FIRST].sum(0)
     # With alternate signs only the noise of the mean is left, and so the gain that noise alone would seem to bring.
-    corrections = errors @ single(np.resize([[1, 1], [1, -1]], (_PATHS, 2)) / _PATHS)
+    corrections = errors @ as_float32(np.resize([[1, 1], [1, -1]], (_PATHS, 2)) / _PATHS)
     slopes, positions = paths.slopes[0, :, :1] + corrections, paths.positions[0, :2]
-    seeming, by_noise = (slopes * (paths.velocities[0, :, :1] - control.velocities(slopes, positions, *times[:2]))).sum(
-        0
-    )
+    taken, best = paths.velocities[0, :, :1], control.velocities(slopes, positions, *times[:2])
+    seeming, by_noise = (slopes * (taken - best)).sum(0)
     return seeming - by_noise

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxdrift._sampled.control import Control, Vectors, single
+from jaxdrift._sampled.control import Control, Vectors, as_float32
 from jaxdrift._validation.arrays import Scalar
 
 _WIDTH, _SECOND_WIDTH = 32, 16
@@ -36,10 +36,10 @@ class Network(eqx.Module):
         summaries = 6 + regions * len(_SOFTNESS)
         random = jax.random.normal(key, (_WIDTH + _SECOND_WIDTH, max(axes, _WIDTH) + summaries), jnp.float32)
         sizes = np.repeat([0.03 / math.sqrt(axes), 0.3], [axes, summaries])
-        self.first = random[:_WIDTH, : axes + summaries] * single(sizes)[None]
+        self.first = random[:_WIDTH, : axes + summaries] * as_float32(sizes)[None]
         self.second = random[_WIDTH:, : _WIDTH + summaries] / math.sqrt(_WIDTH)
         # The sheep begin by heading into the regions, which they might never find by chance.
-        self.last = single(np.repeat([0, 0.02], [_SECOND_WIDTH + 6, summaries - 6]))
+        self.last = as_float32(np.repeat([0, 0.02], [_SECOND_WIDTH + 6, summaries - 6]))
         self.squares = jnp.zeros(axes, jnp.float32)
 
     def __call__(self, places: Vectors, theta: Scalar, stretched: Vectors, regions: list[Vectors]) -> PerPath:
@@ -79,7 +79,7 @@ class Fit(eqx.Module):
 
     def standardised(self, control: Control, places: Vectors, theta: Scalar) -> PerPath:
         regions = [sides / unit[:, None] for sides, unit in zip(control.sides(places), self.units, strict=True)]
-        return self.network(places, single(theta), self.metric @ places, regions)
+        return self.network(places, as_float32(theta), self.metric @ places, regions)
 
     def with_slopes(self, control: Control, places: Vectors, theta: Scalar) -> tuple[PerPath, Vectors]:
         values, pull = jax.vjp(lambda places: self.standardised(control, places, theta), places)

@@ -8,7 +8,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxdrift._sampled.control import AlongPaths, Control, PerStep, Times, Vectors, single
+from jaxdrift._sampled.control import AlongPaths, Control, PerStep, Times, Vectors, as_float32
 from jaxdrift._sampled.network import Fit
 from jaxdrift._validation.arrays import Scalar, real
 
@@ -47,7 +47,7 @@ def noise(key: PRNGKeyArray, times: Times, axes: int, count: int, devices: Devic
     if len(devices) > 1:
         mesh = Mesh(np.array(devices), "paths")
         moves = jax.lax.with_sharding_constraint(moves, NamedSharding(mesh, PartitionSpec(None, None, "paths")))
-    return moves * single(jnp.diff(times) ** 0.5)[:, None, None]
+    return moves * as_float32(jnp.diff(times) ** 0.5)[:, None, None]
 
 
 def simulate(control: Control, fit: Fit, times: Times, start: Vectors, moves: StepVectors) -> Paths:
@@ -55,12 +55,15 @@ def simulate(control: Control, fit: Fit, times: Times, start: Vectors, moves: St
         begin, end, move = now
         values, slopes = fit.with_slopes(control, places, 1 - begin)
         velocities = control.velocities(slopes, control.positions(places), begin, end)
-        return (after := places + single(end - begin) * velocities + move), (after, values, slopes, velocities)
+        return (after := places + as_float32(end - begin) * velocities + move), (after, values, slopes, velocities)
 
     places, values, slopes, velocities = jax.lax.scan(
         step, start, (jnp.asarray(times[:-1]), jnp.asarray(times[1:]), moves)
     )[1]
     positions = control.positions(places := jnp.concatenate([start[None], places]))
     survivals = control.survivals(times[:-1])[:, None]
-    values, slopes = survivals * (fit.level + fit.scale * real(values)), single(survivals * fit.scale)[:, None] * slopes
+    values, slopes = (
+        survivals * (fit.level + fit.scale * real(values)),
+        as_float32(survivals * fit.scale)[:, None] * slopes,
+    )
     return Paths(times, places, positions, values, slopes, velocities, moves, control.payments(positions, times))

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
 from jaxdrift._games.continuous import Game
-from jaxdrift._sampled.control import Control, Playable, single
+from jaxdrift._sampled.control import Control, ControlledGame, as_float32
 from jaxdrift._sampled.evaluation import batch_of
 from jaxdrift._sampled.network import Fit
 from jaxdrift._sampled.paths import Devices
@@ -21,7 +21,7 @@ _BLUR = 0.06
 
 
 @eqx.filter_custom_jvp
-def sensitivity(game: Playable, fit: Fit, key: PRNGKeyArray, count: int, devices: Devices) -> Scalar:
+def sensitivity(game: ControlledGame, fit: Fit, key: PRNGKeyArray, count: int, devices: Devices) -> Scalar:
     """Zero, with the first derivatives of the value. The second are NaN."""
     return jnp.zeros(())
 
@@ -37,25 +37,28 @@ def _sensitivity_tangent(primals: PyTree, tangents: PyTree) -> tuple[Scalar, Sca
     return sensitivity(*primals), sum(jax.tree.leaves(terms), jnp.zeros(()))
 
 
-def _gradient(moving: Playable, held: Playable, fit: Fit, key: PRNGKeyArray, count: int, devices: Devices) -> Playable:
+def _gradient(
+    moving: ControlledGame, held: ControlledGame, fit: Fit, key: PRNGKeyArray, count: int, devices: Devices
+) -> ControlledGame:
     """The places stay as they were. A change of the game then changes their payoffs, and their likelihood."""
     base = Control.of(eqx.combine(moving, held))
 
-    def add_batch(gradient: Playable, index: Int[Array, ""]) -> tuple[Playable, None]:
+    def add_batch(gradient: ControlledGame, index: Int[Array, ""]) -> tuple[ControlledGame, None]:
         control, paths = batch_of(base, fit, key, index, count, devices)
         times, slopes, hedged = paths.times, paths.slopes, paths.payoffs - paths.hedges
         # The payoff's covariance with each step's noise. The slopes give most of it, and the residual the rest.
         covariances = (
-            slopes * single(np.diff(times))[:, None, None] + paths.moves * single(hedged - hedged.mean())[None, None]
+            slopes * as_float32(np.diff(times))[:, None, None]
+            + paths.moves * as_float32(hedged - hedged.mean())[None, None]
         )
 
-        def payoff(moving: Playable) -> Scalar:
+        def payoff(moving: ControlledGame) -> Scalar:
             changed = dataclasses.replace(Control.of(eqx.combine(moving, held)), phase=control.phase)
             # A move of the start fades out by the deadline, so it acts as a drift and needs no derivative of the loss.
             shift = changed.game._origin - control.game._origin
             positions = changed.positions(paths.places) - times[:, None, None] * shift[None, None]
             velocities = jax.vmap(changed.velocities)(slopes, positions[:-1], times[:-1], times[1:])
-            velocities += (control.inverse @ single(shift))[None, :, None]
+            velocities += (control.inverse @ as_float32(shift))[None, :, None]
             paid = changed.payments(positions, times, _BLUR).sum(0)
             return (paid + real((covariances * velocities).sum((0, 1)))).mean() / count
 
@@ -64,7 +67,7 @@ def _gradient(moving: Playable, held: Playable, fit: Fit, key: PRNGKeyArray, cou
     return jax.lax.scan(add_batch, jax.tree.map(jnp.zeros_like, moving), jnp.arange(count))[0]
 
 
-def hidden_jumps(game: Playable) -> tuple[bool, bool]:
+def hidden_jumps(game: ControlledGame) -> tuple[bool, bool]:
     """Whether the loss may jump, unknown to its blur, in the position and in its parameters."""
     in_position = in_parameters = False
     for part in game._loss._parts():
@@ -74,7 +77,7 @@ def hidden_jumps(game: Playable) -> tuple[bool, bool]:
     return in_position, in_parameters
 
 
-def moving_jumps(game: Playable) -> list[Array]:
+def moving_jumps(game: ControlledGame) -> list[Array]:
     """The arrays, beside the loss's, that move a jump which the paths do not follow."""
     arrays, functions = [], game._functions.values()
     for function in functions:

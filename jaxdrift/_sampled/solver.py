@@ -14,7 +14,7 @@ from jaxdrift._games.continuous import Game
 from jaxdrift._games.symmetric import Multiclass
 from jaxdrift._native.library import default_devices
 from jaxdrift._sampled import fitting
-from jaxdrift._sampled.control import Control, Playable
+from jaxdrift._sampled.control import Control, ControlledGame
 from jaxdrift._sampled.evaluation import STEPS, evaluate
 from jaxdrift._sampled.field import SampledField
 from jaxdrift._sampled.paths import BATCH, Devices
@@ -93,7 +93,7 @@ class Sampled(EstimatingScheme):
 
 
 @dataclasses.dataclass(frozen=True)
-class SampledPlan(Plan[Playable, None]):
+class SampledPlan(Plan[ControlledGame, None]):
     request: Request
     seed: int
     iterations: int
@@ -106,13 +106,13 @@ class SampledPlan(Plan[Playable, None]):
         """About how often the network is evaluated, in each iteration and then in each batch."""
         return np.repeat([3 * fitting.STEPS * fitting.PATHS, 2 * STEPS * BATCH], [self.iterations, self.batches])
 
-    def survey(self, game: Playable) -> None:
+    def survey(self, game: ControlledGame) -> None:
         return None
 
-    def updates(self, game: Playable) -> float:
+    def updates(self, game: ControlledGame) -> float:
         return float(self._work.sum()) * (100 + game.dimension)
 
-    def run(self, game: Playable, survey: None) -> SampledField:
+    def run(self, game: ControlledGame, survey: None) -> SampledField:
         report, keys = reporter(self._work, self.shows_progress), jax.random.split(jax.random.key(self.seed))
         # A GPU's products would otherwise keep only three digits.
         with jax.default_matmul_precision("highest"):
@@ -123,4 +123,12 @@ class SampledPlan(Plan[Playable, None]):
             )
             zero = sensitivity(game, fit, keys[1], self.batches, self.devices)
         zero += without_derivative(moving_jumps(game))
-        return SampledField(game, self.request, 1, control, fit, result, zero)  # type: ignore[arg-type]
+        return SampledField(
+            game=game,  # type: ignore[arg-type]
+            request=self.request,
+            points=1,
+            control=control,
+            fit=fit,
+            evaluation=result,
+            sensitivity=zero,
+        )

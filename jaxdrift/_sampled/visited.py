@@ -14,7 +14,7 @@ SCATTER = 0.15
 _MARGIN, _MOST_ALONG_AXIS = 1.5, 7.0
 
 
-class Support(NamedTuple):
+class VisitedRegion(NamedTuple):
     """At each time: the sheep's mean and deviations, and their least and greatest distance from it in those units.
     In many dimensions they fill a shell, and none is near the centre."""
 
@@ -23,8 +23,8 @@ class Support(NamedTuple):
     nearest: Float[Array, "*batches times"]
     furthest: Float[Array, "*batches times"]
 
-    def merged(self) -> "Support":
-        return Support(self.centres.mean(0), self.deviations.mean(0), self.nearest.min(0), self.furthest.max(0))
+    def merged(self) -> "VisitedRegion":
+        return VisitedRegion(self.centres.mean(0), self.deviations.mean(0), self.nearest.min(0), self.furthest.max(0))
 
     def holds(self, place: Float[Array, " axes"], time: Scalar, times: Times) -> Bool[Array, ""]:
         centre, deviations, nearest, furthest = jax.tree.map(lambda each: each[abs(times - time).argmin()], self)
@@ -33,7 +33,7 @@ class Support(NamedTuple):
         return is_in_shell & (abs(offsets).max() <= _MOST_ALONG_AXIS)
 
 
-def support_of(places: AlongPaths) -> Support:
+def visited_by(places: AlongPaths) -> VisitedRegion:
     centres, deviations = places.mean(-1), jnp.sqrt(places.var(-1) + SCATTER**2)
     distances = jnp.linalg.norm((places - centres[..., None]) / deviations[..., None], axis=1)
-    return Support(centres, deviations, distances.min(-1), distances.max(-1))
+    return VisitedRegion(centres, deviations, distances.min(-1), distances.max(-1))
