@@ -13,44 +13,49 @@ from jaxdrift._schemes.solution import Solution
 from jaxdrift._schemes.solver import Solver
 from jaxdrift._solving.driver import solve
 from jaxdrift._validation.arrays import Scalar
-from jaxdrift.training._potentials import Labels, Losses, Potential, Scores, Times, between_rows
+from jaxdrift.losses._base import StructuredLoss
+from jaxdrift.training._potentials import Labels, Losses, Potential, Scores, Times, between_rows, change_of_loss
 
 _POSITIONS, _TIMES = 769, 65
-# In deviations, for a loss whose tails are not known.
+# In deviations, for a discrete game or a loss whose tails are not known.
 _REGION = 8.0
 
 
 class LineTable(Potential):
     """The `potentials` at evenly spaced positions from `ends[0]` to `ends[1]`, and at times to go evenly spaced
-    in their square roots. Beyond its ends it goes on in straight lines."""
+    in their square roots."""
 
     potentials: Float[Array, "times positions"]
     ends: Float[Array, " 2"]
+    loss: StructuredLoss
 
     def __call__(self, behind: Scores, is_label: Labels, times: Times) -> Losses:
         table, ends = self.potentials.astype(behind.dtype), self.ends.astype(behind.dtype)
         last = table.shape[1] - 1
-        place = (behind.sum(0) - ends[0]) * (last / (ends[1] - ends[0]))
-        inside = jnp.clip(place, 1, last - 1)
+        margins, spacing = behind.sum(0), (ends[1] - ends[0]) / last
+        nearest = jnp.clip(margins, ends[0] + spacing, ends[1] - spacing)
+        inside = jnp.maximum((nearest - ends[0]) / spacing, 1)
         cell = jnp.minimum(jax.lax.stop_gradient(inside).astype(jnp.int32), last - 2)
         before, left, right, after = (between_rows(table, times, cell + offset) for offset in (-1, 0, 1, 2))
         # Catmull and Rom's cubic has continuous slopes, which are the gradients that train.
-        u, slopes, rise = inside - cell.astype(place.dtype), ((right - before) / 2, (after - left) / 2), right - left
+        u, slopes, rise = inside - cell.astype(inside.dtype), ((right - before) / 2, (after - left) / 2), right - left
         cubic = left + u * (rise + (1 - u) * ((1 - u) * (slopes[0] - rise) - u * (slopes[1] - rise)))
-        return cubic + (place - inside) * jnp.where(place < 1, *slopes)
+        return cubic + change_of_loss(self.loss, margins[:, None], nearest[:, None], margins != nearest)
 
 
-def tabulate(game: Game | DiscreteGame, solver: Solver | None) -> LineTable:
+def on_line(game: Game | DiscreteGame, solver: Solver | None) -> LineTable:
     times = 1 - np.linspace(0, 1, _TIMES) ** 2
     if isinstance(game, DiscreteGame):
         times = np.round(times * game.rounds)
     region = last_bend(game, Batch.of(game)) + CLEAR if isinstance(game, Game) and has_known_tails(game) else _REGION
     solution = solve(game, solver, times=times if isinstance(game, DiscreteGame) else "all", region=region)
-    return LineTable(2, *_sampled(solution, jnp.asarray(times, float)))
+    return LineTable(2, *_table_and_ends(solution, jnp.asarray(times, float)), game._loss)
 
 
 @jax.jit
-def _sampled(solution: Solution, times: Float[Array, " times"]) -> tuple[Array, Array]:
+def _table_and_ends(
+    solution: Solution, times: Float[Array, " times"]
+) -> tuple[Float[Array, "times positions"], Float[Array, " 2"]]:
     game, ends = solution._game, jax.lax.stop_gradient(solution._extent()[:, 0])
     if not isinstance(game, DiscreteGame):
         positions = jnp.linspace(*ends, _POSITIONS)

@@ -15,7 +15,9 @@ from jaxdrift._schemes.solver import Solver
 from jaxdrift._symmetric.planning import has_formula
 from jaxdrift._validation.arrays import Scalar, as_float, known, show
 from jaxdrift._validation.checks import enforce, finite, require
-from jaxdrift.training._line import tabulate
+from jaxdrift.solvers import ClosedForm, HighOrder
+from jaxdrift.solvers._auto import choose_solver
+from jaxdrift.training._line import on_line
 from jaxdrift.training._plurality import Plurality
 from jaxdrift.training._potentials import Potential
 from jaxdrift.training._sorted_grid import on_sorted_grid
@@ -31,7 +33,8 @@ _LARGEST = 1e18
 class PotentialLoss(eqx.Module):
     """A training loss that is a game's potential. Call it as `loss(logits, labels, t)`.
 
-    The game is solved once, here. Make the loss inside a differentiated function, and gradients reach the game.
+    The game is solved once, here. Make the loss inside a differentiated function, and gradients reach the game. Far
+    from the start, beyond the table that is kept, the potential changes as the game's loss does.
 
     Args:
         game: A game in one dimension, whose position is the label's logit less the other's; or the limit of
@@ -57,6 +60,8 @@ class PotentialLoss(eqx.Module):
         last_time: ArrayLike | None = None,
         solver: Solver | None = None,
     ):
+        if game is None and solver is not None:
+            raise ValueError("the default loss is a formula, and takes no solver; give a game too")
         given, defaults = (
             {"scale": scale, "margin": margin, "last_time": last_time},
             _DESIGNED if game is None else _PLAIN,
@@ -79,7 +84,8 @@ class PotentialLoss(eqx.Module):
         """The loss of each example, in the type of the logits. It is computed in float32 at least.
 
         Args:
-            logits: A score for each class along the last axis. Two classes may have just the second's lead.
+            logits: A score for each class along the last axis. For two classes, that axis may hold just the second's
+                lead, and a vector of leads needs no such axis.
             labels: Whole numbers from 0. Where they are traced, one that is out of range gives NaN.
             t: The share of the training that is done, from 0 to 1. It broadcasts against the labels.
         """
@@ -102,10 +108,9 @@ class PotentialLoss(eqx.Module):
             is_label, 0, (jnp.where(is_label, scores, 0).sum(0, keepdims=True) - scores) * scale - margin
         )
         losses = self._potential(behind, is_label, t * last_time)
+        is_sound = has_class & is_in_time & (scale > 0) & (last_time >= 0) & (last_time <= 1)
         # A factor, unlike a choice, spoils the gradient too.
-        return (
-            (losses * jnp.where(has_class & is_in_time, jnp.ones((), wide), jnp.nan)).reshape(labels.shape).astype(kind)
-        )
+        return (losses * jnp.where(is_sound, jnp.ones((), wide), jnp.nan)).reshape(labels.shape).astype(kind)
 
     def _by_class(self, logits: Array, labels: Array) -> Float[Array, "classes examples"]:
         if labels.dtype.kind not in "iub":
@@ -127,12 +132,14 @@ class PotentialLoss(eqx.Module):
 
 def _potential_of(game: AbstractGame, solver: Solver | None) -> Potential:
     if isinstance(game := as_game(game), Game | DiscreteGame) and game.dimension == 1:
-        return tabulate(game, solver)
+        return on_line(game, solver)
     if not isinstance(game, Multiclass):
         raise ValueError(f"a training loss takes a game in one dimension, or games.multiclass, and not {game!r}")
     if game.rounds is not None:
         raise ValueError("logits are not whole votes, so a training loss takes games.multiclass without rounds")
-    if solver is not None or not has_formula(game):
+    if isinstance(solver := choose_solver(game, solver), HighOrder):
         return on_sorted_grid(game, solver)
+    if not (isinstance(solver, ClosedForm) and has_formula(game)):
+        raise ValueError(f"a training loss cannot solve this game with {solver!r}; leave the solver out")
     per_deviation = math.sqrt(game.classes / 2)
     return Plurality(game.classes, game.delta * jnp.where(game.delta >= 0, per_deviation, jnp.nan), per_deviation)

@@ -10,13 +10,15 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from jaxdrift._validation.arrays import Scalar
 from jaxdrift.training._potentials import Labels, Losses, Potential, Scores, Times
 
 # In deviations, a lead that nothing overturns.
 _SURE = 12.0
+
+AtNodes = Float[Array, "nodes classes examples"]
 
 
 class Plurality(Potential):
@@ -42,7 +44,7 @@ def _nodes(classes: int) -> tuple[np.ndarray, np.ndarray]:
     return nodes, np.exp(-(nodes**2) / 2) / np.exp(-(nodes**2) / 2).sum()
 
 
-def _at_nodes(leads: Scores) -> tuple[Array, Array, Array]:
+def _at_nodes(leads: Scores) -> tuple[AtNodes, AtNodes, Float[Array, "nodes examples"]]:
     """For each noise of the true class: its leads, its chance against each rival, and its share of the wins."""
     nodes, weights = (jnp.asarray(each, leads.dtype) for each in _nodes(len(leads)))
     noisy = leads[None] + nodes[:, None, None]

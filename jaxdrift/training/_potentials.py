@@ -8,12 +8,16 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxdrift._symmetric.states import look_up
+from jaxdrift._validation.arrays import real
+from jaxdrift._validation.failures import stop_gradient_unless
+from jaxdrift.losses._base import StructuredLoss
 
 Scores = Float[Array, "classes examples"]
 Labels = Bool[Array, "classes examples"]
 # One time for all the examples, or one for each.
 Times = Float[Array, "*#examples"]
 Losses = Float[Array, " examples"]
+Points = Float[Array, "examples d"]
 
 
 class Potential(eqx.Module):
@@ -33,3 +37,13 @@ def between_rows(table: Float[Array, "times entries"], times: Times, entries: In
     row = jnp.minimum(jax.lax.stop_gradient(place).astype(jnp.int32), len(table) - 2)
     sooner, later = (look_up(table.ravel(), entries + each * table.shape[1]) for each in (row + 1, row))
     return later + (place - row.astype(place.dtype)) * (sooner - later)
+
+
+def change_of_loss(
+    loss: StructuredLoss, points: Points, nearest: Points, is_beyond: Bool[Array, " examples"]
+) -> Losses:
+    """Beyond its table, φ changes from the `nearest` entry as the loss does. For a straight loss that is exact."""
+    # Within the table the loss is not wanted, and its slope may be infinite.
+    both = stop_gradient_unless(is_beyond[None, :, None], real(jnp.stack([points, nearest])))
+    far, near = loss._sample(both)
+    return jnp.where(is_beyond, far - near, 0).astype(points.dtype)

@@ -3,42 +3,53 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float, Int
 
 from jaxdrift._games.symmetric import Multiclass
-from jaxdrift._schemes.solver import Solver
+from jaxdrift._pde.high_order import HighOrder
 from jaxdrift._solving.driver import solve
 from jaxdrift._symmetric.limit_field import Level, SortedGridField
-from jaxdrift.training._potentials import Labels, Losses, Potential, Scores, Times, between_rows
+from jaxdrift.losses._base import StructuredLoss
+from jaxdrift.training._potentials import Labels, Losses, Potential, Scores, Times, between_rows, change_of_loss
 
 
 class SortedGrid(Potential):
     """It is linear on the simplices into which the order of the scores cuts a cell, so it reads one node for each
-    class. Beyond the grid it is flat."""
+    class."""
 
     level: Level
+    loss: StructuredLoss
 
     def __call__(self, behind: Scores, is_label: Labels, times: Times) -> Losses:
-        snapshots, most = self.level.snapshots.astype(behind.dtype), self.level.states.largest - 1
+        snapshots, spacing = self.level.snapshots.astype(behind.dtype), jnp.asarray(self.level.spacing, behind.dtype)
         # The first class takes the label's place among the rivals.
-        rivals = -jnp.where(is_label, behind[:1], behind)[1:] / jnp.asarray(self.level.spacing, behind.dtype)
-        best = rivals.max(0, keepdims=True)
-        rivals = jnp.clip(best, -most, most) + jnp.maximum(rivals - best, -most)
-        below = jnp.floor(jax.lax.stop_gradient(rivals))
-        order = jnp.argsort(below - rivals, 0)
-        fractions = jnp.take_along_axis(rivals - below, order, 0)
-        weights = -jnp.diff(jnp.pad(jnp.pad(fractions, ((1, 0), (0, 0)), constant_values=1), ((0, 1), (0, 0))), axis=0)
-        is_raised = jnp.argsort(order, 0)[:, None] < np.arange(len(behind))[None, :, None]
-        nodes = below.astype(jnp.int32)[:, None] + is_raised.astype(jnp.int32)
+        rivals, most = -jnp.where(is_label, behind[:1], behind)[1:] / spacing, self.level.states.largest - 1
+        lags = (best := rivals.max(0, keepdims=True)) - rivals
+        nearest = jnp.clip(best, -most, most) - jnp.minimum(lags, most)
+        nodes, weights = _simplex_around(nearest)
         entries = self.level.entries([0 * nodes[0], *nodes])
-        table = snapshots.reshape(len(snapshots), -1)
-        return (weights * between_rows(table, times.reshape(1, -1), entries)).sum(0)
+        potentials = between_rows(snapshots.reshape(len(snapshots), -1), times.reshape(1, -1), entries)
+        far, near = (jnp.pad(each * spacing, ((1, 0), (0, 0))).T for each in (rivals, nearest))
+        is_beyond = jnp.maximum(abs(best[0]), lags.max(0)) > most
+        return (weights * potentials).sum(0) + change_of_loss(self.loss, far, near, is_beyond)
 
 
-def on_sorted_grid(game: Multiclass, solver: Solver | None) -> SortedGrid:
+def _simplex_around(
+    cells: Float[Array, "rivals examples"],
+) -> tuple[Int[Array, "rivals corners examples"], Float[Array, "corners examples"]]:
+    """Its corners, and their barycentric weights. Each corner raises one more score, from the largest fraction down."""
+    below = jnp.floor(jax.lax.stop_gradient(cells))
+    order = jnp.argsort(below - cells, 0)
+    fractions = jnp.take_along_axis(cells - below, order, 0)
+    weights = -jnp.diff(fractions, axis=0, prepend=jnp.ones_like(cells[:1]), append=jnp.zeros_like(cells[:1]))
+    is_raised = jnp.argsort(order, 0)[:, None] < np.arange(len(cells) + 1)[None, :, None]
+    return below.astype(jnp.int32)[:, None] + is_raised.astype(jnp.int32), weights
+
+
+def on_sorted_grid(game: Multiclass, solver: HighOrder) -> SortedGrid:
     solution = solve(game, solver, times="all", region=0)
-    if not isinstance(solution._field, SortedGridField):
-        raise ValueError("a loss for many classes takes solvers.HighOrder, or no solver")
+    assert isinstance(solution._field, SortedGridField)
     level = solution._field.levels[-1]
     # A game that failed where it is traced gives NaN.
     snapshots = level.snapshots + 0 * solution.value
-    return SortedGrid(game.classes, Level(snapshots, jnp.asarray(level.spacing, float), level.states))
+    return SortedGrid(game.classes, Level(snapshots, jnp.asarray(level.spacing, float), level.states), game._loss)

@@ -44,6 +44,18 @@ def test_many_classes_meet_the_solution(classes, norm, tolerance):
     np.testing.assert_allclose(call(PotentialLoss(game), logits, labels, 0.5), expected, atol=tolerance)
 
 
+def test_far_from_the_start_it_follows_a_loss_that_goes_on_rising():
+    def cross_entropy(scores):
+        return jax.nn.logsumexp(scores) - scores[0]
+
+    loss = PotentialLoss(jd.games.multiclass(3, delta=0.1, loss=cross_entropy))
+    far = jax.jit(jax.value_and_grad(lambda lag: loss(jnp.array([-lag, 0, 0]), 0, 0.5)))(10.0)
+    np.testing.assert_allclose(far, [10 + np.log(2), 1], rtol=0.03)
+    loss = PotentialLoss(jd.Game(loss=jd.losses.Exponential(-1.0), delta=0.5))
+    # With this δ the potential is the loss at every time.
+    np.testing.assert_allclose(call(loss, np.array([20.0, -20]), np.ones(2, int), 0), np.exp([-20, 20]), 1e-3, 1e-6)
+
+
 @pytest.mark.parametrize("kind", [jnp.float32, jnp.bfloat16])
 @pytest.mark.parametrize("game", [None, jd.Game(loss=jd.losses.Hinge(), delta=0.5)])
 def test_it_is_finite_at_any_logits_and_keeps_their_type(kind, game):
@@ -107,5 +119,11 @@ def test_bad_input_is_named_or_nan():
         with pytest.raises(ValueError, match=cause):
             loss(*arguments)
     np.testing.assert_array_equal(np.isnan(call(loss, logits, np.array([0, -1]), 0)), [False, True])
+    for name, bad in (("last_time", 1.3), ("scale", -1.0)):
+        traced = jax.jit(lambda x, name=name: PotentialLoss(**{name: x})(logits, np.array([0, 1]), 0.9))
+        assert jnp.isnan(traced(bad)).all()
+    for game in (None, jd.games.multiclass(3, delta=0.1)):
+        with pytest.raises(ValueError, match="solver"):
+            PotentialLoss(game, solver=jd.solvers.Sampled())
     with pytest.raises(ValueError, match="one dimension, or games.multiclass"):
         PotentialLoss(jd.games.experts(3))
