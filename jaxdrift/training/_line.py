@@ -49,7 +49,8 @@ def on_line(game: Game | DiscreteGame, solver: Solver | None) -> LineTable:
         times = np.round(times * game.rounds)
     region = last_bend(game, Batch.of(game)) + CLEAR if isinstance(game, Game) and has_known_tails(game) else _REGION
     solution = solve(game, solver, times=times if isinstance(game, DiscreteGame) else "all", region=region)
-    return LineTable(2, *_table_and_ends(solution, jnp.asarray(times, float)), game._loss)
+    potentials, ends = _table_and_ends(solution, jnp.asarray(times, float))
+    return LineTable(2, potentials, ends, game._loss)
 
 
 @jax.jit
@@ -58,11 +59,11 @@ def _table_and_ends(
 ) -> tuple[Float[Array, "times positions"], Float[Array, " 2"]]:
     game, ends = solution._game, jax.lax.stop_gradient(solution._extent()[:, 0])
     if not isinstance(game, DiscreteGame):
-        positions = jnp.linspace(*ends, _POSITIONS)
+        positions = jnp.linspace(ends[0], ends[1], _POSITIONS)
         return jax.lax.map(jax.checkpoint(lambda time: solution.potential(positions, time)), times), ends
     cell = abs(game._frame.basis).reshape(())
     ends += np.array([1, -1.0]) * jax.lax.stop_gradient(jnp.minimum(2 * cell, (ends[1] - ends[0]) / 4))
-    positions = jnp.linspace(*ends, _POSITIONS)
+    positions = jnp.linspace(ends[0], ends[1], _POSITIONS)
 
     def on_lattice(time: Scalar) -> Float[Array, " positions"]:
         """In straight lines between the round's points."""

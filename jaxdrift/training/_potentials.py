@@ -44,6 +44,6 @@ def change_of_loss(
 ) -> Losses:
     """Beyond its table, φ changes from the `nearest` entry as the loss does. For a straight loss that is exact."""
     # Within the table the loss is not wanted, and its slope may be infinite.
-    both = stop_gradient_unless(is_beyond[None, :, None], real(jnp.stack([points, nearest])))
-    far, near = loss._sample(both)
+    both = jax.vmap(stop_gradient_unless)(is_beyond, real(jnp.stack([points, nearest], 1)))
+    far, near = loss._sample(both).T
     return jnp.where(is_beyond, far - near, 0).astype(points.dtype)

@@ -1,5 +1,6 @@
 """Any limit of many classes, read off the finest of its grids."""
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,18 +13,22 @@ from jaxdrift._symmetric.limit_field import Level, SortedGridField
 from jaxdrift.losses._base import StructuredLoss
 from jaxdrift.training._potentials import Labels, Losses, Potential, Scores, Times, between_rows, change_of_loss
 
+# In deviations. Further out, the grid's edge flattens the potential of a loss that has a slope.
+_READ_WITHIN = 3.3
+
 
 class SortedGrid(Potential):
     """It is linear on the simplices into which the order of the scores cuts a cell, so it reads one node for each
-    class."""
+    class. It reads lags of at `most` so many cells."""
 
     level: Level
     loss: StructuredLoss
+    most: int = eqx.field(static=True)
 
     def __call__(self, behind: Scores, is_label: Labels, times: Times) -> Losses:
         snapshots, spacing = self.level.snapshots.astype(behind.dtype), jnp.asarray(self.level.spacing, behind.dtype)
         # The first class takes the label's place among the rivals.
-        rivals, most = -jnp.where(is_label, behind[:1], behind)[1:] / spacing, self.level.states.largest - 1
+        rivals, most = -jnp.where(is_label, behind[:1], behind)[1:] / spacing, self.most
         lags = (best := rivals.max(0, keepdims=True)) - rivals
         nearest = jnp.clip(best, -most, most) - jnp.minimum(lags, most)
         nodes, weights = _simplex_around(nearest)
@@ -52,4 +57,5 @@ def on_sorted_grid(game: Multiclass, solver: HighOrder) -> SortedGrid:
     level = solution._field.levels[-1]
     # A game that failed where it is traced gives NaN.
     snapshots = level.snapshots + 0 * solution.value
-    return SortedGrid(game.classes, Level(snapshots, jnp.asarray(level.spacing, float), level.states), game._loss)
+    most = min(round(_READ_WITHIN * solution._field.resolutions[-1]), level.states.largest - 1)
+    return SortedGrid(game.classes, Level(snapshots, jnp.asarray(level.spacing, float), level.states), game._loss, most)

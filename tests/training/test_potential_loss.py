@@ -100,7 +100,7 @@ def test_the_default_gives_up_on_wrong_labels_that_mislead_cross_entropy():
 
     def error(loss):
         def step(done, w):
-            return w - 0.05 * jax.grad(lambda w: loss(X @ w, labels, done / 300).mean())(w)
+            return w - 0.5 * jax.grad(lambda w: loss(X @ w, labels, done / 300).mean())(w)
 
         return np.mean((X @ np.array(jax.lax.fori_loop(0, 300, step, jnp.zeros((2, 2))))).argmax(1) != truth)
 
