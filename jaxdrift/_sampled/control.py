@@ -36,6 +36,10 @@ def times_of(steps: int) -> Times:
     return (1 - np.cos(np.pi * np.arange(steps + 1) / steps)) / 2
 
 
+def ends_of_steps(times: Times) -> tuple[Float[Array, " steps"], Float[Array, " steps"]]:
+    return jnp.asarray(times[:-1]), jnp.asarray(times[1:])
+
+
 class Control(eqx.Module):
     """A position is the start plus `spread` @ x. Functions of time are asked at the share `phase` of each step."""
 
@@ -97,7 +101,7 @@ class Control(eqx.Module):
         if game._rate is not None:
             paid -= jnp.diff(survivals, axis=0) * ((each := losses(positions))[1:] + each[:-1]) / 2
         if game.running_cost is not None:
-            costs, now = jax.vmap(sampled, (None, 0, 0)), times[:-1] + self.phase * jnp.diff(times)
+            costs, now = jax.vmap(sampled, (None, 0, 0)), self.phase * jnp.diff(times) + times[:-1]
             both_ends = costs(game.running_cost, positions[:-1], now) + costs(game.running_cost, positions[1:], now)
             paid += (jnp.diff(times) * self.survivals(now))[:, None] * both_ends / 2
         return paid

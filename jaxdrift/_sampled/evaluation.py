@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Int, PRNGKeyArray
 
 from jaxdrift._display.compiled_progress import Report
-from jaxdrift._sampled.control import Control, times_of
+from jaxdrift._sampled.control import Control, ends_of_steps, times_of
 from jaxdrift._sampled.improvement import improvement
 from jaxdrift._sampled.network import Fit
 from jaxdrift._sampled.paths import BATCH, Devices, Paths, noise, simulate
@@ -62,7 +62,7 @@ def _measure(control: Control, paths: Paths) -> Statistics:
     payoffs, hedged = paths.payoffs, paths.payoffs - paths.hedges
     # A drift v costs ∇φ·(v − v*) more than the best. It is held while v* turns, so that grows from 0 during a step.
     later = jnp.concatenate([paths.slopes[1:], paths.slopes[-1:]])
-    best = jax.vmap(control.velocities)(later, paths.positions[1:], paths.times[:-1], paths.times[1:])
+    best = jax.vmap(control.velocities)(later, paths.positions[1:], *ends_of_steps(paths.times))
     excess = (later * (paths.velocities - best)).sum(1).mean(1)
     return Statistics(
         payoff=hedged.mean(),
@@ -80,7 +80,7 @@ def evaluate(control: Control, fit: Fit, key: PRNGKeyArray, count: int, devices:
         report(index)
         phased, paths = batch_of(control, fit, key, index, count, devices)
         # Each batch lends one place to the test of the drift, and their times are spread evenly.
-        step = abs(paths.times[:-1] - phased.phase).argmin()
+        step = jnp.abs(paths.times[:-1] - phased.phase).argmin()
         place, time = paths.places[step, :, 0], jnp.asarray(paths.times)[step]
         gain = improvement(control, fit, place, time, jax.random.fold_in(key, count + index), devices)
         return _measure(phased, paths), real(gain), visited_by(paths.places)

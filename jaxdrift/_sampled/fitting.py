@@ -87,7 +87,7 @@ def _gradient_of_misfit(control: Control, fit: Fit, paths: Paths) -> Network:
     survivals = as_float32(control.survivals(paths.times[:-1]))[:, None]
     steps = (
         paths.places[:-1],
-        1 - paths.times[:-1],
+        jnp.asarray(1 - paths.times[:-1]),
         survivals * errors,
         (survivals * errors.cumsum(0))[:, None] * paths.moves,
     )

@@ -8,8 +8,8 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxdrift._sampled.control import AlongPaths, Control, PerStep, Times, Vectors, as_float32
-from jaxdrift._sampled.network import Fit
+from jaxdrift._sampled.control import AlongPaths, Control, PerStep, Times, Vectors, as_float32, ends_of_steps
+from jaxdrift._sampled.network import Fit, PerPath
 from jaxdrift._validation.arrays import Scalar, real
 
 StepVectors = Float[Array, "steps axes paths"]
@@ -51,15 +51,15 @@ def noise(key: PRNGKeyArray, times: Times, axes: int, count: int, devices: Devic
 
 
 def simulate(control: Control, fit: Fit, times: Times, start: Vectors, moves: StepVectors) -> Paths:
-    def step(places: Vectors, now: tuple[Scalar, Scalar, Vectors]) -> tuple[Vectors, tuple[Vectors, Vectors, Vectors]]:
+    def step(
+        places: Vectors, now: tuple[Scalar, Scalar, Vectors]
+    ) -> tuple[Vectors, tuple[Vectors, PerPath, Vectors, Vectors]]:
         begin, end, move = now
         values, slopes = fit.with_slopes(control, places, 1 - begin)
         velocities = control.velocities(slopes, control.positions(places), begin, end)
         return (after := places + as_float32(end - begin) * velocities + move), (after, values, slopes, velocities)
 
-    places, values, slopes, velocities = jax.lax.scan(
-        step, start, (jnp.asarray(times[:-1]), jnp.asarray(times[1:]), moves)
-    )[1]
+    places, values, slopes, velocities = jax.lax.scan(step, start, (*ends_of_steps(times), moves))[1]
     positions = control.positions(places := jnp.concatenate([start[None], places]))
     survivals = control.survivals(times[:-1])[:, None]
     values, slopes = (

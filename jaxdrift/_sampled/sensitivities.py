@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
 from jaxdrift._games.continuous import Game
-from jaxdrift._sampled.control import Control, ControlledGame, as_float32
+from jaxdrift._sampled.control import Control, ControlledGame, as_float32, ends_of_steps
 from jaxdrift._sampled.evaluation import batch_of
 from jaxdrift._sampled.network import Fit
 from jaxdrift._sampled.paths import Devices
@@ -57,7 +57,7 @@ def _gradient(
             # A move of the start fades out by the deadline, so it acts as a drift and needs no derivative of the loss.
             shift = changed.game._origin - control.game._origin
             positions = changed.positions(paths.places) - times[:, None, None] * shift[None, None]
-            velocities = jax.vmap(changed.velocities)(slopes, positions[:-1], times[:-1], times[1:])
+            velocities = jax.vmap(changed.velocities)(slopes, positions[:-1], *ends_of_steps(times))
             velocities += (control.inverse @ as_float32(shift))[None, :, None]
             paid = changed.payments(positions, times, _BLUR).sum(0)
             return (paid + real((covariances * velocities).sum((0, 1)))).mean() / count

@@ -27,7 +27,7 @@ class VisitedRegion(NamedTuple):
         return VisitedRegion(self.centres.mean(0), self.deviations.mean(0), self.nearest.min(0), self.furthest.max(0))
 
     def holds(self, place: Float[Array, " axes"], time: Scalar, times: Times) -> Bool[Array, ""]:
-        centre, deviations, nearest, furthest = jax.tree.map(lambda each: each[abs(times - time).argmin()], self)
+        centre, deviations, nearest, furthest = jax.tree.map(lambda each: each[abs(time - times).argmin()], self)
         distance = jnp.linalg.norm(offsets := (place - centre) / deviations)
         is_in_shell = (distance >= nearest - _MARGIN) & (distance <= furthest + _MARGIN)
         return is_in_shell & (abs(offsets).max() <= _MOST_ALONG_AXIS)

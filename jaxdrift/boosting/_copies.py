@@ -1,11 +1,13 @@
 """Telling copies of a row from rows that are alike by chance."""
 
+from typing import TypeAlias
+
 import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
 from scipy import sparse
 
-Features = Float[np.ndarray, "rows columns"] | sparse.csr_matrix
+Features: TypeAlias = Float[np.ndarray, "rows columns"] | sparse.csr_matrix
 
 # Rows are copies if there are this many times as many as independent columns would make alike.
 _BEYOND_CHANCE = 20

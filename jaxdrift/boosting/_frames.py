@@ -25,7 +25,7 @@ def _columns(X: Examples) -> list[nw.Series] | None:
     for name, kind in frame.schema.items():
         if kind.is_temporal() or kind.is_nested():
             raise ValueError(f"column {name!r} has the type {kind}; convert it to numbers or to categories")
-    return list(frame.iter_columns())
+    return [frame.get_column(name) for name in frame.columns]
 
 
 def _distinct(column: nw.Series) -> tuple[np.ndarray, list[Hashable]]:

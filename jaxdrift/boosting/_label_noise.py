@@ -38,7 +38,8 @@ def estimate_noise(evidence: Evidence) -> LabelNoise:
     for_even = _support(clean, even, evidence, per_example=0)
     is_even = for_even > 1 or (for_even > _ANY_SUPPORT and _is_plain(even, evidence))
     likeliest = (even if is_even else clean).probabilities(evidence.scores)
-    beliefs, unclear = {}, []
+    beliefs: dict[tuple[int, int], float] = {}
+    unclear = []
     for pair in _mixed_pairs(evidence, likeliest):
         near = evidence.where(np.isin(evidence.labels, pair) & np.isin(likeliest.argmax(1), pair))
         belief, floors = _confusion(near, pair, is_even)
