@@ -29,7 +29,7 @@ def dependence(program: Jaxpr) -> Dependence:
 
     jumping: set[Var] = set()
     kinked: set[Var] = set()
-    for equation in program.eqns:
+    for equation in _used(program):
         sources |= dict.fromkeys(equation.outvars, behind(equation.invars))
         if any(map(_may_jump, _with_inner(equation))):
             jumping |= behind(equation.invars)
@@ -39,10 +39,20 @@ def dependence(program: Jaxpr) -> Dependence:
     return Dependence(*(tuple(each in read & found for each in inputs) for found in (read, jumping, jumping | kinked)))
 
 
+def _used(program: Jaxpr) -> list[JaxprEqn]:
+    """The equations that the result needs. `logsumexp`, for one, takes a sign that it then drops."""
+    needed, used = {atom for atom in program.outvars if isinstance(atom, Var)}, []
+    for equation in reversed(program.eqns):
+        if needed.intersection(equation.outvars):
+            needed |= {atom for atom in equation.invars if isinstance(atom, Var)}
+            used.append(equation)
+    return used[::-1]
+
+
 def _with_inner(equation: JaxprEqn) -> Iterator[JaxprEqn]:
     yield equation
     for program in jaxprs_in_params(equation.params):
-        for inner in program.eqns:
+        for inner in _used(program):
             yield from _with_inner(inner)
 
 
