@@ -33,7 +33,5 @@ def cell_means(game: SymmetricGame, spacing: Scalar | float, scores: Float[Array
     return sums / len(offsets) + (without_derivative(moving) if moving else 0)
 
 
-def error_of_jumps(game: SymmetricGame, resolution: float) -> float:
-    """As a share of the loss's range. The samples of a jump that lies anywhere in a cell are off by a share of it."""
-    may_jump = game._loss._may_hide_breaks and game._loss._dependence(game.dimension).jumps[-1]
-    return 0.02 / resolution if may_jump else 0.0
+def may_hide_jump(game: SymmetricGame) -> bool:
+    return game._loss._may_hide_breaks and game._loss._dependence(game.dimension).jumps[-1]

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Generic
+from typing import ClassVar, Generic
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ from jaxdrift._games.symmetric import Experts, Multiclass
 from jaxdrift._schemes.loop import march, rule_at
 from jaxdrift._schemes.plan import MOST_UPDATES, Plan, Request, check_memory, too_large
 from jaxdrift._schemes.snapshots import snapshot_thetas
-from jaxdrift._symmetric.averaging import cell_means, error_of_jumps
+from jaxdrift._symmetric.averaging import cell_means, may_hide_jump
 from jaxdrift._symmetric.lags import after_gains, excess_losses, extended, gains, scores_of, within
 from jaxdrift._symmetric.limit_field import ANSWERING, Level, SortedGridField
 from jaxdrift._symmetric.rounds import GameType
@@ -47,6 +47,8 @@ class LimitPlan(Plan[GameType, None], Generic[GameType]):
     lifetimes: float
     memory_limit: float
     shows_progress: bool
+    # By how many cells the grid may misplace a jump that it is not told of.
+    jump_shift: ClassVar[float]
 
     @property
     @abc.abstractmethod
@@ -150,6 +152,9 @@ class LimitPlan(Plan[GameType, None], Generic[GameType]):
             levels.append(Level(march(back, losses, keep.tolist()), deviation / resolution, states))
         central = jax.lax.stop_gradient(losses[: states.count(math.ceil(self.resolution))])
         size = central.max() - central.min()
+        of_jumps = (
+            self.jump_shift / self.resolution * jnp.ptp(jax.lax.stop_gradient(losses)) if may_hide_jump(game) else 0
+        )
         return SortedGridField(
             game=game,
             request=self.request,
@@ -159,13 +164,16 @@ class LimitPlan(Plan[GameType, None], Generic[GameType]):
             thetas=self.thetas,
             resolutions=self.resolutions,
             is_finite=jnp.isfinite(losses).all(),
-            unseen_error=(1e-6 + self.boundary_error(game) + error_of_jumps(game, self.resolution)) * size,
+            unseen_error=(1e-6 + self.boundary_error(game)) * size + of_jumps,
         )
 
 
 @dataclasses.dataclass(frozen=True)
 class ExpertsLimit(LimitPlan[Experts]):
     """∂φ/∂θ = ½ max over sets S of vᵀ∇²φ v, for v = 1_S − ½."""
+
+    # The adversary stops sheep just beyond a jump, and the grid has them cross all of its cell first.
+    jump_shift: ClassVar = 1.5
 
     @property
     def steps_per_cell(self) -> float:
@@ -207,6 +215,8 @@ class ExpertsLimit(LimitPlan[Experts]):
 @dataclasses.dataclass(frozen=True)
 class ClassesLimit(LimitPlan[Multiclass]):
     """∂φ/∂θ = Σⱼ ∂ⱼ²φ/2k − δ‖−∇φ‖."""
+
+    jump_shift: ClassVar = 0.02
 
     @property
     def steps_per_cell(self) -> float:

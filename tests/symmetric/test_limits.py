@@ -79,10 +79,24 @@ def test_tune_refines_the_sorted_grids():
 
 def test_a_jump_in_the_loss_of_experts_is_within_the_estimate_and_has_no_false_gradient():
     def game(gap):
-        return games.experts(2, loss=jd.losses.Custom(lambda s, c: s.mean() + (s.max() - s.min() > c), gap))
+        return games.experts(2, loss=jd.losses.Custom(lambda s, c: s.mean() + jnp.where(jnp.ptp(s) > c, 1.0, 0.0), gap))
 
     # The adversary stops the gap as soon as it reaches c, so the value is the chance that it ever does.
     solution, odd = jd.solve(game(1.03)), 2 * np.arange(20) + 1
     truth = 1 - 4 / np.pi * ((-1.0) ** (odd // 2) / odd * np.exp(-((np.pi * odd / 1.03) ** 2) / 8)).sum()
     assert abs(solution.value - truth) <= solution.error_estimate < 0.1
     assert jnp.isnan(jax.jit(jax.grad(lambda gap: jd.value(game(gap))))(1.03))
+
+
+def test_a_soft_maximum_is_not_taken_for_a_jump():
+    def solved(temperature):
+        loss = jd.losses.Custom(lambda s, scale: scale * jax.nn.logsumexp(s / scale), temperature)
+        return (solution := jd.solve(games.experts(2, loss=loss))).value, solution.error_estimate
+
+    # The loss is convex in the gap, which so ends as a standard normal.
+    def truth(scale):
+        return stats.norm.expect(lambda gap: scale * np.logaddexp(gap / 2 / scale, -gap / 2 / scale))
+
+    (value, estimate), slope = jax.jit(jax.value_and_grad(solved, has_aux=True))(0.7)
+    assert abs(value - truth(0.7)) <= estimate < 1e-4
+    assert slope == pytest.approx((truth(0.701) - truth(0.699)) / 0.002, abs=1e-4)

@@ -138,7 +138,7 @@ def test_a_loss_without_the_symmetry_and_a_game_too_large_are_refused():
     with pytest.raises(ValueError, match="treat the rivals alike"):
         games.multiclass(3, delta=0.1, loss=lambda s: s[1] - s[0])
     with pytest.raises(ValueError, match="treat the rivals alike"):
-        games.multiclass(3, delta=0.1, rounds=1000, loss=lambda s: 1.0 * (s[0] - s[1] < 100))
+        games.multiclass(3, delta=0.1, rounds=1000, loss=lambda s: jnp.where(s[0] - s[1] < 100, 1.0, 0.0))
     with pytest.raises(ValueError, match="ignore a constant"):
         games.multiclass(3, delta=0.1, loss=lambda s: jnp.tanh(s[0]))
     with pytest.raises(ValueError, match="rise by c"):
@@ -206,7 +206,7 @@ def test_sweeps_and_commands(tmp_path):
 
 def test_discretized_experts_put_a_rounded_score_on_its_threshold():
     def loss(s, gap):
-        return s.mean() + (s.max() - s.min() > gap)
+        return s.mean() + jnp.where(s.max() - s.min() > gap, 1.0, 0.0)
 
     scaled, whole = (jd.losses.Custom(loss, gap) for gap in (0.3, 3.0))
     expected = jd.value(games.experts(2, rounds=100, loss=whole))

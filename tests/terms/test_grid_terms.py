@@ -311,7 +311,7 @@ def test_a_function_is_read_afresh_in_each_call():
 
 
 @pytest.mark.parametrize(
-    "cost", [lambda s, t: jnp.maximum(-s[0], 0), lambda s, t: 1.0 * (s[2] > 0.95 * (s @ s) ** 0.5)]
+    "cost", [lambda s, t: jnp.maximum(-s[0], 0), lambda s, t: jnp.maximum(s[2] - 0.95 * (s @ s) ** 0.5, 0)]
 )
 def test_the_ray_refuses_a_cost_that_lies_to_one_side(cost):
     with pytest.raises(ValueError, match="not the same in every direction"):
