@@ -135,7 +135,10 @@ class ImplicitPlan(GridPlan):
 
         start = loss.baseline.remove(losses[0]), jnp.zeros_like(deltas[0])
         snapshots, failures = march(step, start, keep.tolist(), recompute=False)
-        return ImplicitField(**vars(self.field(game, grids, snapshots[None], loss)), converged=failures[-1] == 0)
+        points, converged = 2 * self.half_cells + 1, failures[-1] == 0
+        return ImplicitField(
+            game, self.request, points, grids, snapshots[None], self.thetas, loss, (1.0,), None, converged
+        )
 
 
 def _backward_euler(hamiltonian: Hamiltonian, later: Inner, duration: Scalar, iterations: int) -> tuple[Inner, Scalar]:
