@@ -92,6 +92,7 @@ def test_with_many_examples_the_trial_is_the_model(monkeypatch):
     assert_finds(model, hit)
 
 
+@pytest.mark.exhaustive
 def test_the_regressor_follows_the_units_of_its_targets():
     X, y, _, test_X, _ = with_outliers(0.1, 300)
     plain, moved = (regressor(max_rounds=40).fit(X, targets).predict(test_X) for targets in (y, 1024 * y + 2.0**30))
@@ -152,6 +153,7 @@ def test_sparse_input_gives_the_dense_model():
     assert thin == pytest.approx(dense)
 
 
+@pytest.mark.exhaustive
 def test_weights_decide_between_labels_and_rows_of_no_weight_keep_their_places():
     X, y, hit, test_X, test_y = flipped_blobs(2, 0.1, 400)
     doubled, labels = np.vstack([X, X]), np.concatenate([1 - y, y])

@@ -39,6 +39,7 @@ def test_one_class_taken_for_the_next_is_found_and_reported(classes):
     assert report.index.tolist() == model.given_up_.tolist()
 
 
+@pytest.mark.exhaustive
 def test_where_overlap_and_noise_look_alike_trusted_labels_decide():
     random = np.random.default_rng(3)
     X = random.normal(size=(4000, 2))
@@ -92,6 +93,7 @@ def test_copies_of_a_row_are_its_weight():
     assert set(copied.given_up_) == set(np.flatnonzero(np.isin(rows, weighted.given_up_)))
 
 
+@pytest.mark.exhaustive
 def test_class_weights_are_sample_weights_that_leave_the_noise_alone():
     random = np.random.default_rng(0)
     X = random.normal(size=(600, 2))

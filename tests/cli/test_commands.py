@@ -27,6 +27,7 @@ def command(capsys, tmp_path, monkeypatch):
     jax.config.update("jax_enable_x64", True)
 
 
+@pytest.mark.exhaustive
 def test_a_schedule_is_an_ordinary_delta(command):
     late = "--loss 'Interval(1)' --delta 'Schedule([0.5], [0, 2])'"
     assert command(f"solve {late} --json")["value"] == pytest.approx(0.049561605, abs=1e-6)

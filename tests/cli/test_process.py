@@ -23,6 +23,7 @@ def test_ctrl_c_during_the_imports_is_one_line():
     assert (process.returncode, rest) == (130, ["Interrupted\n"])
 
 
+@pytest.mark.exhaustive
 def test_a_damaged_cache_is_passed_over_in_silence(tmp_path):
     def run():
         environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(tmp_path)}

@@ -50,6 +50,7 @@ def test_a_drift_with_too_many_subsets_is_refused():
         jd.DiscreteGame(loss=oracles.regret, delta=0.01, rounds=3, steps=oracles.expert_steps(5))
 
 
+@pytest.mark.exhaustive
 def test_the_gradient_in_the_size_of_the_steps():
     def game(size):
         return jd.DiscreteGame(loss=jd.losses.Logistic(), delta=0.2, rounds=5, steps=size * np.array([-1, 0, 2]))

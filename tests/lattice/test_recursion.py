@@ -114,6 +114,7 @@ def test_the_gradient_on_a_general_set_matches_finite_differences():
     assert jax.grad(value)(0.2) == pytest.approx(oracles.central_difference(value, 0.2), rel=1e-7)
 
 
+@pytest.mark.exhaustive
 def test_reverse_mode_does_not_store_every_round():
     knots = np.linspace(-4, 4, 64)
     game = jd.Game(loss=losses.PiecewiseLinear(knots, np.cos(knots)), delta=1).discretize(20001)

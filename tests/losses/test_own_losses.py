@@ -40,6 +40,7 @@ def circle(s, radius):
     return jnp.sum(s * s) - radius**2
 
 
+@pytest.mark.exhaustive
 def test_a_subclass_has_the_value_and_the_gradient_of_the_built_in():
     value, gradient = jax.value_and_grad(jd.value)(jd.Game(loss=Outside(1), delta=1))
     assert value == pytest.approx(oracles.interval(1, 1), abs=1e-6)
@@ -87,12 +88,14 @@ def test_a_region_is_as_accurate_as_a_ball_whatever_its_level():
     assert gradient.loss.params == pytest.approx(float(slope.loss.radius), abs=1e-4)
 
 
+@pytest.mark.exhaustive
 def test_a_region_on_a_line_and_on_its_lattice():
     game = jd.Game(loss=losses.Region(circle, 1), delta=1)
     assert jd.value(game) == pytest.approx(oracles.interval(1, 1), abs=1e-6)
     assert jd.value(game.discretize(100)) == pytest.approx(0.0683816, abs=1e-7)
 
 
+@pytest.mark.exhaustive
 def test_jumps_at_one_place_keep_their_own_gradients_in_a_sum():
     def value(numbers):
         scale, first, second = numbers

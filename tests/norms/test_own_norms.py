@@ -21,6 +21,7 @@ def euclidean(w, scale):
     return scale * jnp.sqrt(w @ w)
 
 
+@pytest.mark.exhaustive
 def test_a_one_sided_norm_gets_no_closed_form():
     own, built_in = (
         jd.Game(loss=losses.Interval(1, 0.5), delta=1, norm=n) for n in (Rightward(1), norms.Polytope([0, 1]))

@@ -23,9 +23,10 @@ def test_reference_cases_with_a_tuned_solver(case, monkeypatch):
     assert reference.error_of(case, reference.tuned(case)) < reference.tolerance_of(case)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("loss", "least"),
-    [(losses.Logistic(), 5), pytest.param(losses.Interval(1), 3, marks=pytest.mark.exhaustive)],
+    [(losses.Logistic(), 5), (losses.Interval(1), 3)],
     ids=["weights of one sign", "weights that change sign"],
 )
 def test_the_order_as_a_fitted_slope(loss, least):
@@ -40,6 +41,7 @@ def test_three_dimensions():
     assert jd.value(game, HighOrder(41)) == pytest.approx(float(jd.value(game)), abs=1e-3)
 
 
+@pytest.mark.exhaustive
 def test_the_error_estimate_on_random_games():
     deltas, errors, estimates = random_games.errors_and_estimates(seed=0)
     assert len(errors) == 300
@@ -66,6 +68,7 @@ def test_gradients_in_every_kind_of_parameter_match_the_closed_form():
     )
 
 
+@pytest.mark.exhaustive
 def test_a_gradient_keeps_its_mass_where_the_norm_has_ties():
     def shifted(constant):
         loss = losses.Custom(lambda s, constant: jnp.minimum(s @ s, 1) + constant, constant)

@@ -53,6 +53,7 @@ def test_four_implicit_steps_stay_in_the_range_of_the_loss():
     assert 0 <= potential.min() <= potential.max() <= 3 + 1e-10
 
 
+@pytest.mark.exhaustive
 def test_a_failure_to_converge_is_reported():
     with pytest.raises(ValueError, match="did not converge"):
         jd.value(jd.Game(loss=TWO_SIDED, delta=5), ImplicitUpwind(201, 2, iterations=1))

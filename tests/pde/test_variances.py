@@ -29,12 +29,13 @@ def test_known_values_on_a_line(loss, least, delta, expected, tolerance):
     assert abs(solution.value - expected) < min(tolerance, solution.error_estimate + 3e-6)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("experts", "limit", "tolerance"),
     [
-        pytest.param(2, 1 / (2 * np.pi), 1e-4, marks=pytest.mark.exhaustive),
+        (2, 1 / (2 * np.pi), 1e-4),
         (3, 8 / (9 * np.pi), 1e-3),
-        pytest.param(4, np.pi / 8, 3e-3, marks=pytest.mark.exhaustive),
+        (4, np.pi / 8, 3e-3),
     ],
 )
 def test_the_regret_of_experts_is_the_published_one(experts, limit, tolerance):

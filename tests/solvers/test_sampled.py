@@ -20,6 +20,12 @@ def covers(solution, truth, most):
     return abs(solution.value - truth) <= solution.error_estimate <= most
 
 
+def test_a_half_space_agrees_with_the_closed_form():
+    game = jd.Game(loss=jd.losses.HalfSpace(np.ones(4)), delta=0.5, diffusion=np.eye(4))
+    assert abs(jd.value(game, Sampled(iterations=100, paths=4096)) - jd.value(game)) < 0.01
+
+
+@pytest.mark.exhaustive
 def test_a_ball_agrees_with_the_ray_and_one_seed_gives_one_answer():
     solution, ray = (jd.solve(ball(), solver, times=[0.5]) for solver in (QUICK, None))
     assert covers(solution, ray.value, 0.02)

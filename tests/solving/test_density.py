@@ -33,6 +33,7 @@ def test_a_monotone_loss_gives_a_binomial():
     np.testing.assert_allclose(chances, stats.binom.pmf(np.arange(31), 30, 0.6), rtol=1e-12)
 
 
+@pytest.mark.exhaustive
 def test_the_drift_gives_the_derivative_in_the_loss_for_the_one_norm():
     game = jd.Game(loss=losses.Exponential([1, -0.5]), delta=1, steps=jd.steps.triangle(), norm=1).discretize(16)
     np.testing.assert_allclose(jd.density(game).expect(lambda s: s), [-1, 1], atol=1e-12)
@@ -44,6 +45,7 @@ def test_a_band_that_loses_sheep_fails():
         jd.density(game, jd.solvers.Recursion(band=8.5))
 
 
+@pytest.mark.exhaustive
 def test_the_square_loss_gives_a_particle_above_a_reflecting_floor():
     game = jd.Game(loss=losses.Square(), delta=1)
     density = jd.density(game, times=[0.5])
@@ -59,6 +61,7 @@ def test_the_square_loss_gives_a_particle_above_a_reflecting_floor():
         density.on_grid(0.3)
 
 
+@pytest.mark.exhaustive
 def test_sheep_drift_even_where_the_potential_is_flat_to_rounding():
     game = jd.Game(loss=losses.ZeroOne(0.3), delta=1)
     density = jd.density(game)

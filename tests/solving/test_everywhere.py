@@ -10,6 +10,7 @@ from tests import oracles
 FAR = np.array([-1e6, -40, -9, -2, 0.3, 1.5, 9, 40, 1e6])
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("solver", [None, solvers.HighOrder()])
 def test_flat_tails_are_answered_everywhere(solver):
     solution = jd.solve(jd.Game(loss=losses.Interval(1), delta=1), solver, times="all", region=np.inf)
@@ -21,6 +22,7 @@ def test_flat_tails_are_answered_everywhere(solver):
         solution.potential(np.inf)
 
 
+@pytest.mark.exhaustive
 def test_a_straight_tail_keeps_its_slope():
     game = jd.Game(loss=losses.Hinge(2), delta=0.5)
     solution = jd.solve(game, solvers.HighOrder(), region=np.inf)
@@ -43,6 +45,7 @@ def test_unknown_tails_are_refused_by_name():
         jd.solve(jd.Game(loss=lambda s: jax.numpy.sin(s), delta=1), region=np.inf)
 
 
+@pytest.mark.exhaustive
 def test_one_time_for_all_points_equals_a_time_for_each():
     game = jd.Game(loss=losses.PiecewiseConstant([-0.6, 1.2], [1, 0, 3]), delta=1)
     solution, s = jd.solve(game, times="all"), np.random.default_rng(0).uniform(-3, 3, 17_000)

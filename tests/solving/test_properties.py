@@ -52,6 +52,7 @@ def test_float32_agrees_with_float64(solver):
     assert float(single) == pytest.approx(float(batch(solver)(LEVELS, DELTAS)[0]), abs=5e-5)
 
 
+@pytest.mark.exhaustive
 def test_a_failed_game_spoils_only_the_gradients_that_it_reaches(solver):
     deltas = np.array([0.5, np.nan, 1.5])
     _, pull_back = jax.vjp(jax.vmap(functools.partial(value, solver), (None, 0)), LEVELS[0], deltas)

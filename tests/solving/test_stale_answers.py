@@ -14,6 +14,7 @@ def one_round(**parts):
     return jd.DiscreteGame(**{"loss": losses.ZeroOne(), "delta": 0.25, "rounds": 1} | parts)
 
 
+@pytest.mark.exhaustive
 def test_a_loss_a_level_a_norm_and_a_solver_that_read_a_variable():
     class Constant(solvers.Solver):
         solves = jd.DiscreteGame
@@ -38,6 +39,7 @@ def test_an_unchanged_function_compiles_once(compilations):
     assert not compilations
 
 
+@pytest.mark.exhaustive
 def test_modules_that_differ_in_an_integer_arrays_shape_or_a_key():
     class Rows(eqx.Module):
         table: jax.Array

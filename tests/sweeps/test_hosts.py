@@ -61,6 +61,7 @@ def printed_by(processes):
     return texts
 
 
+@pytest.mark.exhaustive
 def test_two_processes_give_the_result_of_one_and_clean_json(tmp_path):
     flags = ["--delta", "0:12:13", "--rounds", "100", "--gradient", "delta", "--json", "-o", tmp_path / "two.nc"]
     with two_processes(*COMMAND, *flags) as processes:

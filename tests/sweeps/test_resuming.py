@@ -122,6 +122,7 @@ def test_an_extension_solves_only_the_new_games(tmp_path, solved, name):
     xr.testing.assert_allclose(jd.load(output), jd.sweep(GAME, whole), rtol=1e-13)
 
 
+@pytest.mark.exhaustive
 def test_an_interrupted_extension_loses_nothing(tmp_path, monkeypatch, solved):
     output = tmp_path / "result.nc"
     old = jd.sweep(GAME, AXES | {"delta": np.linspace(2.5, 3, 10)}, output=output)

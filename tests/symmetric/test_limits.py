@@ -77,6 +77,7 @@ def test_tune_refines_the_sorted_grids():
     )
 
 
+@pytest.mark.exhaustive
 def test_a_jump_in_the_loss_of_experts_is_within_the_estimate_and_has_no_false_gradient():
     def game(gap):
         return games.experts(2, loss=jd.losses.Custom(lambda s, c: s.mean() + jnp.where(jnp.ptp(s) > c, 1.0, 0.0), gap))
@@ -88,6 +89,7 @@ def test_a_jump_in_the_loss_of_experts_is_within_the_estimate_and_has_no_false_g
     assert jnp.isnan(jax.jit(jax.grad(lambda gap: jd.value(game(gap))))(1.03))
 
 
+@pytest.mark.exhaustive
 def test_a_soft_maximum_is_not_taken_for_a_jump():
     def solved(temperature):
         loss = jd.losses.Custom(lambda s, scale: scale * jax.nn.logsumexp(s / scale), temperature)

@@ -157,12 +157,13 @@ def test_known_values_with_no_settings(name):
     assert abs(solution.value - truth) <= solution.error_estimate + digits
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("fields", "truth"),
     [
         ({"loss": losses.Interval(0.6), "delta": 0.4, "steps": [-1, 0, 1]}, 0.797342),
-        exhaustive({"loss": losses.ZeroOne(0.13), "delta": 0.3, "diffusion": [[[0]], [[1]]]}, 2 * ndtr(-0.17)),
-        exhaustive({"loss": losses.ZeroOne(-0.77), "delta": 0, "steps": [-1, 0, 1]}, 2 * ndtr(-0.77)),
+        ({"loss": losses.ZeroOne(0.13), "delta": 0.3, "diffusion": [[[0]], [[1]]]}, 2 * ndtr(-0.17)),
+        ({"loss": losses.ZeroOne(-0.77), "delta": 0, "steps": [-1, 0, 1]}, 2 * ndtr(-0.77)),
     ],
 )
 def test_a_variance_of_zero(fields, truth):
@@ -241,7 +242,8 @@ def test_the_position_of_a_jump_in_a_coefficient_has_no_silent_gradient():
     assert np.isnan(gradient.position)
 
 
-@pytest.mark.parametrize("make", [exhaustive(every_term), exhaustive(varying_noise), stopped])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("make", [every_term, varying_noise, stopped])
 def test_the_density_meets_the_potential(make):
     sheep = jd.density(game := make(PARAMETERS), solvers.HighOrder(321))
     value = jd.value(game, solvers.HighOrder(321))
@@ -250,6 +252,7 @@ def test_the_density_meets_the_potential(make):
     assert np.trapezoid(density, nodes) + sheep.stopped() == pytest.approx(1, abs=1e-2)
 
 
+@pytest.mark.exhaustive
 def test_the_solution_says_where_the_adversary_stops():
     from jaxdrift import plot
 
@@ -310,6 +313,7 @@ def test_a_function_is_read_afresh_in_each_call():
     assert jax.grad(value)(2.0) == pytest.approx(0.5, abs=1e-7)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "cost", [lambda s, t: jnp.maximum(-s[0], 0), lambda s, t: jnp.maximum(s[2] - 0.95 * (s @ s) ** 0.5, 0)]
 )

@@ -92,6 +92,7 @@ def test_the_value_is_that_of_the_plain_recursion(name, backend):
     assert jd.value(game, solvers.Recursion(backend=backend)) == pytest.approx(expected, abs=1e-12)
 
 
+@pytest.mark.exhaustive
 def test_the_solution_says_where_the_adversary_stops():
     game, potential = game_named("everything")
     solution, points = jd.solve(game, times="all", region=0), np.arange(-6, 13, 3.0)
@@ -101,7 +102,8 @@ def test_the_solution_says_where_the_adversary_stops():
     np.testing.assert_array_equal(jd.solve(game, times=[3]).stops([-3, -1, 1], 3)[:2], [1, 0])
 
 
-@pytest.mark.parametrize("name", ["rate", "everything", exhaustive("plane"), exhaustive("abstaining")])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["rate", "everything", "plane", "abstaining"])
 def test_the_density_and_real_sheep_meet_the_potential(name):
     game, _ = game_named(name)
     sheep, value = jd.density(game), float(jd.value(game))
@@ -160,6 +162,7 @@ class Beyond(eqx.Module):
         return jnp.where(abs(s) > 4.5, self.outside, 0.1)
 
 
+@pytest.mark.exhaustive
 def test_a_bad_coefficient_fails_only_where_sheep_can_go():
     def value(rounds, **terms):
         return jd.value(jd.DiscreteGame(loss=losses.Interval(1), rounds=rounds, **terms))

@@ -36,6 +36,7 @@ def test_a_discrete_game_is_met_on_its_lattice():
     np.testing.assert_allclose(call(loss, s, np.ones(3, int), 0), binom.cdf((9 - s) // 2, 9, 0.6), atol=3e-3)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("classes", "norm", "tolerance"), [(2, "edge", 2e-4), (30, "edge", 2e-4), (3, 2, 5e-3)])
 def test_many_classes_meet_the_solution(classes, norm, tolerance):
     game, (logits, labels, _) = jd.games.multiclass(classes, delta=0.3, norm=norm), examples(classes)
@@ -44,6 +45,7 @@ def test_many_classes_meet_the_solution(classes, norm, tolerance):
     np.testing.assert_allclose(call(PotentialLoss(game), logits, labels, 0.5), expected, atol=tolerance)
 
 
+@pytest.mark.exhaustive
 def test_far_from_the_start_it_follows_a_loss_that_goes_on_rising():
     def cross_entropy(scores):
         return jax.nn.logsumexp(scores) - scores[0]

@@ -28,6 +28,7 @@ def test_a_recursion_gets_a_fixed_band():
     assert jd.tune(GAME.discretize(100), atol=1e-12) != Recursion()
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("solver", "atol", "message"),
     [(ExplicitUpwind(), 1e-7, r"use solvers.HighOrder"), (None, 1e-20, "below the rounding")],
