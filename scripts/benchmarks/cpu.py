@@ -19,7 +19,8 @@ from measuring import in_turns, machine, peak_gigabytes, seconds, swept, workloa
 
 import jaxdrift as jd
 
-TRUE_VALUES = json.loads(Path(__file__).with_name("true_values.json").read_text())
+_STORED = json.loads(Path(__file__).with_name("true_values.json").read_text())
+TRUE_VALUES = {name: np.array(values) for name, values in _STORED.items()}
 PEERS = {"diffrax": baselines.by_diffrax, "hj_reachability": baselines.by_hj_reachability}
 
 
