@@ -66,6 +66,7 @@ def test_a_seed_fixes_the_result():
     assert (first != other).any()
 
 
+@pytest.mark.exhaustive
 def test_examples_of_no_weight_do_not_count():
     X, y = CANCER
     weights = np.arange(len(y)) % 2

@@ -49,6 +49,7 @@ def test_solve(command):
     assert "0.0904177" in command("solve --loss 'interval(1)' --float32")
 
 
+@pytest.mark.exhaustive
 def test_solve_an_unscaled_game(command):
     line = "solve --loss 'zero-one(tie=1)' --delta 0.2 --rounds 21 --steps -1,0,1 --unscaled --json"
     assert command(line)["value"] == pytest.approx(0.2817201221)

@@ -62,6 +62,7 @@ def test_gradients_in_the_values_and_the_times(rounds):
     np.testing.assert_allclose(jax.grad(value)(x), expected, atol=3e-4)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("rounds", [None, 16])
 def test_the_density_gives_the_value(rounds):
     game = interval(FADING).discretize(rounds) if rounds else interval(FADING)

@@ -77,6 +77,7 @@ def test_traced_noise_takes_the_ray_only_where_that_is_right():
     np.testing.assert_allclose(*gradients, atol=2e-5)
 
 
+@pytest.mark.exhaustive
 def test_what_is_not_radial_is_refused():
     with pytest.raises(ValueError, match="must be isotropic"):
         jd.value(ball(4, steps=None, diffusion=np.diag([1, 1, 1, 1.01])))
@@ -86,6 +87,7 @@ def test_what_is_not_radial_is_refused():
         jd.value(eqx.tree_at(lambda game: game.delta, ball(4), 40.0))
 
 
+@pytest.mark.exhaustive
 def test_a_sweep_meets_a_tolerance_and_is_saved(tmp_path):
     result = jd.sweep(ball(4), {"delta": [0.3]}, solver=solvers.Radial(), atol=1e-6, output=tmp_path / "a.nc")
     assert result["value"].item() == pytest.approx(0.21313668, abs=1e-6)

@@ -84,6 +84,7 @@ def test_a_sweep_resumes_and_notices_an_edit(tmp_path, monkeypatch):
         sweep()
 
 
+@pytest.mark.exhaustive
 def test_the_optional_methods_give_refinement():
     with pytest.raises(ValueError, match="no finer `refined`"):
         jd.tune(GAME, Quadrature(3), atol=1e-4)

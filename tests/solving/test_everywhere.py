@@ -31,6 +31,7 @@ def test_a_straight_tail_keeps_its_slope():
     np.testing.assert_allclose(solution.weights(FAR), norm.cdf(z), atol=1e-5)
 
 
+@pytest.mark.exhaustive
 def test_a_discrete_game_is_answered_on_its_whole_lattice():
     game, s = jd.DiscreteGame(loss=losses.Hinge(), delta=0.2, rounds=6), np.array([-1000, -30, -2, 4, 1000])
     solution, ups = jd.solve(game, region=np.inf), np.arange(7)

@@ -66,6 +66,7 @@ def test_the_gradient_in_an_undeclared_jump_is_nan_where_it_is_traced():
     assert np.isnan(jax.jit(jax.jacfwd(value))(1.013))
 
 
+@pytest.mark.exhaustive
 def test_a_declared_jump_has_its_gradient():
     def value(half_width):
         return jd.value(jd.Game(loss=losses.Custom(outside, half_width, lambda a: [-a, a]), delta=1))
@@ -108,7 +109,8 @@ def test_a_tolerance_below_float32_says_how_to_get_float64(solver):
         jd.tune(interval(), solver, atol=1e-9)
 
 
-@pytest.mark.parametrize("rounds", [50, pytest.param(None, marks=pytest.mark.exhaustive)])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("rounds", [50, None])
 def test_every_mode_of_differentiation_works_on_a_whole_game(rounds):
     game = interval().discretize(rounds) if rounds else interval()
     backward, forward, second = jax.grad(jd.value), jax.jacfwd(jd.value)(game), jax.hessian(jd.value)(game)

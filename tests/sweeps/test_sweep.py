@@ -55,6 +55,7 @@ def test_a_bad_game_spoils_no_other():
     assert "225 rounds" in result.attrs["failures"]
 
 
+@pytest.mark.exhaustive
 def test_a_tolerance_refines_only_the_games_that_need_it():
     deltas = np.array([0.1, 5])
     result = jd.sweep(GAME, {"delta": deltas}, solver=HighOrder(81), atol=1e-5)
