@@ -28,9 +28,12 @@
 #define PORTABLE __host__ __device__ __forceinline__
 // nvcc unrolls every loop that it can, which costs registers and minutes of compiling.
 #define ROLLED _Pragma("unroll 1")
+// nvcc may call a large lambda, which then no longer knows which memory its pointers are in.
+#define INLINED __attribute__((always_inline))
 #else
 #define PORTABLE inline
 #define ROLLED
+#define INLINED
 #endif
 
 namespace jaxdrift {

@@ -120,9 +120,10 @@ class Step {
       constexpr bool kInTwoPasses = kTaps > 5;
       using ToTaps = Flows<kInTwoPasses ? kOfTaps : kOfTaps | kOfFields>;
       if constexpr (kInTwoPasses) {
-        each_vector(team, mass.box, [&](int row, int column) { Flows<kOfFields>(x, mass, row, column, running); });
+        each_vector(team, mass.box,
+                    [&](int row, int column) INLINED { Flows<kOfFields>(x, mass, row, column, running); });
       }
-      each_vector(team, mass.box, [&](int row, int column) {
+      each_vector(team, mass.box, [&](int row, int column) INLINED {
         const ToTaps flow(x, mass, row, column, running);
         unrolled<kTaps>([&](auto k) { store(&posted(row, column) + k * apart, flow.to_tap[k]); });
       });
