@@ -17,6 +17,8 @@ from tests import oracles
 
 STORED = Path(__file__).parents[1] / "data" / "version_1"
 RELEASE_2 = STORED.with_name("release_2")
+# Another machine made the stored numbers, and NumPy's exp and log round differently with each instruction set.
+LAST_PLACES = {"rtol": 1e-14, "atol": 1e-15}
 
 
 def test_losses():
@@ -48,7 +50,7 @@ def test_a_cut_sweep_resumes(tmp_path, monkeypatch):
 def test_pickled_boosters_predict_as_they_did():
     stored = pickle.loads((STORED / "boosters.pickle").read_bytes())
     for booster, decisions in zip(stored["boosters"], stored["decisions"], strict=True):
-        np.testing.assert_array_equal(booster.decision_function(stored["X"]), decisions)
+        np.testing.assert_allclose(booster.decision_function(stored["X"]), decisions, **LAST_PLACES)
 
 
 def test_games_saved_by_equinox():
@@ -103,7 +105,7 @@ def test_boosters_that_release_2_pickled():
     (classifier, regressor, majority), X = stored["boosters"], stored["X"]
     found = classifier.predict_proba(X), regressor.predict(X), majority.decision_function(X)
     for ours, theirs in zip(found, stored["predictions"], strict=True):
-        np.testing.assert_array_equal(ours, theirs)
+        np.testing.assert_allclose(ours, theirs, **LAST_PLACES)
     np.testing.assert_allclose(stored["objective"](X.sum(1) + (X[:, 0] > 1) * 99 > 0, X[:, 0]), stored["gradients"])
 
 
