@@ -14,6 +14,9 @@ _CACHE = tempfile.TemporaryDirectory(prefix="jaxdrift-tests-")
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", _CACHE.name)
 os.environ |= {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.05", "JAX_ENABLE_X64": "1", "MPLBACKEND": "agg"}
 os.environ |= {"JAX_NUMPY_RANK_PROMOTION": "raise", "JAX_NUMPY_DTYPE_PROMOTION": "strict", "PYTHONPATH": str(ROOT)}
+# Each process would otherwise take three quarters of a card.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("XDG_CACHE_HOME", _CACHE.name)
 
 
 def pytest_configure(config):
@@ -42,6 +45,16 @@ def float32():
     import jax
 
     with jax.enable_x64(False):
+        yield
+
+
+@pytest.fixture
+def on_cpu(monkeypatch):
+    """For a test of the CPU's own kernels or devices, here and in any process that it starts."""
+    import jax
+
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    with jax.default_device(jax.devices("cpu")[0]):
         yield
 
 

@@ -13,7 +13,7 @@ from jaxdrift._cli.figures import figures
 from jaxdrift._cli.one_game import play, solve
 from jaxdrift._cli.studies import calibrate, design
 from jaxdrift._cli.sweeps import sweep
-from jaxdrift._native.library import kernel_summary
+from jaxdrift._native.backends import kernel_summary
 from jaxdrift._sweeps.hosts import PartnerLost
 from jaxdrift._sweeps.record import release
 
@@ -32,7 +32,7 @@ for command in (solve, sweep, play, design, calibrate, figures, check):
 
 def _print_version(asked: bool) -> None:
     if asked:
-        print(f"jaxdrift {release()}\nnative kernels: {kernel_summary()}")
+        print(f"jaxdrift {release()}\n{kernel_summary()}")
         raise typer.Exit
 
 

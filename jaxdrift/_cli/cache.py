@@ -5,7 +5,7 @@ import warnings
 
 import jax
 
-from jaxdrift._native.record import cache_folder
+from jaxdrift._native.cuda import cache_folder
 
 MOST_BYTES = 100 * 10**6
 

@@ -17,7 +17,7 @@ import numpy as np
 from jaxdrift import losses, norms, solvers, steps
 from jaxdrift._games.paths import suggestion
 from jaxdrift._games.schedule import Schedule
-from jaxdrift._native.library import Backend
+from jaxdrift._native.backends import Backend
 from jaxdrift._schemes.solver import Solver
 from jaxdrift._storage.files import load
 from jaxdrift._storage.plain import call

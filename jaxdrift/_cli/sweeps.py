@@ -21,6 +21,7 @@ from jaxdrift._cli.notation import names_code, read_loss, read_norm, read_solver
 from jaxdrift._cli.output import check_picture, picture, report
 from jaxdrift._cli.sweep_settings import FUNCTIONS, Settings, read_file, sweep_arguments
 from jaxdrift._games.coefficients import Coefficient
+from jaxdrift._native import backends
 from jaxdrift._storage.plain import is_own
 from jaxdrift._sweeps.record import recorded_call, recorded_precision
 
@@ -220,4 +221,13 @@ def _summarise(result: "xr.Dataset", seconds: float, output: Path | None) -> Non
     Console(width=None if sys.stdout.isatty() else 200).print(table)
     over = " and ".join(f"{result.sizes[name]:,} values of {name}" for name in merged)
     print(f"{result['value'].size:,} games in {seconds:.1f} s" + (f"; each row spans {over}." if merged else "."))
+    print(_machinery())
     print(f"Saved to {output}" if output else "Not saved; pass -o FILE.nc or -o FILE.csv to keep the results.")
+
+
+def _machinery() -> str:
+    """The devices, and the back end that this run's programs called."""
+    devices = backends.default_devices()
+    place = "the CPU" if devices[0].platform == "cpu" else f"{len(devices)} × {devices[0].device_kind}"
+    builds = sorted({name.split("_")[1] for name in backends.in_use})
+    return f"Ran on {place}, " + (f"with the native kernels ({', '.join(builds)})." if builds else "in JAX.")

@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
+import jax
+
 if TYPE_CHECKING:
     from rich.progress import Progress
 
@@ -31,6 +33,15 @@ def progress_bar(label: str, total: int | None, show: bool | None) -> Iterator[C
     finally:
         if bar is not None:
             bar.stop()
+
+
+def wait_for(result: jax.Array) -> None:
+    """Show the time that has passed until a compiled program ends. It cannot say how far it is, since a call to the
+    host from inside a loop would stall a GPU, and keep the program out of the compilation cache."""
+    with progress_bar("Solving", None, None) as advance:
+        while not result.is_ready():
+            time.sleep(0.01)
+            advance(0)
 
 
 def _started_bar(label: str, total: int | None, began: float) -> "Progress":

@@ -10,12 +10,11 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxdrift._calculus.linear import combine, dot
+from jaxdrift._calculus.platforms import in_blocks_of
 from jaxdrift._calculus.tables import short_sum
 from jaxdrift._validation.arrays import Point, epsilon, float_type
 from jaxdrift.steps._lattice import Lattice
 
-# Enough for a block of cells to stay in the cache.
-_NUMBERS_AT_ONCE = 2**17
 # Up to this many vertices, a formula with a term for each compiles quickly, and fuses into one pass.
 _UNROLLED = 64
 
@@ -39,7 +38,11 @@ def best_fair_draw(lattice: Lattice, following: list[Float[Array, "*cells"]]) ->
         means = [combine(draw[draw > 0].tolist(), [following[k] for k in draw.nonzero()[0]]) for draw in draws]
         return functools.reduce(jnp.maximum, means)
     rows, draws = jnp.stack(following, -1).reshape(-1, len(following)), draws.astype(float_type())
-    best = jax.lax.map(lambda row: dot(draws, row).max(), rows, batch_size=max(16, _NUMBERS_AT_ONCE // len(draws)))
+    best = in_blocks_of(
+        lambda size: jax.lax.map(lambda row: dot(draws, row).max(), rows, batch_size=max(16, size)),
+        len(rows),
+        len(draws),
+    )
     return best.reshape(following[0].shape)
 
 
@@ -51,8 +54,10 @@ def support(lattice: Lattice, following: list[Float[Array, "*cells"]], mean: Flo
 
 
 def support_of_rows(lattice: Lattice, rows: Float[Array, "cells k"], means: Float[Array, "cells d"]) -> Support:
-    cells, at_once = jax.lax.stop_gradient((rows, means)), min(_NUMBERS_AT_ONCE // rows.shape[1], len(rows))
-    return jax.lax.map(lambda cell: _by_simplex(lattice, *cell), cells, batch_size=at_once)
+    cells = jax.lax.stop_gradient((rows, means))
+    return in_blocks_of(
+        lambda size: jax.lax.map(lambda cell: _by_simplex(lattice, *cell), cells, batch_size=size), *rows.shape
+    )
 
 
 def _by_simplex(lattice: Lattice, potentials: Float[Array, " k"], mean: Point) -> Support:

@@ -6,7 +6,7 @@
 namespace jaxdrift {
 namespace {
 
-constexpr int kMostThreads = 256, kWarp = 32, kCellsPerThread = 4;
+constexpr int kMostThreads = 256;
 
 struct SyncThreads {
   PORTABLE void operator()() const {
@@ -33,7 +33,7 @@ using Kernel = void (*)(Launch, Batch<T>, T*);
 
 template <class T>
 ffi::Error launch_on(cudaStream_t stream, ffi::ScratchAllocator& allocator, Kernel<T> on_chip, Kernel<T> off_chip,
-                     const Batch<T>& batch, Footprint footprint, Mode mode) {
+                     const Settings& settings, const Batch<T>& batch, Footprint footprint) {
   int device = 0, processors = 0, shared_bytes = 0, resident = 0;
   if (cudaError_t code = cudaGetDevice(&device)) return failure(code);
   if (cudaError_t code = cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device))
@@ -42,17 +42,17 @@ ffi::Error launch_on(cudaStream_t stream, ffi::ScratchAllocator& allocator, Kern
     return failure(code);
   shared_bytes -= kMostThreads * int(sizeof(double));
 
-  const Launch one = plan_launch(batch, footprint, mode, 1, shared_bytes);
+  const Launch one = plan_launch(settings, batch, footprint, 1, shared_bytes);
   const Kernel<T> kernel = one.on_chip ? on_chip : off_chip;
-  const int warps = batch.shape.row * batch.shape.column / (kWarp * kCellsPerThread);
-  const int threads = clamp(kWarp * warps, kWarp, kMostThreads);
+  const int threads = settings.threads;
   const size_t dynamic = one.shared_size() * sizeof(T);
   if (cudaError_t code = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes))
     return failure(code);
   if (cudaError_t code = cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, threads, dynamic))
     return failure(code);
 
-  const Launch launch = plan_launch(batch, footprint, mode, int64_t(processors) * std::max(resident, 1), shared_bytes);
+  const Launch launch =
+      plan_launch(settings, batch, footprint, int64_t(processors) * std::max(resident, 1), shared_bytes);
   const size_t bytes = launch.blocks * launch.global_size_per_block() * sizeof(T);
   const std::optional<void*> global = allocator.Allocate(bytes + sizeof(T), sizeof(T));
   if (!global) return out_of_memory(bytes);
@@ -67,8 +67,8 @@ ffi::Error on_gpu(cudaStream_t stream, ffi::ScratchAllocator allocator, ffi::Rem
     using Rule = decltype(rule);
     using T = std::remove_pointer_t<decltype(batch.snapshots)>;
     constexpr Mode kMode = decltype(mode)::value;
-    return launch_on<T>(stream, allocator, play<Rule, kMode, true, T>, play<Rule, kMode, false, T>, batch,
-                        Step<Rule, T>::footprint(), kMode);
+    return launch_on<T>(stream, allocator, play<Rule, kMode, true, T>, play<Rule, kMode, false, T>, settings, batch,
+                        Step<Rule, T>::footprint());
   });
 }
 

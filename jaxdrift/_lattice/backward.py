@@ -1,5 +1,7 @@
 """Playing the rounds from the last to the first, on a window that follows the sheep."""
 
+import functools
+import operator
 from collections.abc import Callable
 
 import jax
@@ -7,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from jaxdrift._calculus.platforms import by_platform
 from jaxdrift._games.rounds import LineRound, Round
 from jaxdrift._lattice.window import Layout, Window, moved
 from jaxdrift._native.chain import Chain
-from jaxdrift._native.library import Target
 from jaxdrift._native.primitive import LoopBounds
+from jaxdrift._native.target import Target
 from jaxdrift._schemes.loop import march, rule_at, run_loop
 from jaxdrift._validation.arrays import EitherArray
 
@@ -28,10 +31,12 @@ def play_back(
     keep: Int[np.ndarray, " slots"],
     target: Target | None,
     back: Back = lambda rule, later, corner, played: rule.back(later),
+    *,
+    is_shortened: bool = False,
 ) -> Window:
     """The window after each number of rounds in `keep`, counted from the last. `rules` has one for each period.
 
-    A kernel works on just the cells in the `cones`, and can end a game sooner than the layout does, at `ends[-1]`.
+    A kernel works on just the cells in the `cones`. A game that `is_shortened` ends before the layout, at `ends[-1]`.
     `back(rule, later, corner, played)` is the round in JAX.
     """
     played, span = layout.rounds - keep, layout.lattice.span
@@ -39,14 +44,24 @@ def play_back(
     bounds = LoopBounds(ends, jnp.asarray(ends)[-1] - played, jnp.concatenate([final.corner[None], corners]), cones)
 
     def in_jax(bounds: LoopBounds, values: Array, rules: Rules) -> Window:
-        def play_round(window: Window, done: Array) -> Window:
-            wanted = layout.corner(jnp.asarray(bounds.cones)[:, 0], layout.rounds - 1 - done)
-            shift = 0 * span if layout.is_whole else jnp.clip(window.corner - wanted, 0, span)
-            # The cells at the edge that no step fills keep their values, which is as good a boundary as any.
-            earlier = back(rule_at(rules, bounds.ends, done), window.values, window.corner, layout.rounds - 1 - done)
-            return Window(jax.lax.dynamic_update_slice(window.values, earlier, list(shift)), window.corner - shift)
+        rounds = jnp.asarray(bounds.ends, int)[-1] if is_shortened else layout.rounds
 
-        return march(play_round, Window(values, jnp.asarray(bounds.corners, int)[0]), keep.tolist())
+        def play_round(window: Window, done: Array) -> Window:
+            played = layout.rounds - 1 - done
+            wanted = layout.corner(jnp.asarray(bounds.cones)[:, 0], played)
+            shift = 0 * span if layout.is_whole else jnp.clip(window.corner - wanted, 0, span)
+            rule = rule_at(rules, bounds.ends, jnp.maximum(rounds - 1 - played, 0))
+            # The cells at the edge that no step fills keep their values, which is as good a boundary as any.
+            values = _placed(back(rule, *window, played), window.values, shift)
+            earlier = Window(values, window.corner - shift)
+            return (
+                jax.tree.map(functools.partial(jnp.where, played < rounds), earlier, window)
+                if is_shortened
+                else earlier
+            )
+
+        final = Window(values, jnp.asarray(bounds.corners, int)[0])
+        return march(play_round, final, keep.tolist(), is_cheap=layout.lattice.is_simplex)
 
     def definition(bounds: LoopBounds, values: Array, rules: Rules) -> Array:
         listed = jnp.asarray(bounds.corners, int)[1:]
@@ -58,3 +73,22 @@ def play_back(
         # Moving its windows to the listed corners would copy them all.
         return in_jax(bounds, final.values, rules)
     return Window(run_loop(definition, bounds, final.values, rules, target, layout.rounds), corners)
+
+
+def _placed(
+    block: Float[Array, "*inner"], window: Float[Array, "*outer"], shift: Int[Array, " d"]
+) -> Float[Array, "*outer"]:
+    """The window with the block written into it, `shift` cells from its corner."""
+
+    def by_update() -> Array:
+        return jax.lax.dynamic_update_slice(window, block, list(shift))
+
+    def by_choice() -> Array:
+        cell = jnp.arange(len(window))
+        at_start = jnp.where(cell == len(block), window, jnp.pad(block, (0, 1)))
+        at_end = jnp.where(cell == 0, window, jnp.pad(block, (1, 0)))
+        return jnp.where(shift[0] == 0, at_start, at_end)
+
+    # In a batch the update is a scatter, which a GPU cannot fuse with the round. Two steps leave only two places.
+    has_two_places = window.shape == (len(block) + 1,)
+    return by_platform(operator.call, cpu=by_update, gpu=by_choice if has_two_places else by_update)

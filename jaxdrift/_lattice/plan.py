@@ -26,7 +26,7 @@ from jaxdrift._lattice.window import (
     from_start,
     measure_lattice_reach,
 )
-from jaxdrift._native.library import Target
+from jaxdrift._native.target import Target
 from jaxdrift._schemes.baseline import Baseline, Range, measure_baseline
 from jaxdrift._schemes.discrete_field import Cell
 from jaxdrift._schemes.plan import LoopPlan
@@ -133,7 +133,7 @@ class RecursionPlan(LoopPlan[DiscreteGame, Survey]):
             return play_back(self.layout, final, chains, *rest, chain_back)
         rules = jax.vmap(lambda delta: game._round_with(delta).simplified())(deltas)
         if self.pages is None:
-            return play_back(self.layout, final, rules, *rest)
+            return play_back(self.layout, final, rules, *rest, is_shortened=not isinstance(game._horizon, int))
         return play_back(self.layout, final, rules, *rest, functools.partial(round_back, game, baseline))
 
     def _masks(self, game: DiscreteGame, survey: Survey, corner: Cell) -> tuple[Bool[Array, "*block"], ...]:

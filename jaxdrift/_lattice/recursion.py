@@ -13,12 +13,14 @@ from jaxdrift._games.common import AbstractGame
 from jaxdrift._games.discrete import DiscreteGame
 from jaxdrift._games.schedule import switches
 from jaxdrift._games.symmetric import SymmetricGame
+from jaxdrift._lattice.cases import case_of
 from jaxdrift._lattice.density import lattice_flow
 from jaxdrift._lattice.plan import RecursionPlan
 from jaxdrift._lattice.tails import for_tail, tail_deviations, underflow_deviations
 from jaxdrift._lattice.terms import Pages, cycle_of
 from jaxdrift._lattice.window import Layout, measure_lattice_reach, rounded_up
-from jaxdrift._native.library import Backend, Target, as_backend, choose_target
+from jaxdrift._native.backends import Backend, as_backend, choose_target
+from jaxdrift._native.target import Target
 from jaxdrift._schemes.plan import DEFAULT_MEMORY_LIMIT, Batch, DensityPlan, Plan, Request, Times
 from jaxdrift._schemes.reach import ROUNDING_DEVIATIONS
 from jaxdrift._schemes.rounding import warn_of_rounds
@@ -45,7 +47,7 @@ class Recursion(Scheme):
     `memory_limit` is in GB.
 
     `backend` is "auto", "native" or "jax". There are kernels for d + 1 steps in d = 1 and 2, in the plane with the
-    norms 1, 2 and ∞. `fused` lets "auto" use the CUDA kernels even where `jaxdrift check` has not passed them.
+    norms 1, 2 and ∞. `fused` has no effect.
     """
 
     band: float | None = eqx.field(static=True)
@@ -72,7 +74,7 @@ class Recursion(Scheme):
 
     def _fit(self, game: AbstractGame, request: Request, batch: Batch) -> Plan:
         if isinstance(game, SymmetricGame):
-            return plan_rounds(game, request, batch, self.memory_limit, self.backend)
+            return plan_rounds(game, request, self.memory_limit, self.backend)
         assert isinstance(game, DiscreteGame)
         bands = [self.band] if self.band is not None else self._bands(game, request, batch)
         plans = [self._with_band(game, request, batch, band) for band in bands]
@@ -123,14 +125,13 @@ class Recursion(Scheme):
             obstacle = f"it has {len(game.steps)} steps in d={game.dimension}, and not d + 1 steps in d = 1 or 2"
         elif game.dimension == 2 and game._norm._kernel is None:
             obstacle = f"its norm is {game.norm!r}, and not 1, 2 or inf"
-        return choose_target(self.backend, obstacle, unchecked=self.fused, on_gpu=not game._terms)
+        return choose_target(self.backend, obstacle, case_of, on_gpu=not game._terms)
 
     def _serves_fewer_rounds(self, game: DiscreteGame) -> bool:
         """Whether shorter games can use this game's plan at little cost, as `ShortenedGame`s."""
         plan = self._with_band(game, Request(), Batch.of(game), self.band or _traced_band(game))
-        # Only a kernel can end a game early, so it must be sure to run.
-        is_native = plan.target is not None and plan.target.trials is None
-        return is_native and not game._terms and plan.cells <= _SMALL_WINDOW and plan.is_reversible
+        # JAX would take as long over a short game as over the longest.
+        return plan.target is not None and not game._terms and plan.cells <= _SMALL_WINDOW and plan.is_reversible
 
     def _pinned(self, plan: Plan) -> Self:
         return dataclasses.replace(self, band=plan.layout.band) if isinstance(plan, RecursionPlan) else self

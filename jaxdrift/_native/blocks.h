@@ -18,12 +18,6 @@ struct Launch {
   PORTABLE size_t global_size_per_block() const { return scratch.tape + (on_chip ? 0 : scratch.working); }
 };
 
-template <class T>
-Launch plan_launch(const Batch<T>& batch, Footprint footprint, Mode mode, int64_t most_blocks, size_t shared_bytes) {
-  const ScratchSize scratch(batch, batch.shape, footprint, mode);
-  return {int(smaller(batch.loops, most_blocks)), scratch, scratch.working * sizeof(T) <= shared_bytes};
-}
-
 // `kOnChip` is fixed when compiling, so that the compiler knows which memory each load reads.
 template <class Rule, Mode kMode, bool kOnChip, class T, class Team>
 PORTABLE void run_block(const Team& team, int block, const Launch& launch, const Batch<T>& batch, T* shared,

@@ -14,6 +14,8 @@ namespace ffi = xla::ffi;
 struct Settings {
   std::string_view rule;
   int32_t mode, stage_length, levels;
+  // Those of `Launch` in library.py, which only thread blocks read.
+  int32_t threads, most_blocks, may_use_chip;
 };
 
 class Call {
@@ -88,7 +90,8 @@ inline ffi::Error out_of_memory(size_t bytes) {
 
 XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jaxdrift::Settings, StructMember<std::string_view>("rule"),
                                       StructMember<int32_t>("mode"), StructMember<int32_t>("stage_length"),
-                                      StructMember<int32_t>("levels"));
+                                      StructMember<int32_t>("levels"), StructMember<int32_t>("threads"),
+                                      StructMember<int32_t>("most_blocks"), StructMember<int32_t>("may_use_chip"));
 
 #define JAXDRIFT_PUBLIC extern "C" __attribute__((visibility("default")))
 

@@ -9,7 +9,6 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxdrift._native.chain import Chain, parts_of
-from jaxdrift._native.library import Target
 from jaxdrift._validation.arrays import Shape
 
 Rule = TypeVar("Rule")
@@ -19,10 +18,10 @@ Rows = Float[Array, "*periods count"]
 _WIDEST_VECTOR = 16
 
 
-def packed(rules: Rule, periods: Shape, target: Target) -> tuple[str, Rows, Callable[[Rows], Rule]]:
+def packed(rules: Rule, periods: Shape) -> tuple[str, Rows, Callable[[Rows], Rule]]:
     """The kernel's name as chain.h reads it, a row for each period, and the function that takes rows back to rules."""
     first, stages = parts_of(rules)
-    columns, unpackers = zip(*(_packed_part(part, periods, target) for part in (first, *stages)), strict=True)
+    columns, unpackers = zip(*(_packed_part(part, periods) for part in (first, *stages)), strict=True)
     if not isinstance(rules, Chain):
         return first.kernel, jnp.concatenate(columns[0], -1), unpackers[0]  # type: ignore[attr-defined]
 
@@ -45,16 +44,20 @@ def packed(rules: Rule, periods: Shape, target: Target) -> tuple[str, Rows, Call
     return name, jnp.concatenate([column for group in groups for column in group] + [room], -1), unpacked
 
 
-def _packed_part(part: Any, periods: Shape, target: Target) -> tuple[list[Rows], Callable[[Rows], Any]]:
-    leaves, structure = jax.tree.flatten_with_path(part)
-    fields = {path[-1].name: leaf for path, leaf in leaves}
-    shapes = {name: leaf.shape for name, leaf in fields.items()}
-    names = target.ordered(part.kernel, fields.keys())
-    columns = [fields[name].reshape(*periods, -1) for name in names]
+def field_names(rules: Any) -> tuple[tuple[str, tuple[str, ...]], ...]:
+    """The kernel of each part of a rule, with the names of its leaves in the order in which they are packed."""
+    first, stages = parts_of(rules)
+    return tuple(
+        (part.kernel, tuple(path[-1].name for path, _ in jax.tree.leaves_with_path(part))) for part in (first, *stages)
+    )
+
+
+def _packed_part(part: Any, periods: Shape) -> tuple[list[Rows], Callable[[Rows], Any]]:
+    leaves, structure = jax.tree.flatten(part)
+    shapes, columns = [leaf.shape for leaf in leaves], [leaf.reshape(*periods, -1) for leaf in leaves]
     cuts = np.cumsum([column.shape[-1] for column in columns[:-1]], dtype=int)
 
     def unpacked(rows: Rows) -> Any:
-        parts = dict(zip(names, jnp.split(rows, cuts, -1), strict=True))
-        return jax.tree.unflatten(structure, [parts[name].reshape(shape) for name, shape in shapes.items()])
+        return jax.tree.unflatten(structure, map(jnp.reshape, jnp.split(rows, cuts, -1), shapes))
 
     return columns, unpacked

@@ -17,8 +17,10 @@ from jax.interpreters import ad, batching, mlir
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
-from jaxdrift._native.library import Target
+from jaxdrift._native.backends import Work, choose_launch
+from jaxdrift._native.library import OUT_OF_DATE, Launch
 from jaxdrift._native.sharding import batch_attributes, batch_first
+from jaxdrift._native.target import Target
 from jaxdrift._validation.arrays import EitherArray
 
 
@@ -44,12 +46,16 @@ Definition = Callable[[LoopBounds, Array, Array], Array]
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
-    """`definition(bounds, initial, coefficients)` is the same loop in JAX, and `steps` bounds the number of steps."""
+    """`definition(bounds, initial, coefficients)` is the same loop in JAX, and `steps` bounds the number of steps.
+
+    `fields` has the name of each part of the rule, with the names of its coefficients in the order of their packing.
+    """
 
     target: Target
     rule: str
     steps: int
     definition: Definition
+    fields: tuple[tuple[str, tuple[str, ...]], ...] = ()
 
     @property
     def stage_length(self) -> int:
@@ -107,13 +113,17 @@ def _eagerly(*operands: Array, **settings: Kernel | int) -> list[Array]:
 
 
 def _by_kernel(
-    context: Any, *operands: ir.Value, kernel: Kernel, mode: _Mode, stages: int, vmaps: int
+    context: Any, *operands: ir.Value, launch: Launch, kernel: Kernel, mode: _Mode, stages: int, vmaps: int
 ) -> Sequence[ir.Value]:
+    if any(launch.library.fields(part) != list(names) for part, names in kernel.fields):
+        raise RuntimeError(OUT_OF_DATE)
     results = _result_types(*context.avals_in, mode=mode, stages=stages)
     attributes = batch_attributes(context.avals_in, results, vmaps) if vmaps else None
     levels = math.prod(context.avals_in[0].shape[vmaps:-1])
-    numbers = {"mode": np.int32(mode), "stage_length": np.int32(kernel.stage_length), "levels": np.int32(levels)}
-    call = jax.ffi.ffi_lowering(kernel.target.name, extra_attributes=attributes)
+    settings = {"mode": mode, "stage_length": kernel.stage_length, "levels": levels}
+    settings |= {"threads": launch.threads, "most_blocks": launch.most_blocks, "may_use_chip": launch.may_use_chip}
+    numbers = {name: np.int32(setting) for name, setting in settings.items()}
+    call = jax.ffi.ffi_lowering(launch.library.name, extra_attributes=attributes)
     return cast(Sequence[ir.Value], call(context.replace(avals_out=results), *operands, rule=kernel.rule, **numbers))
 
 
@@ -141,18 +151,19 @@ def _lower(
     # Only here, after every `vmap`, is the size of the batch known.
     ends, initial, vmaps = context.avals_in[0], context.avals_in[_FIRST], settings["vmaps"]
     games = math.ceil(math.prod(ends.shape[:vmaps]) / getattr(context.module_context.axis_context, "num_devices", 1))
-    work = kernel.rule, initial.dtype.name, mode.name.lower(), games, math.prod(initial.shape[ends.ndim - 1 :])
-    # Arrays can be on another kind of device than the default one, for which the kernel was chosen.
-    if platform != kernel.target.platform or not kernel.target.runs(*work):
+    work = Work(kernel.rule, initial.dtype.name, mode.name.lower(), games, math.prod(initial.shape[ends.ndim - 1 :]))
+    launch = choose_launch(kernel.target, platform, work)
+    if launch is None:
         return mlir.lower_fun(_by_jax)(context, *operands, kernel=kernel, mode=mode, **settings)
-    if mode is _Mode.ADJOINT and kernel.target.trials is not None:
-        # The value may have come from JAX, with no checkpoints. If it came from the kernel, XLA merges the two calls.
+    if mode is _Mode.ADJOINT and launch.threads:
+        # On a GPU the value may have come from JAX, with no checkpoints, if its batch was smaller than the adjoint's.
+        # If it came from the kernel, XLA merges the two calls.
         primals, of_value = operands[: _FIRST + 2], context.replace(avals_in=context.avals_in[: _FIRST + 2])
         _, checkpoints = _by_kernel(
-            of_value, *primals, kernel=kernel, mode=_Mode.VALUE, stages=kernel.stages, vmaps=vmaps
+            of_value, *primals, launch=launch, kernel=kernel, mode=_Mode.VALUE, stages=kernel.stages, vmaps=vmaps
         )
         operands = (*primals, checkpoints, operands[-1])
-    return _by_kernel(context, *operands, kernel=kernel, mode=mode, **settings)
+    return _by_kernel(context, *operands, launch=launch, kernel=kernel, mode=mode, **settings)
 
 
 def _batch(

@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, Int
 from jaxdrift._calculus.extrapolation import second_order_weights
 from jaxdrift._calculus.linear import dot, total
 from jaxdrift._games.continuous import Game
-from jaxdrift._native.library import Backend
+from jaxdrift._native.backends import Backend
 from jaxdrift._pde.averaging import averages
 from jaxdrift._pde.euler import Snapshots, euler_steps, one_diffusion
 from jaxdrift._pde.field import GridField

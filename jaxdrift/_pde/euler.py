@@ -1,5 +1,6 @@
 """Explicit steps on a stack of grids."""
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -7,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
+from jaxdrift._calculus.platforms import by_platform
 from jaxdrift._games.continuous import Game
 from jaxdrift._games.hamiltonian import Hamiltonian
 from jaxdrift._native.chain import parts_of
-from jaxdrift._native.library import Target
 from jaxdrift._native.primitive import LoopBounds
+from jaxdrift._native.target import Target
 from jaxdrift._pde.grid import Grid, with_ghosts, without_ghosts
 from jaxdrift._pde.stencil import Inner, Padded, Rule, Stencil
 from jaxdrift._schemes.loop import march, rule_at, run_loop
@@ -70,7 +72,20 @@ def _on_level(
         values = without_ghosts(padded, ghosts) + first.change(without_ghosts(padded, ghosts - first.ghosts))
         for stage in stages:
             values = stage.after(without_ghosts(padded, ghosts - stage.ghosts), values)
-        return with_ghosts(values, ghosts)
+        return by_platform(lambda pad: pad(values, ghosts), cpu=with_ghosts, gpu=_with_gathered_ghosts)
 
-    snapshots = march(step, with_ghosts(without_ghosts(potential, unused), ghosts), keep.tolist())
+    snapshots = march(step, with_ghosts(without_ghosts(potential, unused), ghosts), keep.tolist(), is_cheap=True)
     return jax.vmap(lambda padded: with_ghosts(without_ghosts(padded, ghosts), unused))(snapshots)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _with_gathered_ghosts(values: Inner, count: int) -> Padded:
+    """`with_ghosts` as one gather, which a GPU fuses with the step. Padding would be a launch of its own."""
+    cells = [np.arange(-count, size + count).clip(0, size - 1) for size in values.shape]
+    return values.at[np.ix_(*cells)].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+@_with_gathered_ghosts.defjvp
+def _gathered_ghosts_tangent(count: int, primals: tuple[Inner], tangents: tuple[Inner]) -> tuple[Padded, Padded]:
+    # A gather's transpose would add in another order on every run.
+    return _with_gathered_ghosts(primals[0], count), with_ghosts(tangents[0], count)

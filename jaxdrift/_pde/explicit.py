@@ -6,7 +6,7 @@ from typing import ClassVar
 import equinox as eqx
 
 from jaxdrift._games.continuous import Game
-from jaxdrift._native.library import Backend, as_backend
+from jaxdrift._native.backends import Backend, as_backend
 from jaxdrift._pde.averaging import averages
 from jaxdrift._pde.euler import euler_steps, one_diffusion
 from jaxdrift._pde.field import GridField

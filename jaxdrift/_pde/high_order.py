@@ -17,7 +17,7 @@ from jaxdrift._games.common import AbstractGame
 from jaxdrift._games.continuous import Game
 from jaxdrift._games.schedule import drift_to_go, switches
 from jaxdrift._games.symmetric import SymmetricGame
-from jaxdrift._native.library import Backend, as_backend
+from jaxdrift._native.backends import Backend, as_backend
 from jaxdrift._pde.averaging import LINE_BLUR, Flaws, averages
 from jaxdrift._pde.density import plan_density
 from jaxdrift._pde.error_estimate import KnownOrders
@@ -94,7 +94,7 @@ class HighOrder(GridSolver, EstimatingScheme):
 
     def _fit(self, game: AbstractGame, request: Request, batch: Batch) -> Plan:
         if isinstance(game, SymmetricGame):
-            return plan_limit(game, request, batch, self.points, self.memory_limit, self.backend)
+            return plan_limit(game, request, self.points, self.memory_limit, self.backend)
         return super()._fit(game, request, batch)
 
     def _pinned(self, plan: Plan) -> Self:

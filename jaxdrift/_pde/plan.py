@@ -15,8 +15,10 @@ from jaxdrift._calculus.extrapolation import ANSWER_LEVELS, second_order_weights
 from jaxdrift._games.coefficients import Coefficient
 from jaxdrift._games.continuous import Game
 from jaxdrift._games.schedule import Schedule, drift_to_go, peak, switches
-from jaxdrift._native.library import Backend, Target, choose_target
+from jaxdrift._native.backends import Backend, choose_target
+from jaxdrift._native.target import Target
 from jaxdrift._pde.averaging import Flaws, in_coordinates_of
+from jaxdrift._pde.cases import case_of
 from jaxdrift._pde.error_estimate import ErrorModel
 from jaxdrift._pde.euler import Snapshots
 from jaxdrift._pde.field import GridField, LossSummary
@@ -44,7 +46,7 @@ def euler_target(game: Game, backend: Backend) -> Target | None:
         obstacle = f"it has d={game.dimension}, and not d = 1 or 2"
     elif game.dimension == 2 and game._norm._kernel is None:
         obstacle = f"its norm is {game.norm!r}, and not 1, 2 or inf"
-    return choose_target(backend, obstacle, on_gpu=not (game._picks_variance or game._terms))
+    return choose_target(backend, obstacle, case_of, on_gpu=not (game._picks_variance or game._terms))
 
 
 def default_half_cells(domain: Domain, per_deviation: float) -> int:

@@ -20,7 +20,7 @@ from jaxdrift._calculus.linear import inverse
 from jaxdrift._games.continuous import Game
 from jaxdrift._games.hamiltonian import Hamiltonian
 from jaxdrift._games.schedule import drift_to_go
-from jaxdrift._native.library import Backend
+from jaxdrift._native.backends import Backend
 from jaxdrift._pde.averaging import averages
 from jaxdrift._pde.choice_stencil import choice_stencil, softening, widened
 from jaxdrift._pde.directions import LONGEST, Directions, find_directions, in_axes_of

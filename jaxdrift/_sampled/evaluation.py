@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int, PRNGKeyArray
 
-from jaxdrift._display.compiled_progress import Report
 from jaxdrift._sampled.control import Control, ends_of_steps, times_of
 from jaxdrift._sampled.improvement import improvement
 from jaxdrift._sampled.network import Fit
@@ -75,9 +74,8 @@ def _measure(control: Control, paths: Paths) -> Statistics:
     )
 
 
-def evaluate(control: Control, fit: Fit, key: PRNGKeyArray, count: int, devices: Devices, report: Report) -> Evaluation:
+def evaluate(control: Control, fit: Fit, key: PRNGKeyArray, count: int, devices: Devices) -> Evaluation:
     def one(index: Int[Array, ""]) -> tuple[Statistics, Scalar, VisitedRegion]:
-        report(index)
         phased, paths = batch_of(control, fit, key, index, count, devices)
         # Each batch lends one place to the test of the drift, and their times are spread evenly.
         step = jnp.abs(paths.times[:-1] - phased.phase).argmin()

@@ -11,7 +11,6 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from jaxdrift._display.compiled_progress import Report
 from jaxdrift._sampled.control import Control, Vectors, as_float32, times_of
 from jaxdrift._sampled.network import Fit, Network, PerPath
 from jaxdrift._sampled.paths import Devices, Paths, noise, simulate
@@ -24,13 +23,12 @@ _RATE = 0.02
 State = tuple[Network, optax.OptState]
 
 
-def fit_potential(control: Control, key: PRNGKeyArray, iterations: int, devices: Devices, report: Report) -> Fit:
+def fit_potential(control: Control, key: PRNGKeyArray, iterations: int, devices: Devices) -> Fit:
     fit, times = _untrained(control, jax.random.fold_in(key, iterations)), times_of(STEPS)
     schedule = optax.warmup_cosine_decay_schedule(0.0, _RATE, iterations // 50 + 1, iterations + 2, _RATE / 100)
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(schedule, b2=0.99))
 
     def improve(state: State, done: Int[Array, ""]) -> tuple[State, None]:
-        report(done)
         (network, moments), now = state, dataclasses.replace(fit, network=state[0])
         # A step before the first scatters the starts, so that the slope there is learnt too.
         moves = noise(jax.random.fold_in(key, done), np.append(-1, times), len(control.inverse), PATHS, devices)

@@ -31,7 +31,9 @@ def _sensitivity_tangent(primals: PyTree, tangents: PyTree) -> tuple[Scalar, Sca
     game, fit, key, count, devices = primals
     moves = jax.tree.map(lambda _, change: change is not None, game, tangents[0])
     constant = jax.lax.stop_gradient(game)
-    gradient = _gradient(*eqx.partition(constant, moves), jax.lax.stop_gradient(fit), key, count, devices)
+    # This is traced later than the value, and so outside its setting of the precision.
+    with jax.default_matmul_precision("highest"):
+        gradient = _gradient(*eqx.partition(constant, moves), jax.lax.stop_gradient(fit), key, count, devices)
     unknown = without_derivative(game)
     terms = jax.tree.map(lambda slope, change: ((slope + unknown) * change).sum(), gradient, tangents[0])
     return sensitivity(*primals), sum(jax.tree.leaves(terms), jnp.zeros(()))

@@ -6,13 +6,11 @@ from typing import ClassVar, Self
 
 import equinox as eqx
 import jax
-import numpy as np
 
-from jaxdrift._display.compiled_progress import reporter
 from jaxdrift._games.common import AbstractGame
 from jaxdrift._games.continuous import Game
 from jaxdrift._games.symmetric import Multiclass
-from jaxdrift._native.library import default_devices
+from jaxdrift._native.backends import default_devices
 from jaxdrift._sampled import fitting
 from jaxdrift._sampled.control import Control, ControlledGame
 from jaxdrift._sampled.evaluation import STEPS, evaluate
@@ -89,7 +87,7 @@ class Sampled(EstimatingScheme):
         # The numbers of paths are multiples of a power of 2.
         devices = devices[: 2 ** int(math.log2(len(devices)))]
         batches = math.ceil(self.paths / BATCH)
-        return SampledPlan(request, self.seed, self.iterations, batches, devices, batch.size == 1)
+        return SampledPlan(request, self.seed, self.iterations, batches, devices)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,28 +97,21 @@ class SampledPlan(Plan[ControlledGame, None]):
     iterations: int
     batches: int
     devices: Devices
-    shows_progress: bool
-
-    @property
-    def _work(self) -> np.ndarray:
-        """About how often the network is evaluated, in each iteration and then in each batch."""
-        return np.repeat([3 * fitting.STEPS * fitting.PATHS, 2 * STEPS * BATCH], [self.iterations, self.batches])
 
     def survey(self, game: ControlledGame) -> None:
         return None
 
     def updates(self, game: ControlledGame) -> float:
-        return float(self._work.sum()) * (100 + game.dimension)
+        evaluations = 3 * fitting.STEPS * fitting.PATHS * self.iterations + 2 * STEPS * BATCH * self.batches
+        return float(evaluations) * (100 + game.dimension)
 
     def run(self, game: ControlledGame, survey: None) -> SampledField:
-        report, keys = reporter(self._work, self.shows_progress), jax.random.split(jax.random.key(self.seed))
+        keys = jax.random.split(jax.random.key(self.seed))
         # A GPU's products would otherwise keep only three digits.
         with jax.default_matmul_precision("highest"):
             control = Control.of(jax.lax.stop_gradient(game))
-            fit = fitting.fit_potential(control, keys[0], self.iterations, self.devices, report)
-            result = evaluate(
-                control, fit, keys[1], self.batches, self.devices, lambda done: report(self.iterations + done)
-            )
+            fit = fitting.fit_potential(control, keys[0], self.iterations, self.devices)
+            result = evaluate(control, fit, keys[1], self.batches, self.devices)
             zero = sensitivity(game, fit, keys[1], self.batches, self.devices)
         zero += without_derivative(moving_jumps(game))
         return SampledField(

@@ -11,13 +11,19 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from jaxdrift._native.library import Target
-from jaxdrift._native.packing import packed
+from jaxdrift._calculus.platforms import by_platform
+from jaxdrift._calculus.tables import count_below
+from jaxdrift._native.packing import field_names, packed
 from jaxdrift._native.primitive import Kernel, LoopBounds, native_march
+from jaxdrift._native.target import Target
 
 State = TypeVar("State")
 Rule = TypeVar("Rule")
 Index = Int[Array, ""]
+
+# On a GPU, each turn of a loop costs a launch for its counter, and one to copy the state back.
+_STEPS_IN_A_TURN_ON_GPU = 10
+_SMALL_STACK = 256
 
 
 def stage_length(count: int) -> int:
@@ -34,38 +40,54 @@ def staged(count: int) -> int:
 
 def rule_at(rules: Rule, ends: Int[ArrayLike, " periods"], done: Index) -> Rule:
     """The rule for the step after `done` steps, from a stack with one for each period, which `ends` at these steps."""
-    period = 0 if np.size(ends) == 1 else jnp.searchsorted(jnp.asarray(ends).astype(done.dtype), done, side="right")
+    period = 0 if np.size(ends) == 1 else count_below(jnp.asarray(ends).astype(done.dtype), done, or_at=True)
     return jax.tree.map(lambda leaf: leaf[period], rules)
 
 
 def march(
-    advance: Callable[[State, Index], State], state: State, keep: Sequence[int], *, recompute: bool = True
+    advance: Callable[[State, Index], State],
+    state: State,
+    keep: Sequence[int],
+    *,
+    recompute: bool = True,
+    is_cheap: bool = False,
 ) -> State:
     """Apply `advance(state, steps_done)` again and again, and stack the states after each number of steps in `keep`.
 
     `keep` ascends, and its last entry is the number of steps. Reverse mode stores one state for each stage of about
     √steps, and recomputes the rest. With `recompute`, it also recomputes each step from its state alone.
+    A step that `is_cheap` takes only a launch or two, and a GPU's loop is then unrolled.
     """
-    count, (distinct, places) = keep[-1], np.unique(keep, return_inverse=True)
+    distinct, places = np.unique(keep, return_inverse=True)
     if len(distinct) < len(keep):
-        return jax.tree.map(lambda stack: stack[places], march(advance, state, distinct.tolist(), recompute=recompute))
+        stacks = march(advance, state, distinct.tolist(), recompute=recompute, is_cheap=is_cheap)
+        return jax.tree.map(lambda stack: stack[places], stacks)
     if recompute:
         advance = jax.checkpoint(advance, prevent_cse=False)
-    if len(keep) == count + 1 and np.array_equal(keep, np.arange(count + 1)):
-        # Every state is a result, so stages would save reverse mode nothing.
-        return jax.lax.scan(lambda state, done: (advance(state, done), state), state, jnp.arange(count + 1))[1]
+    loop = functools.partial(_march, advance, state, np.asarray(keep))
+    return by_platform(loop, cpu=1, gpu=_STEPS_IN_A_TURN_ON_GPU if is_cheap else 1)
 
-    def step(carry: tuple[State, State | None], done: Index) -> tuple[tuple[State, State | None], None]:
-        state, kept = advance(carry[0], done), carry[1]
+
+def _march(advance: Callable[[State, Index], State], state: State, keep: np.ndarray, unroll: int) -> State:
+    count = int(keep[-1])
+    if len(keep) == count + 1:
+        # Every state is a result, so stages would save reverse mode nothing.
+        return jax.lax.scan(
+            lambda state, done: (advance(state, done), state), state, jnp.arange(count + 1), unroll=unroll
+        )[1]
+
+    def step(carry: tuple[State, State | None], now: tuple[Index, Index]) -> tuple[tuple[State, State | None], None]:
+        (state, kept), (done, slot) = carry, now
+        state = advance(state, done)
         if kept is not None:
-            # Every step writes to the slot of the next state to keep, so the last write to a slot is the right one.
-            slot = jnp.searchsorted(np.asarray(keep), done + 1)
-            kept = jax.tree.map(lambda stack, new: stack.at[slot].set(new), kept, state)
+            kept = jax.tree.map(functools.partial(_written, slot), kept, state)
         return (state, kept), None
 
     @functools.partial(jax.checkpoint, prevent_cse=False, static_argnums=0)
     def stage(length: int, carry: tuple[State, State | None], first: Index) -> tuple[tuple[State, State | None], None]:
-        return jax.lax.scan(step, carry, first + jnp.arange(length))
+        # Every step writes to the slot of the next state to keep, so the last write to a slot is the right one.
+        steps = first + jnp.arange(length)
+        return jax.lax.scan(step, carry, (steps, count_below(jnp.asarray(keep), steps + 1)), unroll=unroll)
 
     def repeated(state: State) -> State:
         return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (len(keep), *leaf.shape)), state)
@@ -77,6 +99,13 @@ def march(
         if len(firsts) and steps:
             carry, _ = jax.lax.scan(functools.partial(stage, steps), carry, firsts)
     return repeated(carry[0]) if carry[1] is None else carry[1]
+
+
+def _written(slot: Index, stack: Array, entry: Array) -> Array:
+    if stack.size > _SMALL_STACK:
+        return stack.at[slot].set(entry)
+    # A choice between old and new entries fuses with its neighbours, where an update in place is a launch of its own.
+    return jnp.where(jax.lax.broadcasted_iota(slot.dtype, stack.shape, 0) == slot, entry[None], stack)
 
 
 def run_loop(
@@ -94,9 +123,10 @@ def run_loop(
     """
     if target is None:
         return definition(bounds, initial, rules)
-    name, coefficients, unpacked = packed(rules, np.shape(bounds.ends), target)
+    name, coefficients, unpacked = packed(rules, np.shape(bounds.ends))
 
     def from_coefficients(bounds: LoopBounds, initial: Array, coefficients: Array) -> Array:
         return definition(bounds, initial, unpacked(coefficients))
 
-    return native_march(Kernel(target, name, steps, from_coefficients), bounds, initial, coefficients)
+    kernel = Kernel(target, name, steps, from_coefficients, field_names(rules))
+    return native_march(kernel, bounds, initial, coefficients)

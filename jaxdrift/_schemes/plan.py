@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxdrift._games.common import AbstractGame
-from jaxdrift._native.library import Target
+from jaxdrift._native.target import Target
 from jaxdrift._schemes.field import Field, Flow
 from jaxdrift._validation.arrays import Scalar, all_known, eagerly, epsilon, gigabytes_of
 from jaxdrift._validation.checks import Check

@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Int, PyTree
 
 from jaxdrift._calculus.linear import total
+from jaxdrift._display.progress import wait_for
 from jaxdrift._games.common import AbstractGame
 from jaxdrift._schemes.plan import LoopPlan, Plan
 from jaxdrift._schemes.reach import finite_loss
@@ -31,6 +32,8 @@ from jaxdrift.losses._base import Loss
 
 # The value, the status, and whether the gradient in the loss can be trusted.
 Outcome = tuple[Scalar, Int[Array, ""], Bool[Array, ""]]
+# In updates of a cell. Less is over in a few seconds.
+_LONG_WORK = 5e8
 
 
 def solve_by(game: AbstractGame, plan: Plan, *, throw: bool) -> Solution:
@@ -165,6 +168,8 @@ def _compiled_run(game: AbstractGame, plan: Plan) -> tuple[Solution, Bool[Array,
 def _raise_known_failure(
     game: AbstractGame, plan: Plan, status: Int[Array, ""], differentiable: Bool[Array, ""]
 ) -> None:
+    if not isinstance(status, jax.core.Tracer) and plan.updates(game) > _LONG_WORK:
+        wait_for(status)
     code = known(status)
     if code is not None and code != Status.OK:
         _explain(game, plan, Status(int(code)))

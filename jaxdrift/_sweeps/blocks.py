@@ -16,7 +16,7 @@ from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Float, Int, PyTree
 
 from jaxdrift._games.common import AbstractGame
-from jaxdrift._native.library import default_devices
+from jaxdrift._native.backends import default_devices
 from jaxdrift._schemes.plan import DEFAULT_MEMORY_LIMIT, LoopPlan, Plan
 from jaxdrift._validation.arrays import Scalar, float_type
 

@@ -13,7 +13,6 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxdrift._calculus.linear import total
-from jaxdrift._display.compiled_progress import LONG_WORK, reporter
 from jaxdrift._games.symmetric import Experts, Multiclass
 from jaxdrift._schemes.loop import march, rule_at
 from jaxdrift._schemes.plan import MOST_UPDATES, Plan, Request, check_memory, too_large
@@ -46,7 +45,6 @@ class LimitPlan(Plan[GameType, None], Generic[GameType]):
     reach: float
     lifetimes: float
     memory_limit: float
-    shows_progress: bool
     # By how many cells the grid may misplace a jump that it is not told of.
     jump_shift: ClassVar[float]
 
@@ -136,17 +134,12 @@ class LimitPlan(Plan[GameType, None], Generic[GameType]):
         thetas, deviation, levels = jnp.asarray(self.thetas, float), self.deviation(game), []
         if game._rate is not None:
             thetas = jnp.minimum(thetas, jax.lax.stop_gradient(self.lifetimes / jnp.maximum(game._rate, 1)))
-        steps = [self.counts(each).sum() for each in self.resolutions]
-        report = reporter(
-            np.repeat(self._work() / steps, steps), self.shows_progress and self.updates(game) > LONG_WORK
-        )
-        for resolution, before in zip(self.resolutions, np.cumsum([0, *steps]).tolist(), strict=False):
+        for resolution in self.resolutions:
             losses, step, states = self.prepare(game, self.largest(resolution), deviation / resolution)
             keep = np.cumsum(counts := self.counts(resolution))
             durations = jnp.diff(thetas, prepend=0.0) / np.maximum(counts, 1.0)
 
             def back(values: Values, done: Array) -> Values:
-                report(before + done)  # noqa: B023
                 return step(values, rule_at(durations, keep, done))  # noqa: B023
 
             levels.append(Level(march(back, losses, keep.tolist()), deviation / resolution, states))

@@ -1,8 +1,8 @@
 """The plan for a symmetric game."""
 
 from jaxdrift._games.symmetric import Experts, Multiclass, SymmetricGame
-from jaxdrift._native.library import Backend, choose_target
-from jaxdrift._schemes.plan import Batch, Request
+from jaxdrift._native.backends import Backend, choose_target
+from jaxdrift._schemes.plan import Request
 from jaxdrift._schemes.rounding import warn_of_rounds
 from jaxdrift._symmetric.classes import ClassesPlan
 from jaxdrift._symmetric.experts import ExpertsPlan
@@ -23,12 +23,10 @@ def has_formula(game: SymmetricGame) -> bool:
     return isinstance(game, Multiclass) and game._is_limit and game.norm.is_edge and type(game.loss) is NotLeading
 
 
-def plan_rounds(
-    game: SymmetricGame, request: Request, batch: Batch, memory_limit: float, backend: Backend
-) -> SortedPlan:
+def plan_rounds(game: SymmetricGame, request: Request, memory_limit: float, backend: Backend) -> SortedPlan:
     choose_target(backend, _NO_KERNEL)
     assert game.rounds is not None
-    common = game.rounds, game.dimension, request, memory_limit, batch.size == 1
+    common = game.rounds, game.dimension, request, memory_limit
     plan = ExpertsPlan(*common, type(game.loss) is BestScore) if isinstance(game, Experts) else ClassesPlan(*common)
     plan.check_size(game)  # type: ignore[arg-type]
     warn_of_rounds(game.rounds)
@@ -36,7 +34,7 @@ def plan_rounds(
 
 
 def plan_limit(
-    game: SymmetricGame, request: Request, batch: Batch, points: int | None, memory_limit: float, backend: Backend
+    game: SymmetricGame, request: Request, points: int | None, memory_limit: float, backend: Backend
 ) -> LimitPlan:
     """`points` are the finest grid's along the lags."""
     choose_target(backend, _NO_KERNEL)
@@ -45,7 +43,7 @@ def plan_limit(
     resolution = default if points is None else max((points - 1) / reach, _COARSEST)
     kind = ExpertsLimit if isinstance(game, Experts) else ClassesLimit
     lifetimes = 0.0 if game._rate is None else _LIFETIMES
-    plan: LimitPlan = kind(request, game.dimension, resolution, reach, lifetimes, memory_limit, batch.size == 1)
+    plan: LimitPlan = kind(request, game.dimension, resolution, reach, lifetimes, memory_limit)
     plan.check_size(game)
     return plan
 

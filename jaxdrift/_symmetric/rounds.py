@@ -14,7 +14,6 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxdrift._calculus.linear import dot
-from jaxdrift._display.compiled_progress import LONG_WORK, reporter
 from jaxdrift._games.symmetric import SymmetricGame
 from jaxdrift._schemes.field import Field
 from jaxdrift._schemes.loop import march
@@ -50,7 +49,6 @@ class SortedPlan(Plan[GameType, None]):
     dimension: int
     request: Request
     memory_limit: float
-    shows_progress: bool
 
     @abc.abstractmethod
     def states_after(self, played: int) -> float:
@@ -138,13 +136,11 @@ class SortedPlan(Plan[GameType, None]):
 
     def run(self, game: GameType, survey: None) -> "SortedField":
         potentials, step_for, is_finite = self.prepare(game)
-        report = reporter(self._needed[::-1], self.shows_progress and self.updates(game) > LONG_WORK)
         kept: list[Potentials] = []
         for run in self.runs:
             step, stops = step_for(run.states), [run.last - played for played in self._kept_in(run)]
 
             def back(potentials: Potentials, done: Array, run: RoundRange = run, step: Step = step) -> Potentials:
-                report(self.rounds - 1 - run.last + done)
                 return step(potentials, run.last - done)
 
             potentials = jnp.pad(potentials[: run.states], (0, max(run.states - len(potentials), 0)))

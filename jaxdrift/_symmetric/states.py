@@ -16,6 +16,7 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from jaxdrift._calculus.linear import total
+from jaxdrift._calculus.platforms import in_blocks_of
 from jaxdrift._validation.arrays import Tree
 
 Ranks = Int[Array, "*states"]
@@ -23,7 +24,6 @@ Entries = list[Int[Array, "*states"]]
 
 # Ranks are counted in 32 bits.
 MOST_STATES = 2**31 - 2
-_NUMBERS_AT_ONCE = 2**16
 
 
 def look_up(table: Array | np.ndarray, index: Array) -> Array:
@@ -42,16 +42,19 @@ def descending(entries: Entries) -> Entries:
 
 def in_blocks(function: Callable[[Ranks], Tree], count: int, width: int = 1) -> Tree:
     """A function of the first `count` ranks, with the states along a first axis. It takes `width` numbers for each."""
-    blocks = math.ceil(count * width / _NUMBERS_AT_ONCE)
-    if blocks <= 1:
-        return function(jnp.arange(count, dtype=jnp.int32))
-    size = math.ceil(count / min(blocks, count))
 
-    def block(first: Array) -> Tree:
-        return function(jnp.minimum(first + jnp.arange(size, dtype=jnp.int32), count - 1))
+    def of_size(size: int) -> Tree:
+        if size == count:
+            return function(jnp.arange(count, dtype=jnp.int32))
 
-    results = jax.lax.map(jax.checkpoint(block), jnp.arange(0, count, size, dtype=jnp.int32))
-    return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:count], results)
+        def block(first: Array) -> Tree:
+            return function(jnp.minimum(first + jnp.arange(size, dtype=jnp.int32), count - 1))
+
+        results = jax.lax.map(jax.checkpoint(block), jnp.arange(0, count, size, dtype=jnp.int32))
+        return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:count], results)
+
+    # The ranks of the neighbours take as much room again.
+    return in_blocks_of(of_size, count, 2 * width)
 
 
 def _last_within(table: Callable[[Array], Array], ranks: Ranks, most: int) -> Ranks:

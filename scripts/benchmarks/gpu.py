@@ -2,14 +2,13 @@
 
 `jaxdrift check` does the like for each kernel alone.
 
-It runs from a clone, installed or not, and compiles the CUDA kernels if they are missing. It needs no network, and
+It runs from a clone, installed or not. It needs no network, and
 stops within 8 minutes. Without xarray it leaves out the sweep. `--rehearse` runs small sizes on any device.
 """
 
 import functools
 import importlib.util
 import os
-import subprocess
 import sys
 import threading
 import time
@@ -111,13 +110,11 @@ def pde(dimension, games, points):
         return race(*(values(dimension, HighOrder(points, backend=each)) for each in ("native", "jax")), games, 1e-11)
 
 
-def jobs(compiler):
-    """What needs no kernel comes first, while they compile. A fault in one can leave the card unusable."""
+def jobs():
+    """What needs no kernel comes first, since a fault in one can leave the card unusable."""
     for name, quantity in OTHERS.items():
         for precision, x64 in PRECISIONS.items():
             yield f"{name}, {precision}", functools.partial(agreement, quantity, x64)
-    if compiler is not None:
-        yield "nvcc", lambda: f"exited with {compiler.wait()}"
     for precision, x64 in PRECISIONS.items():
         for name, quantity in KERNELS.items():
             yield f"{name}, {precision}", functools.partial(agreement, quantity, x64)
@@ -126,14 +123,6 @@ def jobs(compiler):
     yield "16 planes, float64", functools.partial(lattice, 2, 16, 600, 5.25, True)
     yield "pde-1d, float64", functools.partial(pde, 1, 65_536, 161)
     yield "pde-2d, float64", functools.partial(pde, 2, 4096, 65)
-
-
-def start_compiler():
-    folder = ROOT / "jaxdrift" / "_native"
-    if jax.default_backend() == "cpu" or (folder / "kernels-cuda.so").exists():
-        return None
-    command = [ROOT / "scripts" / "build_kernels", folder, "-DJAXDRIFT_CPU=OFF", "-DJAXDRIFT_CUDA=ON"]
-    return subprocess.Popen(command, env={"CUDAARCHS": "native"} | os.environ | {"PYTHON": sys.executable})
 
 
 def give_up():
@@ -148,7 +137,7 @@ if __name__ == "__main__":
     threading.Thread(target=give_up, daemon=True).start()
     print(machine())
     failures = 0
-    for label, job in jobs(start_compiler()):
+    for label, job in jobs():
         try:
             outcome = job()
         except Exception as error:

@@ -10,11 +10,11 @@ import pytest
 import jaxdrift as jd
 from jaxdrift import losses
 from jaxdrift._cli.app import main
-from jaxdrift._native import library
+from jaxdrift._native import cpu
 from jaxdrift.solvers import ExplicitUpwind, HighOrder, Recursion
 from tests import oracles
 
-pytestmark = pytest.mark.skipif(not shutil.which("c++"), reason="there is no C++ compiler")
+pytestmark = [pytest.mark.skipif(not shutil.which("c++"), reason="no C++ compiler"), pytest.mark.usefixtures("on_cpu")]
 
 TWO_SIDED = jd.Game(loss=losses.PiecewiseConstant([-0.5, 1], [1, 0, 3]), delta=1, start=0.1)
 TILTED = jd.Game(loss=losses.PiecewiseLinear([-1, 0.2, 2], [2, 0, 1]), delta=1.5, diffusion=0.8)
@@ -89,10 +89,10 @@ def test_native_says_why_there_is_no_kernel(game, solver, reason):
 
 
 def test_with_no_kernels_everything_runs_on_jax(monkeypatch, capsys):
-    monkeypatch.setattr(library, "_installed_builds", lambda platform: [])
-    monkeypatch.setattr(library, "runnable_builds", lambda platform: ())
+    monkeypatch.setattr(cpu, "installed_builds", list)
+    monkeypatch.setattr(cpu, "libraries", cpu.libraries.__wrapped__)
     game = jd.Game(loss=losses.Interval(1), delta=1).discretize(100)
-    assert jd.value(game, Recursion(fused=True)) == pytest.approx(0.0683816, abs=1e-7)
+    assert jd.value(game, Recursion()) == pytest.approx(0.0683816, abs=1e-7)
     with pytest.raises(ValueError, match=r"C\+\+ compiler"):
         jd.value(game, Recursion(backend="native"))
     with pytest.raises(SystemExit):
@@ -166,12 +166,12 @@ def test_a_gradient_keeps_the_symmetry_of_the_loss():
 @pytest.mark.parametrize("cause", ["this processor has no", "do not load here"])
 def test_kernels_from_another_machine_give_way_to_jax(cause, monkeypatch, tmp_path):
     if "processor" in cause:
-        monkeypatch.setattr(library, "_widest_vector", lambda: 8)
+        monkeypatch.setattr(cpu, "_widest_vector", lambda: 8)
     else:
-        monkeypatch.setattr(library, "FOLDER", tmp_path)
+        monkeypatch.setattr(cpu, "FOLDER", tmp_path)
         for name in ("processor", "baseline"):
             (tmp_path / f"kernels-{name}.so").write_bytes(b"for another architecture")
-    monkeypatch.setattr(library, "runnable_builds", library.runnable_builds.__wrapped__)
+    monkeypatch.setattr(cpu, "libraries", cpu.libraries.__wrapped__)
     game = jd.Game(loss=losses.Interval(1), delta=1).discretize(100)
     with pytest.warns(RuntimeWarning, match=f"{cause}.*JAXDRIFT_PORTABLE=ON"):
         jd.value(game)

@@ -3,7 +3,6 @@
 import functools
 import os
 import shutil
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -11,19 +10,23 @@ import numpy as np
 import pytest
 
 import jaxdrift as jd
-from jaxdrift._checking.cases import KERNELS, PERIODS
+from jaxdrift._cli.check import CASES as KERNELS
 from jaxdrift._lattice.backward import play_back
 from jaxdrift._lattice.window import Layout, Window
-from jaxdrift._native import library
+from jaxdrift._native import cpu, cuda
+from jaxdrift._native.library import Launch
 from jaxdrift._native.primitive import Kernel, LoopBounds, native_march
+from jaxdrift._native.target import PERIODS, Target, dimension_of
+from tests.native.stand_in import on_threads
 
-# scripts/sanitize builds its own.
-library.FOLDER = Path(os.environ.get("KERNELS_UNDER_TEST", library.FOLDER))
-pytestmark = pytest.mark.skipif(not shutil.which("c++"), reason="there is no C++ compiler")
-
+pytestmark = [pytest.mark.skipif(not shutil.which("c++"), reason="no C++ compiler"), pytest.mark.usefixtures("on_cpu")]
 # More games than any vector has lanes on two threads, and no multiple of them; and the width and the steps of each.
 SIZES = {1: (37, 27, 23), 2: (3, 11, 9)}
 QUICK = ("line round",)
+
+
+def fastest():
+    return Target(launch=Launch(cpu.library()))
 
 
 def outcomes(loop, targets, inputs, changes):
@@ -44,8 +47,7 @@ def outcomes(loop, targets, inputs, changes):
     "rule", [rule if rule in QUICK else pytest.param(rule, marks=pytest.mark.exhaustive) for rule in KERNELS]
 )
 def test_every_build_equals_jax_in_both_precisions(rule):
-    assert library.runnable_builds("cpu"), "the kernels were not built; run scripts/test"
-    (dimension, make), random = KERNELS[rule], np.random.default_rng(0)
+    dimension, make, random = dimension_of(rule), functools.partial(KERNELS[rule], rule), np.random.default_rng(0)
     games, *size = SIZES[dimension]
     loop, window, rules = make(*size)
     rules = jax.jit(jax.vmap(rules))(random.uniform(0, 0.2, (games, PERIODS)))
@@ -53,8 +55,8 @@ def test_every_build_equals_jax_in_both_precisions(rule):
     # A flat loss sits on the kinks of the norm.
     inputs[0][0] = 1.0
     changes = jax.tree.map(lambda leaf: 0.1 * random.normal(size=leaf.shape), inputs)
-    builds = library.runnable_builds("cpu") + (() if "choice" in rule or "terms" in rule else ("threads",))
-    targets = [library.register(build, "cpu") for build in builds]
+    targets = [Target(launch=Launch(library)) for library in cpu.libraries()]
+    targets += [on_threads()] if rule in cuda.RULES else []
     (expected,) = outcomes(loop, [None], inputs, changes)
     for x64, tolerance in ((True, 1e-11), (False, 1e-3)):
         with jax.enable_x64(x64):
@@ -66,15 +68,15 @@ def test_every_build_equals_jax_in_both_precisions(rule):
             for part, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
                 assert ours.dtype == (np.float64 if x64 else np.float32)
                 scale = tolerance * np.abs(np.asarray(theirs)).max() / (1 if part > 1 else 100)
-                np.testing.assert_allclose(ours, theirs, rtol=0, atol=scale, err_msg=f"{target.name}, part {part}")
+                np.testing.assert_allclose(ours, theirs, rtol=0, atol=scale, err_msg=f"{target.launch}, part {part}")
 
 
 @pytest.mark.parametrize("rule", KERNELS)
 def test_a_kernel_has_the_values_of_jax_and_their_derivatives(rule):
     """JAX's own derivatives take seconds to compile, so here differences check the tangent, and it the adjoint."""
-    (dimension, make), random = KERNELS[rule], np.random.default_rng(1)
+    dimension, make, random = dimension_of(rule), functools.partial(KERNELS[rule], rule), np.random.default_rng(1)
     loop, window, rules = make(*SIZES[dimension][1:])
-    target = library.register(library.runnable_builds("cpu")[-1], "cpu")
+    target = fastest()
     losses, deltas, step = random.normal(size=window), random.uniform(0, 0.2, PERIODS), 1e-7
     changes = random.normal(size=window), random.normal(size=PERIODS)
 
@@ -110,8 +112,8 @@ def test_any_cone_stays_in_bounds_and_keeps_the_mass(dimension):
         return windows.values.mean()
 
     losses = random.uniform(size=layout.shape)
-    for build in (library.runnable_builds("cpu")[-1], "threads"):
-        of_cone = functools.partial(total, target=library.register(build, "cpu"))
+    for target in (fastest(), on_threads()):
+        of_cone = functools.partial(total, target=target)
         values, masses = jax.jit(jax.vmap(jax.value_and_grad(of_cone), (None, 0)))(losses, cones)
         np.testing.assert_allclose(masses.reshape(40, -1).sum(1), 1, rtol=1e-12)
         np.testing.assert_allclose(masses.reshape(40, -1) @ losses.ravel(), values, rtol=1e-12)
@@ -131,8 +133,8 @@ CHAINS = {"plane choice 1": "plane stencil 1+1 0 0+18 widest"}
 
 def raw_loop(rule, width, steps, cone):
     """A function of the initial window and the coefficients, with three periods and three snapshots."""
-    dimension, grows = KERNELS[rule].dimension, "round" in rule
-    kernel = Kernel(library.register(library.runnable_builds("cpu")[-1], "cpu"), CHAINS.get(rule, rule), steps, None)
+    dimension, grows = dimension_of(rule), "round" in rule
+    kernel = Kernel(fastest(), CHAINS.get(rule, rule), steps, None)
     corners = np.full((4, dimension), -cone[1] if grows else -(width // 2))
     bounds = LoopBounds(np.array([7, steps // 2, steps]), np.array([0, steps // 3, steps]), corners, [cone] * dimension)
     initial = np.sin(0.05 * np.indices((width,) * dimension).sum(0) ** 1.1)

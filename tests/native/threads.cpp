@@ -9,13 +9,13 @@
 namespace jaxdrift {
 namespace {
 
-// An odd number of threads, fewer blocks than games, and a chip that holds lines but not planes.
-constexpr int kThreads = 3, kBlocks = 2, kSharedBytes = 8192;
+// What every card offers a block.
+constexpr int kResidentBlocks = 2, kSharedBytes = 46 * 1024;
 
 struct Meeting {
   std::mutex lock;
   std::condition_variable everyone_is_here;
-  int64_t arrivals = 0;
+  int64_t members, arrivals = 0;
 };
 
 struct Barrier {
@@ -23,7 +23,7 @@ struct Barrier {
 
   void operator()() const {
     std::unique_lock<std::mutex> held(meeting->lock);
-    const int64_t everyone = (meeting->arrivals++ / kThreads + 1) * kThreads;
+    const int64_t everyone = (meeting->arrivals++ / meeting->members + 1) * meeting->members;
     if (meeting->arrivals == everyone) meeting->everyone_is_here.notify_all();
     meeting->everyone_is_here.wait(held, [&] { return meeting->arrivals >= everyone; });
   }
@@ -35,17 +35,17 @@ template <class T>
 using Kernel = void (*)(const Team&, int, const Launch&, const Batch<T>&, T*, T*);
 
 template <class T>
-ffi::Error launch_on_threads(Kernel<T> kernel, const Batch<T>& batch, Footprint footprint, Mode mode) {
-  const Launch launch = plan_launch(batch, footprint, mode, kBlocks, kSharedBytes);
+ffi::Error launch_on_threads(Kernel<T> kernel, const Launch& launch, const Batch<T>& batch, int count) {
   std::vector<T> global(launch.blocks * launch.global_size_per_block(), NAN);
   for (int block = 0; block < launch.blocks; ++block) {
     std::vector<T> shared(launch.shared_size(), NAN);
     Meeting meeting;
-    double partial_sums[kThreads];
+    meeting.members = count;
+    std::vector<double> partial_sums(count, NAN);
     std::vector<std::thread> threads;
-    for (int index = 0; index < kThreads; ++index) {
+    for (int index = 0; index < count; ++index) {
       threads.emplace_back([&, index] {
-        kernel({index, kThreads, partial_sums, {&meeting}}, block, launch, batch, shared.data(), global.data());
+        kernel({index, count, partial_sums.data(), {&meeting}}, block, launch, batch, shared.data(), global.data());
       });
     }
     for (std::thread& thread : threads) thread.join();
@@ -54,14 +54,14 @@ ffi::Error launch_on_threads(Kernel<T> kernel, const Batch<T>& batch, Footprint 
 }
 
 ffi::Error on_threads(ffi::RemainingArgs arguments, ffi::RemainingRets results, Settings settings) {
-  return dispatch({arguments, results, settings}, [](auto rule, auto mode, const auto& batch) {
+  return dispatch({arguments, results, settings}, [&](auto rule, auto mode, const auto& batch) {
     using Rule = decltype(rule);
     using T = std::remove_pointer_t<decltype(batch.snapshots)>;
     constexpr Mode kMode = decltype(mode)::value;
-    constexpr Footprint kFootprint = Step<Rule, T>::footprint();
-    const bool on_chip = plan_launch(batch, kFootprint, kMode, kBlocks, kSharedBytes).on_chip;
-    const Kernel<T> kernel = on_chip ? run_block<Rule, kMode, true, T, Team> : run_block<Rule, kMode, false, T, Team>;
-    return launch_on_threads(kernel, batch, kFootprint, kMode);
+    const Launch launch = plan_launch(settings, batch, Step<Rule, T>::footprint(), kResidentBlocks, kSharedBytes);
+    const Kernel<T> kernel =
+        launch.on_chip ? run_block<Rule, kMode, true, T, Team> : run_block<Rule, kMode, false, T, Team>;
+    return launch_on_threads(kernel, launch, batch, settings.threads);
   });
 }
 

@@ -9,7 +9,7 @@ PACKAGE = Path(jaxdrift.__file__).parent
 
 # Each imports only from those after it.
 LAYERS = """
-_kernels _cli plot boosting __init__ training _checking _sweeps _storage _compatibility _play _design _tuning _solving
+_kernels _cli plot boosting __init__ training _sweeps _storage _compatibility _play _design _tuning _solving
 solvers _sampled _radial _pde _lattice _closed_form _symmetric _schemes games _games losses steps norms
 _native _calculus _display _validation
 """

@@ -145,4 +145,4 @@ game = jd.Game(loss=jd.losses.HalfSpace(np.ones(4)), delta=0.5, norm=3, diffusio
 solution = jd.solve(game, jd.solvers.Sampled(iterations=100, paths=4096))
 print(len(solution.value.devices()), abs(solution.value - jd.value(game)) < solution.error_estimate < 0.02)
 """
-    assert python(code, JAX_NUM_CPU_DEVICES="2").split() == ["2", "True"]
+    assert python(code, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2").split() == ["2", "True"]

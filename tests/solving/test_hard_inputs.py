@@ -148,7 +148,7 @@ swept = jd.sweep(jd.Game(loss=jd.losses.Interval(1), delta=1), {"delta": deltas[
 np.testing.assert_allclose(sharded, jax.jit(jax.vmap(values))(deltas), rtol=1e-13)
 print(mesh.size, *swept.values.ravel())
 """
-    devices, *swept = map(float, python(code, JAX_NUM_CPU_DEVICES="2").split())
+    devices, *swept = map(float, python(code, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2").split())
     assert devices == 2
     np.testing.assert_allclose(
         swept, [oracles.line_recursion(lambda s: 1.0 * (abs(s) > 1), d / 3, 30) for d in range(3)]

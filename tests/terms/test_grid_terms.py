@@ -219,6 +219,7 @@ def test_gradients_agree_with_differences(make, points, tolerance):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.usefixtures("on_cpu")
 def test_forward_mode_and_the_loop_in_jax_agree_with_the_kernels():
     def slope(backend):
         value = lambda x: jd.value(every_term(x), solvers.HighOrder(65, backend=backend))  # noqa: E731

@@ -86,6 +86,7 @@ def game_named(name):
         *(exhaustive(name, "auto") for name in ("abstaining", "many steps", "space")),
     ],
 )
+@pytest.mark.usefixtures("on_cpu")
 def test_the_value_is_that_of_the_plain_recursion(name, backend):
     game, potential = game_named(name)
     expected = potential(0, (0.0,) * game.dimension)
@@ -124,6 +125,7 @@ class Bump(eqx.Module):
 
 
 @pytest.mark.parametrize("backend", ["native", exhaustive("jax")])
+@pytest.mark.usefixtures("on_cpu")
 def test_gradients_reach_the_rate_and_every_array(backend):
     def value(x):
         terms = {"delta": Bump(x[0], x[1]), "running_cost": Bump(x[2], x[3]), "stopping": x[4]}

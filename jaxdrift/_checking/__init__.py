@@ -1,1 +1,0 @@
-"""Holding each native kernel to the loop in JAX that defines it."""
