@@ -16,24 +16,41 @@ install() {
 build_kernels() {
     local folder=$root/jaxdrift/_kernels
     "$bin/cmake" -S "$folder" -B "$folder" -G Ninja --log-level=WARNING -DCMAKE_MAKE_PROGRAM="$bin/ninja" \
-        -DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE="$bin/python" -DJAXDRIFT_CUDA="${JAXDRIFT_CUDA:-AUTO}" \
+        -DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE="$bin/python" \
         -DJAXDRIFT_PORTABLE="${JAXDRIFT_PORTABLE:-OFF}" -DJAXDRIFT_STAND_IN="${JAXDRIFT_STAND_IN:-OFF}" >/dev/null &&
         TERM=dumb "$bin/cmake" --build "$folder" >&2
 }
 
+# The extra with the build of JAX that this machine's card and driver take, if it has any. CUDA 13 needs a card of
+# compute capability 7.5 or more.
+cuda_extra() {
+    local driver oldest
+    driver=$(nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -Eom1 '^[0-9]+') || return 0
+    oldest=$(nvidia-smi --query-gpu=compute_cap --format=csv,noheader | tr -d . | sort -n | head -1)
+    if ((driver >= 580 && oldest >= 75)); then
+        echo cuda
+    elif ((driver >= 525)); then
+        echo cuda12
+    else
+        echo "Warning: JAX needs NVIDIA's driver 525 or newer, and this is $driver, so the CPU does the work" >&2
+    fi
+}
+
 use_extra() {
-    local stamp=$root/.venv/installed-$1 sources
+    local stamp=$root/.venv/installed-$1 sources cuda extras
+    cuda=$(cuda_extra)
+    extras=$1${cuda:+,$cuda}
     sources=$(cd "$root" && cat pyproject.toml jaxdrift/*/*.{h,cpp,cu} jaxdrift/*/CMakeLists.txt tests/*/*.cpp | cksum)
-    sources+=" ${JAXDRIFT_PORTABLE:-} ${JAXDRIFT_CUDA:-}"
+    sources+=" ${JAXDRIFT_PORTABLE:-} $extras"
     [ -f "$stamp" ] && [ "$(cat "$stamp")" = "$sources" ] && return
-    echo "Installing jaxdrift[$1] in .venv, and compiling its kernels" >&2
+    echo "Installing jaxdrift[$extras] in .venv, and compiling its kernels" >&2
     [ -x "$bin/pip" ] || "${PYTHON:-python3}" -m venv "$root/.venv"
     # The kernels need only these, and compile while pip fetches the rest.
     install --no-deps jaxlib cmake ninja scikit-build-core packaging pathspec
     build_kernels &
-    install --no-build-isolation --config-settings=wheel.cmake=false --editable "$root[$1]"
+    install --no-build-isolation --config-settings=wheel.cmake=false --editable "$root[$extras]"
     if ! wait $!; then
-        [[ "${JAXDRIFT_PORTABLE:-} ${JAXDRIFT_CUDA:-} ${JAXDRIFT_STAND_IN:-}" != *ON* ]] || return 1
+        [[ "${JAXDRIFT_PORTABLE:-} ${JAXDRIFT_STAND_IN:-}" != *ON* ]] || return 1
         rm -f "$root"/jaxdrift/_native/kernels-*.so
         echo "Warning: the kernels did not compile, so everything runs on JAX" >&2
     fi

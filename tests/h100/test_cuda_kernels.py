@@ -1,11 +1,9 @@
-"""Builds the CUDA kernels, and checks what can be checked with no card: spills, and which memory they load from."""
+"""What can be checked of the CUDA kernels with no card: spills, and which memory they load from."""
 
-import os
 import re
 import subprocess
-import sys
-import tempfile
-from pathlib import Path
+
+from jaxdrift._native import cuda
 
 
 def faults(report, ptx):
@@ -23,19 +21,10 @@ def faults(report, ptx):
             yield f"{name} does not read its window from shared memory"
         if "Line" in name and "sqrt" in code:
             yield f"{name} takes a square root, which no rule on a line needs"
-    registers = max(map(int, re.findall(r"Used (\d+) registers", report)))
-    print(f"{len(kernels)} CUDA kernels, with at most {registers} registers")
 
 
-with tempfile.TemporaryDirectory() as folder:
-    flags = f"-Xptxas=-v -Werror=all-warnings --keep --keep-dir {folder}"
-    built = subprocess.run(
-        [Path(__file__).with_name("build_kernels"), folder, "-DJAXDRIFT_CPU=OFF", "-DJAXDRIFT_CUDA=ON"],
-        env={"CUDAARCHS": "90"} | os.environ | {"CUDAFLAGS": flags, "PYTHON": sys.executable},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    )
-    if built.returncode:
-        sys.exit(built.stdout)
-    sys.exit("\n".join(faults(built.stdout, next(Path(folder).glob("*.ptx")).read_text())) or None)
+def test_every_kernel_builds_with_no_warning_spill_or_generic_load(tmp_path):
+    flags = ["-Xptxas=-v", "-Werror=all-warnings", "--keep", "--keep-dir", tmp_path, "-o", tmp_path / "all.so"]
+    built = subprocess.run([*cuda.build_command(["90"]), *flags], capture_output=True, text=True)
+    assert built.returncode == 0, built.stderr[-3000:]
+    assert list(faults(built.stderr, next(tmp_path.glob("*.ptx")).read_text())) == []
