@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import equinox as eqx
+import jax
 import numpy as np
 import pytest
 import xarray as xr
@@ -14,9 +15,11 @@ from jaxdrift._cli.app import main
 from jaxdrift._sweeps import sweeping
 from jaxdrift.solvers import ClosedForm, ExplicitUpwind, HighOrder, ImplicitUpwind, Radial, Recursion
 from tests import oracles
+from tests.storage import release_3
 
 STORED = Path(__file__).parents[1] / "data" / "version_1"
 RELEASE_2 = STORED.with_name("release_2")
+RELEASE_3 = STORED.with_name("release_3")
 # Another machine made the stored numbers, and NumPy's exp and log round differently with each instruction set.
 LAST_PLACES = {"rtol": 1e-14, "atol": 1e-15}
 
@@ -121,3 +124,38 @@ def test_what_release_2_swept_is_not_solved_again(name, tmp_path, monkeypatch):
     game = jd.Game(loss=jd.losses.Interval(1), delta=1)
     result = jd.sweep(game, {"delta": [0.5, 1], "rounds": [9, np.inf]}, solver=solvers, output=output)
     np.testing.assert_allclose(result["value"][:, 1], oracles.interval(np.array([0.5, 1]), 1), atol=1e-4)
+
+
+def test_what_release_3_pickled_is_what_the_same_code_builds_today():
+    stored = pickle.loads((RELEASE_3 / "objects.pickle").read_bytes())
+    assert stored["solvers"] == release_3.solvers()
+    assert eqx.tree_equal(stored["games"], release_3.games(), rtol=1e-14)
+    assert eqx.tree_equal(pickle.loads(pickle.dumps(stored["games"])), stored["games"])
+
+
+@pytest.mark.exhaustive
+def test_the_games_that_release_3_pickled_keep_their_values():
+    stored = pickle.loads((RELEASE_3 / "objects.pickle").read_bytes())
+    np.testing.assert_allclose([jd.value(game) for game in stored["games"][:6]], stored["values"], rtol=1e-12)
+
+
+def test_games_and_a_loss_that_release_3_saved():
+    games = eqx.tree_deserialise_leaves(RELEASE_3 / "games.eqx", release_3.games(0.5))
+    assert eqx.tree_equal(games, release_3.games(), rtol=1e-14)
+    assert eqx.tree_equal(jd.load(RELEASE_3 / "loss.json", like=release_3.waves), games[1].loss, rtol=1e-14)
+
+
+def test_boosters_that_release_3_pickled():
+    stored = pickle.loads((RELEASE_3 / "boosters.pickle").read_bytes())
+    for booster, predictions in zip(stored["boosters"], stored["predictions"], strict=True):
+        np.testing.assert_allclose(booster.predict(stored["X"]), predictions, **LAST_PLACES)
+    np.testing.assert_allclose(stored["boosters"][0].predict_proba(stored["X"]), stored["probabilities"], **LAST_PLACES)
+
+
+@pytest.mark.parametrize("name", ["plain.csv", "own.nc", "solver.nc"])
+def test_what_release_3_swept_is_not_solved_again(name, tmp_path, monkeypatch):
+    if name != "plain.csv" and jax.__version__ != "0.10.2":
+        pytest.skip("the digest of a user's code is of JAX's text for it, which changes with JAX")
+    shutil.copy(RELEASE_3 / name, tmp_path)
+    monkeypatch.setattr(sweeping, "solve_group", None)
+    assert jd.sweep(**release_3.sweeps()[name], output=tmp_path / name).identical(jd.load(RELEASE_3 / name))
