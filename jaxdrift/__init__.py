@@ -1,19 +1,20 @@
 """Drifting games in JAX: the exact recursion and its PDE, batched and differentiable."""
 
-from jaxdrift import _compatibility, games, losses, norms, solvers, steps, training  # noqa: F401
-from jaxdrift._design.calibration import calibrate
-from jaxdrift._design.designing import Design, design
-from jaxdrift._games.continuous import Game
-from jaxdrift._games.discrete import DiscreteGame
-from jaxdrift._games.schedule import Schedule
-from jaxdrift._play.playing import Play, play
-from jaxdrift._schemes.solution import Solution
-from jaxdrift._solving.density import Density, density
-from jaxdrift._solving.driver import solve, value
-from jaxdrift._storage.files import load, save
-from jaxdrift._sweeps.sweeping import sweep
-from jaxdrift._tuning.tuning import tune
-from jaxdrift._validation.status import Status
+from jaxdrift import games, losses, norms, solvers, steps, training
+from jaxdrift._core.solution import Solution
+from jaxdrift._numerics.checks import Status
+from jaxdrift._studies.calibration import calibrate
+from jaxdrift._studies.designing import Design, design
+from jaxdrift._studies.playing import Play, play
+from jaxdrift._studies.tuning import tune
+from jaxdrift._sweep import pickles  # noqa: F401
+from jaxdrift._sweep.files import load, save
+from jaxdrift._sweep.sweeping import sweep
+from jaxdrift.games._continuous import Game
+from jaxdrift.games._discrete import DiscreteGame
+from jaxdrift.games._schedule import Schedule
+from jaxdrift.solvers._density import Density, density
+from jaxdrift.solvers._solve import solve, value
 
 __all__ = [
     "Density",

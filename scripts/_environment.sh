@@ -14,7 +14,7 @@ install() {
 
 # In place, so that a change or another extra compiles only what it must.
 build_kernels() {
-    local folder=$root/jaxdrift/_kernels
+    local folder=$root/jaxdrift/_native/kernels
     "$bin/cmake" -S "$folder" -B "$folder" -G Ninja --log-level=WARNING -DCMAKE_MAKE_PROGRAM="$bin/ninja" \
         -DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE="$bin/python" \
         -DJAXDRIFT_PORTABLE="${JAXDRIFT_PORTABLE:-OFF}" -DJAXDRIFT_STAND_IN="${JAXDRIFT_STAND_IN:-OFF}" >/dev/null &&
@@ -40,7 +40,7 @@ use_extra() {
     local stamp=$root/.venv/installed-$1 sources cuda extras
     cuda=$(cuda_extra)
     extras=$1${cuda:+,$cuda}
-    sources=$(cd "$root" && cat pyproject.toml jaxdrift/*/*.{h,cpp,cu} jaxdrift/*/CMakeLists.txt tests/*/*.cpp | cksum)
+    sources=$(cd "$root" && cat pyproject.toml jaxdrift/_native/{*.h,rules/*.h,kernels/*.{h,cpp,cu},kernels/CMakeLists.txt} tests/*/*.cpp | cksum)
     sources+=" ${JAXDRIFT_PORTABLE:-} $extras"
     [ -f "$stamp" ] && [ "$(cat "$stamp")" = "$sources" ] && return
     echo "Installing jaxdrift[$extras] in .venv, and compiling its kernels" >&2

@@ -14,8 +14,8 @@ from jaxdrift._cli.one_game import play, solve
 from jaxdrift._cli.studies import calibrate, design
 from jaxdrift._cli.sweeps import sweep
 from jaxdrift._native.backends import kernel_summary
-from jaxdrift._sweeps.hosts import PartnerLost
-from jaxdrift._sweeps.record import release
+from jaxdrift._sweep.hosts import PartnerLost
+from jaxdrift._sweep.record import release
 
 _LONGEST_MESSAGE = 500
 

@@ -14,14 +14,14 @@ import typer
 from jaxtyping import Array
 
 from jaxdrift._cli import options
-from jaxdrift._display.progress import progress_bar
-from jaxdrift._games.paths import suggestion
-from jaxdrift._lattice import cases as lattice_cases
 from jaxdrift._native import backends, cpu, cuda, trials
 from jaxdrift._native.library import Launch, NoKernels
 from jaxdrift._native.target import Target, dimension_of
-from jaxdrift._pde import cases as grid_cases
-from jaxdrift._storage.plain import stamped
+from jaxdrift._numerics.progress import progress_bar
+from jaxdrift._sweep.plain import stamped
+from jaxdrift.games._paths import suggestion
+from jaxdrift.solvers._grid import cases as grid_cases
+from jaxdrift.solvers._lattice import cases as lattice_cases
 
 CASES = {kernel: family.case_of for family in (lattice_cases, grid_cases) for kernel in family.KERNELS}
 # By platform and dimension: the games in a batch, and the width of their window. The first is cut into tiles on a CPU,

@@ -15,14 +15,14 @@ from typing import Any, get_args
 import numpy as np
 
 from jaxdrift import losses, norms, solvers, steps
-from jaxdrift._games.paths import suggestion
-from jaxdrift._games.schedule import Schedule
+from jaxdrift._core.solver import Solver
 from jaxdrift._native.backends import Backend
-from jaxdrift._schemes.solver import Solver
-from jaxdrift._storage.files import load
-from jaxdrift._storage.plain import call
-from jaxdrift._sweeps.axes import MOST_GAMES
-from jaxdrift._validation.arrays import as_count
+from jaxdrift._numerics.checks import as_count
+from jaxdrift._sweep.axes import MOST_GAMES
+from jaxdrift._sweep.files import load
+from jaxdrift._sweep.plain import call
+from jaxdrift.games._paths import suggestion
+from jaxdrift.games._schedule import Schedule
 from jaxdrift.losses._base import Loss
 from jaxdrift.losses._custom import as_loss
 

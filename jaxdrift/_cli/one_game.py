@@ -13,13 +13,13 @@ import jaxdrift as jd
 from jaxdrift._cli import options
 from jaxdrift._cli.notation import read_solver
 from jaxdrift._cli.output import check_picture, picture, report
-from jaxdrift._display.printing import arguments
-from jaxdrift._games import paths
-from jaxdrift._games.common import AbstractGame
-from jaxdrift._games.symmetric import SymmetricGame
-from jaxdrift._schemes.solver import Solver
-from jaxdrift._storage.plain import is_own
-from jaxdrift._validation.arrays import Scalar
+from jaxdrift._core.solver import Solver
+from jaxdrift._numerics.arrays import Scalar
+from jaxdrift._numerics.modules import arguments
+from jaxdrift._sweep.plain import is_own
+from jaxdrift.games import _paths as paths
+from jaxdrift.games._common import AbstractGame
+from jaxdrift.games._symmetric import SymmetricGame
 from jaxdrift.losses._base import Loss
 from jaxdrift.solvers._auto import choose_solver
 

@@ -2,6 +2,8 @@
 
 import inspect
 import math
+import os
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,14 +12,14 @@ import jax
 from typer import Option
 
 from jaxdrift import games
-from jaxdrift._cli.cache import use_compilation_cache
 from jaxdrift._cli.notation import STEPS, read, read_delta, read_loss, read_norm, read_term
-from jaxdrift._games.common import AbstractGame
-from jaxdrift._games.continuous import Game
-from jaxdrift._games.discrete import DiscreteGame
-from jaxdrift._games.schedule import Schedule
-from jaxdrift._games.symmetric import SymmetricGame
-from jaxdrift._validation.arrays import as_count
+from jaxdrift._native.cuda import cache_folder
+from jaxdrift._numerics.checks import as_count
+from jaxdrift.games._common import AbstractGame
+from jaxdrift.games._continuous import Game
+from jaxdrift.games._discrete import DiscreteGame
+from jaxdrift.games._schedule import Schedule
+from jaxdrift.games._symmetric import SymmetricGame
 
 LOSS_HELP = "A call such as 'Interval(half_width=1)', a saved FILE.json, or your own MODULE:NAME."
 NORM_HELP = "The norm of the weights: any p ≥ 1, inf, 'Polytope([0,1])' MODULE:NAME, or edge.  [default: 2, or edge]"
@@ -110,3 +112,15 @@ def as_played(game: AbstractGame, rounds: float) -> AbstractGame:
     if isinstance(game, Game | SymmetricGame) and game._is_limit and rounds != math.inf:
         return game.discretize(as_count(rounds, "rounds"))
     return game
+
+
+MOST_BYTES = 100 * 10**6
+
+
+def use_compilation_cache() -> None:
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "programs"))
+        jax.config.update("jax_compilation_cache_max_size", MOST_BYTES)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+    # A program whose entry is damaged is compiled again, so the user has nothing to do.
+    warnings.filterwarnings("ignore", "Error reading persistent compilation cache entry")

@@ -9,10 +9,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxdrift._storage.atomic import refuse_to_replace, replacing
-from jaxdrift._storage.plain import to_plain
-from jaxdrift._validation.arrays import show
-from jaxdrift._validation.extras import require_extra
+from jaxdrift._numerics.arrays import show
+from jaxdrift._numerics.checks import require_extra
+from jaxdrift._sweep.files import refuse_to_replace, replacing
+from jaxdrift._sweep.plain import to_plain
 
 
 def report(facts: dict[str, Any], as_json: bool) -> None:

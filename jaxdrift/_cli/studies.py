@@ -17,11 +17,10 @@ import jaxdrift as jd
 from jaxdrift._cli import options
 from jaxdrift._cli.notation import read_deltas, read_numbers, read_solver
 from jaxdrift._cli.output import check_picture, picture, report
-from jaxdrift._games.coefficients import Coefficient
-from jaxdrift._games.schedule import Delta
-from jaxdrift._storage.atomic import refuse_to_replace
-from jaxdrift._storage.files import loss_path
-from jaxdrift._validation.arrays import Scalar
+from jaxdrift._numerics.arrays import Scalar
+from jaxdrift._sweep.files import loss_path, refuse_to_replace
+from jaxdrift.games._coefficients import Coefficient
+from jaxdrift.games._schedule import Delta
 from jaxdrift.losses._base import Loss
 
 

@@ -22,9 +22,9 @@ from jaxdrift._cli.notation import (
     read_terms,
 )
 from jaxdrift._cli.options import make_game
-from jaxdrift._games.paths import suggestion
-from jaxdrift._sweeps.axes import Typed
-from jaxdrift._validation.arrays import show
+from jaxdrift._numerics.arrays import show
+from jaxdrift._sweep.axes import Typed
+from jaxdrift.games._paths import suggestion
 
 Settings = dict[str, Any]
 

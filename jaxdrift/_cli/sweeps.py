@@ -20,10 +20,10 @@ from jaxdrift._cli import options
 from jaxdrift._cli.notation import names_code, read_loss, read_norm, read_solver, read_term
 from jaxdrift._cli.output import check_picture, picture, report
 from jaxdrift._cli.sweep_settings import FUNCTIONS, Settings, read_file, sweep_arguments
-from jaxdrift._games.coefficients import Coefficient
 from jaxdrift._native import backends
-from jaxdrift._storage.plain import is_own
-from jaxdrift._sweeps.record import recorded_call, recorded_precision
+from jaxdrift._sweep.plain import is_own
+from jaxdrift._sweep.record import recorded_call, recorded_precision
+from jaxdrift.games._coefficients import Coefficient
 
 if TYPE_CHECKING:
     import xarray as xr

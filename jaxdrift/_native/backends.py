@@ -11,7 +11,7 @@ from jaxdrift._native import cpu, cuda
 from jaxdrift._native.library import Launch, NoKernels
 from jaxdrift._native.target import Case, Target
 from jaxdrift._native.trials import fault_of
-from jaxdrift._validation.status import GameError
+from jaxdrift._numerics.checks import GameError
 
 Backend = Literal["auto", "native", "jax"]
 

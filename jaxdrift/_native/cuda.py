@@ -13,7 +13,7 @@ import jax
 
 from jaxdrift._native.library import Library, NoKernels, load
 
-_PACKAGE = Path(__file__).parents[1]
+_FOLDER = Path(__file__).parent
 _NORMS = {"1": "Norm::kOne", "2": "Norm::kTwo", "inf": "Norm::kInfinity"}
 # The C++ type of each rule that a GPU has kernels for.
 RULES = {"line round": "LineRound", "line stencil": "Euler<Line>", "softened line stencil": "Euler<SoftenedLine>"}
@@ -65,7 +65,7 @@ def build_command(architectures: list[str]) -> list[str]:
     nvcc = find_nvcc()
     targets = [f"-gencode=arch=compute_{each},code=sm_{each}" for each in architectures]
     folders = ["-isystem", jax.ffi.include_dir(), "-L", str(nvcc.parents[1] / "lib")]
-    return [str(nvcc), *_FLAGS.split(), *targets, *folders, str(_PACKAGE / "_kernels" / "cuda.cu")]
+    return [str(nvcc), *_FLAGS.split(), *targets, *folders, str(_FOLDER / "kernels" / "cuda.cu")]
 
 
 @functools.cache
@@ -91,7 +91,7 @@ def library(rule: str, precision: str) -> Library:
 def _built(command: list[str]) -> Path:
     """The file that the command makes, from the cache if its sources and its compiler are as they were."""
     version = subprocess.run([command[0], "--version"], capture_output=True).stdout
-    sources = [file.read_bytes() for pattern in ("**/*.h", "**/*.cu") for file in sorted(_PACKAGE.glob(pattern))]
+    sources = [file.read_bytes() for pattern in ("**/*.h", "**/*.cu") for file in sorted(_FOLDER.glob(pattern))]
     digest = hashlib.sha256(repr((command, version, jax.__version__, sources)).encode()).hexdigest()[:16]
     file = cache_folder() / "kernels" / f"cuda-{digest}.so"
     if not file.exists():

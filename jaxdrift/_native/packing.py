@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxdrift._native.chain import Chain, parts_of
-from jaxdrift._validation.arrays import Shape
+from jaxdrift._numerics.arrays import Shape
 
 Rule = TypeVar("Rule")
 Rows = Float[Array, "*periods count"]

@@ -21,7 +21,7 @@ from jaxdrift._native.backends import Work, choose_launch
 from jaxdrift._native.library import OUT_OF_DATE, Launch
 from jaxdrift._native.sharding import batch_attributes, batch_first
 from jaxdrift._native.target import Target
-from jaxdrift._validation.arrays import EitherArray
+from jaxdrift._numerics.arrays import EitherArray
 
 
 class LoopBounds(NamedTuple):

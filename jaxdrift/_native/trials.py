@@ -17,7 +17,7 @@ from jaxtyping import Array, Float
 from jaxdrift._native import cuda
 from jaxdrift._native.library import Launch, Library
 from jaxdrift._native.target import PERIODS, Case, Target, dimension_of
-from jaxdrift._validation.arrays import float_type
+from jaxdrift._numerics.arrays import float_type
 
 # The losses, and the rules.
 Inputs = tuple[Float[Array, "games *window"], eqx.Module]

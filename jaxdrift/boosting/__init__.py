@@ -1,6 +1,6 @@
 """Boosting by a solved drifting game."""
 
-from jaxdrift._validation.extras import require_extra
+from jaxdrift._numerics.checks import require_extra
 
 require_extra("boosting", "sklearn")
 

@@ -15,8 +15,7 @@ from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 from threadpoolctl import ThreadpoolController
 
-from jaxdrift._validation.arrays import as_count
-from jaxdrift._validation.extras import require_extra
+from jaxdrift._numerics.checks import as_count, require_extra
 from jaxdrift.boosting._copies import Features
 from jaxdrift.boosting._export import plain_model
 from jaxdrift.boosting._frames import Examples, encoded, find_categories

@@ -14,9 +14,6 @@ from sklearn.base import ClassifierMixin
 from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 
-from jaxdrift._games.continuous import Game
-from jaxdrift._games.schedule import Schedule
-from jaxdrift._solving.driver import value
 from jaxdrift.boosting._adaptive import AdaptiveDrift, EvalSet
 from jaxdrift.boosting._calibration import Calibration, Evidence, NoiseMatrix, calibrate, per_class
 from jaxdrift.boosting._frames import Examples
@@ -26,8 +23,11 @@ from jaxdrift.boosting._table import PerSheep, Table, tabulate
 from jaxdrift.boosting._tasks import Margins, Scores
 from jaxdrift.boosting._training import Labelled, Training
 from jaxdrift.boosting._tree_params import TreeParams
+from jaxdrift.games._continuous import Game
+from jaxdrift.games._schedule import Schedule
 from jaxdrift.losses import ZeroOne
 from jaxdrift.losses._base import LossLike
+from jaxdrift.solvers._solve import value
 
 MOST_CLASSES = 100
 

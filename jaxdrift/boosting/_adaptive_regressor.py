@@ -9,13 +9,13 @@ import numpy.typing as npt
 from jaxtyping import Float
 from sklearn.base import RegressorMixin
 
-from jaxdrift._games.continuous import Game
 from jaxdrift.boosting._adaptive import AdaptiveDrift
 from jaxdrift.boosting._frames import Examples
 from jaxdrift.boosting._run import Rules
 from jaxdrift.boosting._table import PerSheep, Table, read, tabulate
 from jaxdrift.boosting._tasks import Residuals, Scores, robust_deviation, weighted_median
 from jaxdrift.boosting._training import Trial
+from jaxdrift.games._continuous import Game
 from jaxdrift.losses import Absolute, ClippedSquare
 from jaxdrift.losses._base import LossLike
 

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from jaxdrift._games.common import AbstractGame
-from jaxdrift._validation.arrays import as_size
+from jaxdrift._numerics.checks import as_size
 from jaxdrift.boosting._table import PerSheep, Table, advance, tabulate
 from jaxdrift.boosting._tasks import Margins, Residuals, Scores, normalised, robust_deviation
+from jaxdrift.games._common import AbstractGame
 
 _TASKS = ("auto", "classification", "regression")
 

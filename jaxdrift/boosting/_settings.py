@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxdrift._validation.arrays import as_count, as_float, as_size
-from jaxdrift._validation.checks import enforce, finite
+from jaxdrift._numerics.checks import as_count, as_float, as_size, enforce, finite
 from jaxdrift.boosting._rounds import TrainingSet, boost
 from jaxdrift.boosting._shepherds import Pairwise, Plurality, Shepherd, delta_for_value, majority
 from jaxdrift.losses._base import LossLike

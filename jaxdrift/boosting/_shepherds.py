@@ -14,12 +14,12 @@ from jax.scipy.special import ndtr
 from jaxtyping import Float, Int
 from scipy import optimize, special
 
-from jaxdrift._games.discrete import DiscreteGame
-from jaxdrift._schemes.solution import Solution
-from jaxdrift._solving.driver import solve
+from jaxdrift._core.solution import Solution
+from jaxdrift.games._discrete import DiscreteGame
 from jaxdrift.losses import Custom
 from jaxdrift.losses._base import LossLike
 from jaxdrift.solvers import Recursion
+from jaxdrift.solvers._solve import solve
 
 Margins = Int[np.ndarray, "examples rivals"]
 Weights = Float[np.ndarray, "examples rivals"]

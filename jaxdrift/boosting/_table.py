@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxdrift._games.common import AbstractGame
-from jaxdrift._games.conversion import as_game
-from jaxdrift._games.discrete import DiscreteGame
-from jaxdrift._schemes.solution import Solution
-from jaxdrift._solving.driver import solve
+from jaxdrift._core.solution import Solution
+from jaxdrift.games._common import AbstractGame
+from jaxdrift.games._conversion import as_game
+from jaxdrift.games._discrete import DiscreteGame
+from jaxdrift.solvers._solve import solve
 
 PerSheep = Float[np.ndarray, " sheep"]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from jaxdrift._games.paths import suggestion
+from jaxdrift.games._paths import suggestion
 
 TreeParams = dict[str, object]
 

@@ -13,14 +13,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from jaxdrift._display.printing import Printable
-from jaxdrift._validation.arrays import Matrix, Numbers, Point, Scalar, as_float, epsilon, float_type
-from jaxdrift._validation.checks import Check, enforce
-from jaxdrift._validation.dependence import Dependence, dependence
-from jaxdrift._validation.digests import jit_by_code
-from jaxdrift._validation.failures import straight_through
-from jaxdrift._validation.fields import convert_fields, field_checks, unchecked
-from jaxdrift._validation.functions import evaluate
+from jaxdrift._numerics.arrays import Matrix, Numbers, Point, Scalar, epsilon, float_type
+from jaxdrift._numerics.checks import Check, as_float, enforce
+from jaxdrift._numerics.dependence import Dependence, dependence
+from jaxdrift._numerics.digests import jit_by_code
+from jaxdrift._numerics.failures import straight_through
+from jaxdrift._numerics.functions import evaluate
+from jaxdrift._numerics.modules import Printable, convert_fields, field_checks, unchecked
 
 Drifts = Float[Array, " 2"] | None
 

@@ -9,10 +9,10 @@ import numpy as np
 from jax.scipy.stats import norm as normal
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxdrift._calculus.kinks import magnitude, root
-from jaxdrift._calculus.linear import dot
-from jaxdrift._validation.arrays import Matrix, Numbers, Point, Scalar, as_float
-from jaxdrift._validation.checks import Check, require
+from jaxdrift._numerics.arrays import Matrix, Numbers, Point, Scalar
+from jaxdrift._numerics.checks import Check, as_float, require
+from jaxdrift._numerics.kinks import magnitude, root
+from jaxdrift._numerics.linear import dot
 from jaxdrift.losses._base import Shape, StructuredLoss
 
 

@@ -10,11 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from jaxdrift._display.printing import printed
-from jaxdrift._validation.arrays import Numbers, Scalar, float_type
-from jaxdrift._validation.fields import as_parameters
-from jaxdrift._validation.functions import Function, ModuleSkeleton, PlainFunction, check_function, hoisted, name_of
-from jaxdrift._validation.status import GameError
+from jaxdrift._numerics.arrays import Numbers, Scalar, float_type
+from jaxdrift._numerics.checks import GameError
+from jaxdrift._numerics.functions import Function, ModuleSkeleton, PlainFunction, check_function, hoisted, name_of
+from jaxdrift._numerics.modules import as_parameters, printed
 from jaxdrift.losses._base import Loss, LossLike, StructuredLoss, one_point, structured
 
 

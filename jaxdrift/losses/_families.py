@@ -13,8 +13,8 @@ import numpy as np
 from jax.lax import stop_gradient
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxdrift._validation.arrays import Numbers, Point, Scalar, as_float, eagerly, epsilon
-from jaxdrift._validation.checks import enforce, require
+from jaxdrift._numerics.arrays import Numbers, Point, Scalar, eagerly, epsilon
+from jaxdrift._numerics.checks import as_float, enforce, require
 from jaxdrift.losses._base import Loss, Shape, StructuredLoss, structured
 from jaxdrift.losses._curves import Absolute, Hinge, Pinball
 from jaxdrift.losses._jumps import Staircase

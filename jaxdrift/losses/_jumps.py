@@ -7,10 +7,10 @@ from typing import ClassVar
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxdrift._calculus.gaussian import normal_cdf
-from jaxdrift._calculus.tables import count_below, short_sum, take
-from jaxdrift._validation.arrays import Matrix, Numbers, Point, Scalar, as_float, peek, show
-from jaxdrift._validation.checks import Check, require
+from jaxdrift._numerics.arrays import Matrix, Numbers, Point, Scalar, peek, show
+from jaxdrift._numerics.checks import Check, as_float, require
+from jaxdrift._numerics.gaussian import normal_cdf
+from jaxdrift._numerics.tables import count_below, short_sum, take
 from jaxdrift.losses._base import Drifts, Shape, StructuredLoss, indicator
 
 

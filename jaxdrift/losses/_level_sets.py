@@ -7,17 +7,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from jaxdrift._calculus.gaussian import normal_cdf
-from jaxdrift._calculus.kinks import negligible, root
-from jaxdrift._calculus.linear import dot
-from jaxdrift._calculus.tables import short_sum
-from jaxdrift._display.printing import printed
-from jaxdrift._validation.arrays import Matrix, Point, Scalar
-from jaxdrift._validation.failures import stop_gradient_unless
-from jaxdrift._validation.fields import as_parameters
-from jaxdrift._validation.functions import Function, evaluate, hoisted
+from jaxdrift._numerics.arrays import Matrix, Point, Scalar
+from jaxdrift._numerics.failures import stop_gradient_unless
+from jaxdrift._numerics.functions import Function, evaluate, hoisted, name_of
+from jaxdrift._numerics.gaussian import normal_cdf
+from jaxdrift._numerics.kinks import negligible, root
+from jaxdrift._numerics.linear import dot
+from jaxdrift._numerics.modules import as_parameters, printed
+from jaxdrift._numerics.tables import short_sum
 from jaxdrift.losses._base import Loss, StructuredLoss, indicator
-from jaxdrift.losses._custom import name_of
 
 _NEWTON_STEPS = 12
 # In deviations of the blur. A steep level would throw a longer step so far that the search could not return.

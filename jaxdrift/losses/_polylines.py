@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxdrift._validation.arrays import Numbers, Point, Scalar, as_float
-from jaxdrift._validation.checks import Check
+from jaxdrift._numerics.arrays import Numbers, Point, Scalar
+from jaxdrift._numerics.checks import Check, as_float
 from jaxdrift.losses._base import StructuredLoss
 from jaxdrift.losses._jumps import ascending
 

@@ -3,10 +3,10 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxdrift._calculus.kinks import root
-from jaxdrift._calculus.tables import short_sum
-from jaxdrift._validation.arrays import Matrix, Point, Scalar
-from jaxdrift._validation.fields import unchecked
+from jaxdrift._numerics.arrays import Matrix, Point, Scalar
+from jaxdrift._numerics.kinks import root
+from jaxdrift._numerics.modules import unchecked
+from jaxdrift._numerics.tables import short_sum
 from jaxdrift.losses._base import Loss, LossLike, StructuredLoss, structured
 from jaxdrift.losses._custom import as_loss
 from jaxdrift.losses._regions import across_sphere

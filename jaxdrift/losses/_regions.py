@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxdrift._calculus.gaussian import normal_cdf
-from jaxdrift._calculus.kinks import root
-from jaxdrift._calculus.linear import dot
-from jaxdrift._calculus.tables import short_sum
-from jaxdrift._validation.arrays import Matrix, Numbers, Point, Scalar, as_float, as_rows, epsilon, peek, show
-from jaxdrift._validation.checks import Check, require
-from jaxdrift._validation.fields import unchecked
+from jaxdrift._numerics.arrays import Matrix, Numbers, Point, Scalar, epsilon, peek, show
+from jaxdrift._numerics.checks import Check, as_float, as_rows, require
+from jaxdrift._numerics.gaussian import normal_cdf
+from jaxdrift._numerics.kinks import root
+from jaxdrift._numerics.linear import dot
+from jaxdrift._numerics.modules import unchecked
+from jaxdrift._numerics.tables import short_sum
 from jaxdrift.losses._base import Shape, StructuredLoss, indicator
 from jaxdrift.losses._jumps import Interval
 

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jaxdrift._validation.arrays import Point, Scalar, eagerly, epsilon, float_type, peek
-from jaxdrift._validation.checks import Check
-from jaxdrift._validation.digests import jit_by_code
+from jaxdrift._numerics.arrays import Point, Scalar, eagerly, epsilon, float_type, peek
+from jaxdrift._numerics.checks import Check
+from jaxdrift._numerics.digests import jit_by_code
 from jaxdrift.losses._base import Loss, StructuredLoss, indicator, structured
 
 

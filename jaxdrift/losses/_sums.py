@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxdrift._calculus.linear import combine, total
-from jaxdrift._validation.arrays import Matrix, Numbers, Point, Scalar, as_float, float_type
-from jaxdrift._validation.checks import enforce, finite
-from jaxdrift._validation.fields import unchecked
+from jaxdrift._numerics.arrays import Matrix, Numbers, Point, Scalar, float_type
+from jaxdrift._numerics.checks import as_float, enforce, finite
+from jaxdrift._numerics.linear import combine, total
+from jaxdrift._numerics.modules import unchecked
 from jaxdrift.losses._base import Drifts, Loss, Shape, StructuredLoss, Term, structured
 from jaxdrift.losses._custom import as_loss
 

@@ -12,24 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxdrift._calculus.kinks import largest, magnitude, negligible, softened
-from jaxdrift._calculus.linear import combine
-from jaxdrift._display.printing import Printable
-from jaxdrift._validation.arrays import (
-    EitherArray,
-    Matrix,
-    Point,
-    Scalar,
-    as_float,
-    eagerly,
-    epsilon,
-    float_type,
-    peek,
-)
-from jaxdrift._validation.checks import Check, enforce
-from jaxdrift._validation.digests import jit_by_code
-from jaxdrift._validation.fields import convert_fields, field_checks, unchecked
-from jaxdrift._validation.functions import evaluate
+from jaxdrift._numerics.arrays import EitherArray, Matrix, Point, Scalar, eagerly, epsilon, float_type, peek
+from jaxdrift._numerics.checks import Check, as_float, enforce
+from jaxdrift._numerics.digests import jit_by_code
+from jaxdrift._numerics.functions import evaluate
+from jaxdrift._numerics.kinks import largest, magnitude, negligible, softened
+from jaxdrift._numerics.linear import combine
+from jaxdrift._numerics.modules import Printable, convert_fields, field_checks, unchecked
 
 # One array for each coordinate, rather than a stacked array, which would not fuse into a stencil.
 Components = Sequence[Float[Array, "*grid"]]

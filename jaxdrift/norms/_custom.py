@@ -4,10 +4,10 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, PyTree
 
-from jaxdrift._display.printing import printed
-from jaxdrift._validation.arrays import Numbers, Scalar, as_float
-from jaxdrift._validation.fields import as_parameters, unchecked
-from jaxdrift._validation.functions import Function, hoisted
+from jaxdrift._numerics.arrays import Numbers, Scalar
+from jaxdrift._numerics.checks import as_float
+from jaxdrift._numerics.functions import Function, hoisted
+from jaxdrift._numerics.modules import as_parameters, printed, unchecked
 from jaxdrift.norms._base import Norm
 
 

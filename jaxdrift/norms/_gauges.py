@@ -12,11 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxdrift._calculus.kinks import largest, magnitude, negligible, root, softened, total_magnitude
-from jaxdrift._calculus.linear import combine, dot, total
-from jaxdrift._validation.arrays import EitherArray, Matrix, Numbers, Point, Scalar, as_rows, epsilon
-from jaxdrift._validation.functions import check_function
-from jaxdrift._validation.status import GameError
+from jaxdrift._numerics.arrays import EitherArray, Matrix, Numbers, Point, Scalar, epsilon
+from jaxdrift._numerics.checks import GameError, as_rows
+from jaxdrift._numerics.functions import check_function
+from jaxdrift._numerics.kinks import largest, magnitude, negligible, root, softened, total_magnitude
+from jaxdrift._numerics.linear import combine, dot, total
 from jaxdrift.norms._base import Components, Norm, NormLike, StructuredNorm, structured
 
 # Each vertex is a term of the compiled program.

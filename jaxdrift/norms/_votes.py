@@ -7,10 +7,10 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxdrift._calculus.kinks import root
-from jaxdrift._calculus.linear import total
-from jaxdrift._validation.arrays import Matrix, Point
-from jaxdrift._validation.status import GameError
+from jaxdrift._numerics.arrays import Matrix, Point
+from jaxdrift._numerics.checks import GameError
+from jaxdrift._numerics.kinks import root
+from jaxdrift._numerics.linear import total
 from jaxdrift.norms._base import Components, StructuredNorm
 
 

@@ -1,6 +1,6 @@
 """Plots. Each function draws on the matplotlib axes `ax`, or on new ones, labels them, and returns them."""
 
-from jaxdrift._validation.extras import require_extra
+from jaxdrift._numerics.checks import require_extra
 
 require_extra("plot", "matplotlib")
 

@@ -11,10 +11,10 @@ from matplotlib.axes import Axes
 from matplotlib.cbook import normalize_kwargs
 from matplotlib.lines import Line2D
 
-from jaxdrift._games.common import AbstractGame
-from jaxdrift._games.discrete import DiscreteGame
-from jaxdrift._games.symmetric import SymmetricGame
-from jaxdrift._schemes.solution import Solution
+from jaxdrift._core.solution import Solution
+from jaxdrift.games._common import AbstractGame
+from jaxdrift.games._discrete import DiscreteGame
+from jaxdrift.games._symmetric import SymmetricGame
 
 POTENTIAL = r"potential $\varphi$"
 

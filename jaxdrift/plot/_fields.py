@@ -7,9 +7,9 @@ from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
 from matplotlib.patches import Patch
 
-from jaxdrift._games.discrete import DiscreteGame
-from jaxdrift._schemes.solution import Solution
-from jaxdrift._validation.arrays import Numbers
+from jaxdrift._core.solution import Solution
+from jaxdrift._numerics.arrays import Numbers
+from jaxdrift.games._discrete import DiscreteGame
 from jaxdrift.plot._canvas import POTENTIAL, axes_or_new, label_plane, near, region_lines, shade, styled, time_label
 
 _MOST_CURVES = 6

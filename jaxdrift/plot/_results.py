@@ -6,9 +6,9 @@ import numpy as np
 from jaxtyping import Array, Float
 from matplotlib.axes import Axes
 
-from jaxdrift._design.designing import Design
-from jaxdrift._validation.arrays import as_float
-from jaxdrift._validation.digests import jit_by_code
+from jaxdrift._numerics.checks import as_float
+from jaxdrift._numerics.digests import jit_by_code
+from jaxdrift._studies.designing import Design
 from jaxdrift.losses._base import Loss, LossLike, structured
 from jaxdrift.losses._custom import as_loss
 from jaxdrift.plot._canvas import axes_or_new

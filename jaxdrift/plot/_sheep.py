@@ -5,9 +5,8 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from jaxdrift._play.playing import Play
-from jaxdrift._schemes.solution import Solution
-from jaxdrift._solving.density import Density
+from jaxdrift._core.solution import Solution
+from jaxdrift._studies.playing import Play
 from jaxdrift.plot._canvas import (
     axes_or_new,
     check_plottable,
@@ -19,6 +18,7 @@ from jaxdrift.plot._canvas import (
     time_label,
 )
 from jaxdrift.plot._fields import potential
+from jaxdrift.solvers._density import Density
 
 _BACKDROP: dict[str, Any] = {"cmap": "Blues", "alpha": 0.75}
 _SHARES = (0.5, 0.9, 0.99)

@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from jaxdrift._games.paths import suggestion
+from jaxdrift.games._paths import suggestion
 from jaxdrift.plot._canvas import axes_or_new, shade, styled
 
 if TYPE_CHECKING:

@@ -8,20 +8,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdrift._closed_form.solver import ClosedForm
-from jaxdrift._games.common import AbstractGame
-from jaxdrift._games.continuous import Game
-from jaxdrift._games.noise import diffusions_of
-from jaxdrift._lattice.recursion import Recursion
-from jaxdrift._pde.high_order import HighOrder
-from jaxdrift._radial.plan import is_isotropic
-from jaxdrift._radial.solver import Radial
-from jaxdrift._schemes.function_plan import PointFunction
-from jaxdrift._schemes.plan import Batch, Plan, Request
-from jaxdrift._schemes.solver import Scheme, Solver
-from jaxdrift._validation.arrays import Scalar, known
-from jaxdrift._validation.fields import unchecked
+from jaxdrift._core.function_plan import PointFunction
+from jaxdrift._core.plan import Batch, Plan
+from jaxdrift._core.potential import Request
+from jaxdrift._core.solver import Scheme, Solver
+from jaxdrift._numerics.arrays import Scalar, known
+from jaxdrift._numerics.modules import unchecked
+from jaxdrift.games._common import AbstractGame
+from jaxdrift.games._continuous import Game
+from jaxdrift.games._noise import diffusions_of
 from jaxdrift.solvers._either import EitherPlan
+from jaxdrift.solvers._formulas import ClosedForm
+from jaxdrift.solvers._grid.high_order import HighOrder
+from jaxdrift.solvers._lattice.recursion import Recursion
+from jaxdrift.solvers._radial.plan import is_isotropic
+from jaxdrift.solvers._radial.solver import Radial
 
 
 class Auto(Scheme):

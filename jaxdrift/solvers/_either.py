@@ -8,14 +8,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxdrift._games.continuous import Game
-from jaxdrift._radial.plan import RaySurvey, is_isotropic
-from jaxdrift._schemes.continuous_field import ContinuousField
-from jaxdrift._schemes.plan import Plan
-from jaxdrift._schemes.reach import Reach
-from jaxdrift._validation.arrays import Point, Scalar
-from jaxdrift._validation.checks import Check
-from jaxdrift._validation.status import GameError
+from jaxdrift._core.plan import Plan
+from jaxdrift._core.potential import ContinuousField
+from jaxdrift._core.reach import Reach
+from jaxdrift._numerics.arrays import Point, Scalar
+from jaxdrift._numerics.checks import Check, GameError
+from jaxdrift.games._continuous import Game
+from jaxdrift.solvers._radial.plan import RaySurvey, is_isotropic
 
 Answer = TypeVar("Answer")
 Surveys = tuple[RaySurvey, Reach]

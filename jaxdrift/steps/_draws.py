@@ -8,7 +8,7 @@ import numpy as np
 import scipy.linalg
 from jaxtyping import Float
 
-from jaxdrift._validation.status import GameError, Status
+from jaxdrift._numerics.checks import GameError, Status
 
 MOST_SUBSETS = 500_000
 

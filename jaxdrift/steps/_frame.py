@@ -5,9 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxdrift._calculus.blocks import beside
-from jaxdrift._calculus.linear import dot, inverse
-from jaxdrift._validation.arrays import Matrix, Point, Scalar, epsilon, namespace, peek, real
+from jaxdrift._numerics.arrays import Matrix, Point, Scalar, epsilon, namespace, peek, real
+from jaxdrift._numerics.linear import beside, dot, inverse
 from jaxdrift.norms._base import StructuredNorm
 from jaxdrift.steps._lattice import Lattice
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
-from jaxdrift._validation.status import GameError, Status
+from jaxdrift._numerics.checks import GameError, Status
 from jaxdrift.steps._draws import fair_draws
 
 MOST_STEPS = 2000

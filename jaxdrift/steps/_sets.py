@@ -5,21 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jaxdrift._validation.arrays import (
-    EitherArray,
-    Numbers,
-    Scalar,
-    as_count,
-    as_float,
-    as_rows,
-    epsilon,
-    known,
-    namespace,
-    peek,
-    show,
-)
-from jaxdrift._validation.checks import Check, enforce, finite
-from jaxdrift._validation.status import GameError, Status
+from jaxdrift._numerics.arrays import EitherArray, Numbers, Scalar, epsilon, known, namespace, peek, show
+from jaxdrift._numerics.checks import Check, GameError, Status, as_count, as_float, as_rows, enforce, finite
 from jaxdrift.norms._base import NormLike, structured
 from jaxdrift.norms._gauges import as_norm
 from jaxdrift.steps._frame import Frame, Steps

@@ -5,15 +5,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxdrift._games.continuous import Game
-from jaxdrift._games.discrete import DiscreteGame
-from jaxdrift._schemes.everywhere import CLEAR, has_known_tails, last_bend
-from jaxdrift._schemes.plan import Batch
-from jaxdrift._schemes.solution import Solution
-from jaxdrift._schemes.solver import Solver
-from jaxdrift._solving.driver import solve
-from jaxdrift._validation.arrays import Scalar
+from jaxdrift._core.everywhere import CLEAR, has_known_tails, last_bend
+from jaxdrift._core.plan import Batch
+from jaxdrift._core.solution import Solution
+from jaxdrift._core.solver import Solver
+from jaxdrift._numerics.arrays import Scalar
+from jaxdrift.games._continuous import Game
+from jaxdrift.games._discrete import DiscreteGame
 from jaxdrift.losses._base import StructuredLoss
+from jaxdrift.solvers._solve import solve
 from jaxdrift.training._potentials import Labels, Losses, Potential, Scores, Times, between_rows, change_of_loss
 
 _POSITIONS, _TIMES = 769, 65

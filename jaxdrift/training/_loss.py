@@ -6,17 +6,17 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from jaxdrift._games.common import AbstractGame
-from jaxdrift._games.continuous import Game
-from jaxdrift._games.conversion import as_game
-from jaxdrift._games.discrete import DiscreteGame
-from jaxdrift._games.symmetric import Multiclass
-from jaxdrift._schemes.solver import Solver
-from jaxdrift._symmetric.planning import has_formula
-from jaxdrift._validation.arrays import Scalar, as_float, known, show
-from jaxdrift._validation.checks import enforce, finite, require
+from jaxdrift._core.solver import Solver
+from jaxdrift._numerics.arrays import Scalar, known, show
+from jaxdrift._numerics.checks import as_float, enforce, finite, require
+from jaxdrift.games._common import AbstractGame
+from jaxdrift.games._continuous import Game
+from jaxdrift.games._conversion import as_game
+from jaxdrift.games._discrete import DiscreteGame
+from jaxdrift.games._symmetric import Multiclass
 from jaxdrift.solvers import ClosedForm, HighOrder
 from jaxdrift.solvers._auto import choose_solver
+from jaxdrift.solvers._symmetric.planning import has_formula
 from jaxdrift.training._line import on_line
 from jaxdrift.training._plurality import Plurality
 from jaxdrift.training._potentials import Potential

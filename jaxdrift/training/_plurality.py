@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxdrift._validation.arrays import Scalar
+from jaxdrift._numerics.arrays import Scalar
 from jaxdrift.training._potentials import Labels, Losses, Potential, Scores, Times
 
 # In deviations, a lead that nothing overturns.

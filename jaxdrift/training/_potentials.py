@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxdrift._symmetric.states import look_up
-from jaxdrift._validation.arrays import real
-from jaxdrift._validation.failures import stop_gradient_unless
+from jaxdrift._numerics.arrays import real
+from jaxdrift._numerics.failures import stop_gradient_unless
 from jaxdrift.losses._base import StructuredLoss
+from jaxdrift.solvers._symmetric.states import look_up
 
 Scores = Float[Array, "classes examples"]
 Labels = Bool[Array, "classes examples"]

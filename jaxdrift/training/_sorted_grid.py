@@ -6,11 +6,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxdrift._games.symmetric import Multiclass
-from jaxdrift._pde.high_order import HighOrder
-from jaxdrift._solving.driver import solve
-from jaxdrift._symmetric.limit_field import Level, SortedGridField
+from jaxdrift.games._symmetric import Multiclass
 from jaxdrift.losses._base import StructuredLoss
+from jaxdrift.solvers._grid.high_order import HighOrder
+from jaxdrift.solvers._solve import solve
+from jaxdrift.solvers._symmetric.limit_potential import Level, SortedGridField
 from jaxdrift.training._potentials import Labels, Losses, Potential, Scores, Times, between_rows, change_of_loss
 
 # In deviations. Further out, the grid's edge flattens the potential of a loss that has a slope.

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import jaxdrift as jd
-from jaxdrift._lattice import backward
-from jaxdrift._pde import euler
 from jaxdrift.solvers import ExplicitUpwind, HighOrder, ImplicitUpwind, Radial, Recursion, Sampled
+from jaxdrift.solvers._grid import euler
+from jaxdrift.solvers._lattice import backward
 from tests.h100 import compiling
 
 pytestmark = pytest.mark.usefixtures("float32")

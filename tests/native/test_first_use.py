@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import jaxdrift as jd
-from jaxdrift._calculus import platforms
 from jaxdrift._cli.app import main
 from jaxdrift._native import backends, cuda, library, primitive, trials
+from jaxdrift._numerics import platforms
 from jaxdrift.solvers import HighOrder, Recursion
 from tests.native import stand_in
 
@@ -142,7 +142,7 @@ def test_a_sweep_over_rounds_compiles_once_and_the_command_says_what_it_ran_on(c
 
 @pytest.mark.exhaustive
 def test_every_size_of_block_that_a_card_uses_agrees_with_jax():
-    from jaxdrift._lattice.cases import case_of
+    from jaxdrift.solvers._lattice.cases import case_of
 
     threads = library.load(stand_in.FILE, "cpu")
     assert trials.error_of_every_launch(threads, case_of, "plane round 2", "adjoint") < 1e-12

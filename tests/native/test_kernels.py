@@ -11,12 +11,12 @@ import pytest
 
 import jaxdrift as jd
 from jaxdrift._cli.check import CASES as KERNELS
-from jaxdrift._lattice.backward import play_back
-from jaxdrift._lattice.window import Layout, Window
 from jaxdrift._native import cpu, cuda
 from jaxdrift._native.library import Launch
 from jaxdrift._native.primitive import Kernel, LoopBounds, native_march
 from jaxdrift._native.target import PERIODS, Target, dimension_of
+from jaxdrift.solvers._lattice.backward import play_back
+from jaxdrift.solvers._lattice.window import Layout, Window
 from tests.native.stand_in import on_threads
 
 pytestmark = [pytest.mark.skipif(not shutil.which("c++"), reason="no C++ compiler"), pytest.mark.usefixtures("on_cpu")]

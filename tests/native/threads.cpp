@@ -4,7 +4,7 @@
 #include <thread>
 #include <vector>
 
-#include "../../jaxdrift/_kernels/on_blocks.h"
+#include "../../jaxdrift/_native/kernels/on_blocks.h"
 
 namespace jaxdrift {
 namespace {

@@ -5,9 +5,9 @@ import pytest
 
 import jaxdrift as jd
 from jaxdrift import losses
-from jaxdrift._pde.stencil import softened_slope
-from jaxdrift._schemes import running
+from jaxdrift._core import running
 from jaxdrift.solvers import HighOrder
+from jaxdrift.solvers._grid.stencil import softened_slope
 from tests import oracles, random_games, reference
 
 

@@ -5,8 +5,8 @@ import pytest
 
 import jaxdrift as jd
 from jaxdrift import losses
-from jaxdrift._pde.stencil import upwind_stencil
 from jaxdrift.solvers import ExplicitUpwind, ImplicitUpwind
+from jaxdrift.solvers._grid.stencil import upwind_stencil
 from tests import oracles
 
 SKEW = np.array([[1, 0.6], [0.6, 0.5]])

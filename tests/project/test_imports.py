@@ -9,9 +9,7 @@ PACKAGE = Path(jaxdrift.__file__).parent
 
 # Each imports only from those after it.
 LAYERS = """
-_kernels _cli plot boosting __init__ training _sweeps _storage _compatibility _play _design _tuning _solving
-solvers _sampled _radial _pde _lattice _closed_form _symmetric _schemes games _games losses steps norms
-_native _calculus _display _validation
+_cli plot boosting __init__ training _sweep _studies solvers _core games losses steps norms _native _numerics
 """
 
 
@@ -39,7 +37,7 @@ def needs():
         file: {
             (file.parent / name).resolve() for name in re.findall(r'#include "(?!xla)(.*)"', file.read_text("utf-8"))
         }
-        for file in PACKAGE.glob("*/*")
+        for file in [*PACKAGE.glob("_native/*.h"), *PACKAGE.glob("_native/*/*")]
         if file.suffix in (".h", ".cpp", ".cu")
     }
 
@@ -50,7 +48,7 @@ def test_imports_and_includes_run_one_way():
     def rank(file):
         return layers.index(file.relative_to(PACKAGE).parts[0].removesuffix(".py"))
 
-    assert graph[PACKAGE / "_kernels/cpu.cpp"]
+    assert graph[PACKAGE / "_native/kernels/cpu.cpp"]
     assert [(file, other) for file, others in graph.items() for other in others if rank(other) < rank(file)] == []
     graphlib.TopologicalSorter(graph).prepare()
 

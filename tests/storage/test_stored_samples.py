@@ -12,7 +12,7 @@ import xarray as xr
 
 import jaxdrift as jd
 from jaxdrift._cli.app import main
-from jaxdrift._sweeps import sweeping
+from jaxdrift._sweep import sweeping
 from jaxdrift.solvers import ClosedForm, ExplicitUpwind, HighOrder, ImplicitUpwind, Radial, Recursion
 from tests import oracles
 from tests.storage import release_3
@@ -129,7 +129,8 @@ def test_what_release_2_swept_is_not_solved_again(name, tmp_path, monkeypatch):
 def test_what_release_3_pickled_is_what_the_same_code_builds_today():
     stored = pickle.loads((RELEASE_3 / "objects.pickle").read_bytes())
     assert stored["solvers"] == release_3.solvers()
-    assert eqx.tree_equal(stored["games"], release_3.games(), rtol=1e-14)
+    for game, built in zip(stored["games"], release_3.games(), strict=True):
+        assert eqx.tree_equal(game, built, rtol=1e-14)
     assert eqx.tree_equal(pickle.loads(pickle.dumps(stored["games"])), stored["games"])
 
 

@@ -21,7 +21,7 @@ COMMAND = ["-m", "jaxdrift", "sweep", "--loss", "Interval(1)"]
 # Process 0 stalls after its first block. Then each prints how many games of each number of rounds it solved.
 STALLING = """
 import sys, time, jax, numpy as np, jaxdrift as jd
-from jaxdrift._sweeps import ledger, sweeping
+from jaxdrift._sweep import ledger, sweeping
 output, stall, address, rank = sys.argv[1], float(sys.argv[2]), sys.argv[4], int(sys.argv[-1])
 jax.distributed.initialize(address, 2, rank)
 solve_group, solved, ledger._SECONDS_BETWEEN_SAVES = sweeping.solve_group, [], -1

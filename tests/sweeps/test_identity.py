@@ -7,7 +7,7 @@ import pytest
 
 import jaxdrift as jd
 from jaxdrift._cli.app import main
-from jaxdrift._sweeps import sweeping
+from jaxdrift._sweep import sweeping
 
 GAME, AXES = jd.Game(loss=jd.losses.ZeroOne(), delta=1), {"delta": [0.5, 1, 2]}
 

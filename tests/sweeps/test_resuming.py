@@ -11,8 +11,8 @@ import pytest
 import xarray as xr
 
 import jaxdrift as jd
-from jaxdrift._sweeps import blocks, ledger, sweeping
-from jaxdrift._sweeps.record import recorded_call
+from jaxdrift._sweep import blocks, ledger, sweeping
+from jaxdrift._sweep.record import recorded_call
 
 GAME = jd.Game(loss=jd.losses.Interval(1), delta=1)
 AXES = {"delta": np.linspace(0, 2, 300), "rounds": [1001]}

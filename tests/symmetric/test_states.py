@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxdrift._symmetric.states import Lags, Votes
+from jaxdrift.solvers._symmetric.states import Lags, Votes
 
 
 def listed(length, largest):

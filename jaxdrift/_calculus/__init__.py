@@ -1,1 +1,0 @@
-"""Kinks, small matrices and quadrature, with derivatives that stay finite."""

@@ -1,1 +1,0 @@
-"""Potentials that have a formula."""

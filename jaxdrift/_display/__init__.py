@@ -1,1 +1,0 @@
-"""What is printed: modules and progress."""

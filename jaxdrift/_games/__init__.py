@@ -1,1 +1,0 @@
-"""The games, and the dotted paths that name their parameters."""

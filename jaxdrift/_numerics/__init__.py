@@ -1,0 +1,1 @@
+"""Arrays, checks, users' functions and numerical methods. Nothing here knows of games."""

@@ -1,1 +1,0 @@
-"""What every scheme shares: its interface, the time loop, and how far the sheep reach."""

@@ -1,1 +1,0 @@
-"""`solve`, `value` and the `Solution`."""

@@ -1,1 +1,0 @@
-"""Plain versioned data, and the files that hold it."""

@@ -1,0 +1,1 @@
+"""What is done with solved games: design, calibration, tuning and play."""

@@ -1,0 +1,175 @@
+"""Refining a solver until it meets a tolerance. `tune` and `sweep(atol=)` both follow this."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float
+
+from jaxdrift._core.plan import DEFAULT_MEMORY_LIMIT, Batch, Plan
+from jaxdrift._core.potential import Request
+from jaxdrift._core.rounding import USE_FLOAT64
+from jaxdrift._core.running import solve_by
+from jaxdrift._core.solution import Solution
+from jaxdrift._core.solver import Solver
+from jaxdrift._numerics.arrays import all_known, float_type
+from jaxdrift._numerics.checks import GameError, Status, as_size
+from jaxdrift._numerics.progress import progress_bar
+from jaxdrift.games._common import AbstractGame
+from jaxdrift.games._conversion import as_game
+from jaxdrift.solvers import HighOrder, Recursion
+from jaxdrift.solvers._auto import choose_solver
+from jaxdrift.solvers._solve import TimesLike, as_request
+
+_ANY_TIME = (0.0, 0.5, 0.9, 0.99)
+_SAMPLES_PER_AXIS = {1: 200, 2: 24, 3: 8}
+
+
+# A finer grid is still there for whoever asks for its points.
+MOST_UPDATES = 1e11
+
+
+# A reference must be this many times as accurate as the tolerance before it can blame the solver.
+_REFERENCE_MARGIN = 4
+
+
+def needs_reference(solver: Solver) -> bool:
+    """Whether only another solver can tell this one's error."""
+    return not (solver._is_exact or solver._estimates_error)
+
+
+class Refinement:
+    """A solver and its plan, which grow finer, and the `reference` that measures their error if they cannot."""
+
+    def __init__(self, game: AbstractGame, solver: Solver, request: Request, batch: Batch):
+        self._game, self._request, self._batch = game, request, batch
+        self.plan = solver._plan(game, request, batch)
+        self.solver = solver._pinned(self.plan)
+        self.reference: Refinement | None = None
+        if needs_reference(solver):
+            limit = getattr(solver, "memory_limit", DEFAULT_MEMORY_LIMIT)
+            accurate = HighOrder(memory_limit=limit) if game._is_limit else Recursion(memory_limit=limit)
+            self.reference = Refinement(game, accurate, request, batch)
+
+    def is_below_rounding(self, sizes: ArrayLike, tolerances: ArrayLike) -> Bool[np.ndarray, "..."]:
+        return self.plan.relative_rounding * np.asarray(sizes) > np.asarray(tolerances)
+
+    def refine(self, excess: float, reference_excess: float = 0.0) -> None:
+        """For errors of these many times the tolerance. An excess is NaN if the grid gave no answer, and then the step
+        is a small one."""
+        if self.reference is not None and not _REFERENCE_MARGIN * reference_excess <= 1:
+            self.reference.refine(_REFERENCE_MARGIN * reference_excess)
+            return
+        hopeful = 1.5 if math.isnan(excess) else excess ** (1 / self.solver._best_order)
+        # Refuse at once if even the best rate of convergence is out of reach.
+        self._finer(min(hopeful, 1e3))
+        self.solver, self.plan = self._finer(float(np.clip(1.15 * hopeful, 1.3, 8)))
+
+    def _finer(self, factor: float) -> tuple[Solver, Plan]:
+        name, remedy = type(self.solver).__name__, self.solver._remedy
+        if (finer := self.solver.refined(self._game, factor)) is None or (finer == self.solver and factor > 1.2):
+            raise GameError(f"{name} misses the tolerance, and has no finer `refined`", Status.TOLERANCE_NOT_MET)
+        try:
+            plan = finer._plan(self._game, self._request, self._batch)
+        except GameError as error:
+            message = f"the tolerance needs at least {finer!r}, and then {error}; or {remedy}"
+            raise GameError(message, Status.TOLERANCE_NOT_MET) from error
+        if (updates := plan.updates(self._game)) > MOST_UPDATES:
+            raise GameError(
+                f"the tolerance needs at least {finer!r}, which is {updates:.1e} cell updates and over the limit of "
+                f"{MOST_UPDATES:.0e}; loosen it, {remedy}, or give that solver yourself",
+                Status.TOLERANCE_NOT_MET,
+            )
+        return finer, plan
+
+
+def below_rounding(tolerance: float) -> GameError:
+    remedy = "no solver can meet it"
+    if not jax.config.jax_enable_x64:  # type: ignore[attr-defined]
+        remedy = USE_FLOAT64
+    message = f"a tolerance of {tolerance:.2g} is below the rounding error of {float_type().name}; {remedy}"
+    return GameError(message, Status.TOLERANCE_NOT_MET)
+
+
+def tune(
+    game: AbstractGame,
+    solver: Solver | None = None,
+    *,
+    atol: float,
+    rtol: float = 0,
+    times: TimesLike = None,
+    region: float = 0,
+) -> Solver:
+    """A solver of the same kind, with fixed settings, whose potential is within atol + rtol·|φ| of the truth.
+
+    That holds when it is solved with these `times` and this `region`; for `times="all"`, up to τ = 0.99. Tuning runs
+    eagerly. If no solver can meet the tolerance, the `ValueError` says why.
+    """
+    atol, rtol = as_size(atol, "atol", zero=True), as_size(rtol, "rtol", zero=True)
+    if atol == rtol == 0:
+        raise ValueError("atol or rtol must be positive")
+    if (values := all_known(as_game(game))) is None:
+        raise ValueError("tune runs eagerly; tune outside jit and vmap, and pass the solver in")
+    with jax.core.eval_context(), progress_bar("Tuning: grids tried", None, None) as advance:
+        game = as_game(values)
+        request = as_request(game, times, as_size(region, "region", zero=True))
+        refinement = Refinement(game, choose_solver(game, solver), request, Batch.of(game))
+        while not (excess := _excess(game, refinement, request, atol, rtol))[0] <= 1:
+            refinement.refine(*excess)
+            advance(1)
+    return refinement.solver
+
+
+def _excess(
+    game: AbstractGame, refinement: Refinement, request: Request, atol: float, rtol: float
+) -> tuple[float, float]:
+    """The worst error over the tolerance, and the same for the reference alone; NaN for a grid that is too coarse."""
+    solution = _unless_too_coarse(game, refinement)
+    reference = solution if refinement.reference is None else _unless_too_coarse(game, refinement.reference)
+    if solution is None or reference is None:
+        return math.nan, math.nan if reference is None else 0
+    if refinement.solver._is_exact:
+        sizes = np.asarray(abs(solution.value))
+        errors = reference_errors = 0 * sizes
+    else:
+        points, times = _samples(reference, request)
+        potentials, reference_errors = _potentials_and_errors(reference, points, times)
+        sizes, errors = (
+            abs(potentials),
+            reference_errors + abs(_potentials_and_errors(solution, points, times)[0] - potentials),
+        )
+    tolerances = atol + rtol * sizes
+    if (too_fine := refinement.is_below_rounding(sizes, tolerances)).any():
+        raise below_rounding(float(np.asarray(tolerances)[too_fine].min()))
+    tolerances = np.maximum(tolerances, np.finfo(sizes.dtype).tiny)
+    return float(np.max(errors / tolerances)), float(np.max(reference_errors / tolerances))
+
+
+def _unless_too_coarse(game: AbstractGame, refinement: Refinement) -> Solution | None:
+    solution = solve_by(game, refinement.plan, throw=False)
+    if solution.status == Status.GRID_TOO_COARSE:
+        return None
+    return solution if solution.status == Status.OK else solve_by(game, refinement.plan, throw=True)
+
+
+def _samples(solution: Solution, request: Request) -> tuple[Float[Array, "count d"], Float[Array, " times"]]:
+    """Points all over the region, and each kept time."""
+    nodes = solution._nodes()
+    stride = max(1, len(nodes) // _SAMPLES_PER_AXIS.get(nodes.ndim - 1, 2))
+    chosen = np.unique([*range(0, len(nodes), stride), len(nodes) // 2, len(nodes) - 1])
+    points = nodes[np.ix_(*[chosen] * (nodes.ndim - 1))].reshape(-1, nodes.shape[-1])
+    return points, jnp.asarray(_ANY_TIME if request.times == "all" else request.times, float)
+
+
+def _potentials_and_errors(solution: Solution, points: Array, times: Array) -> tuple[np.ndarray, np.ndarray]:
+    potentials, errors = _queried(solution, points, times)
+    return np.asarray(potentials), np.zeros_like(potentials) if errors is None else np.asarray(errors)
+
+
+@jax.jit
+def _queried(solution: Solution, points: Array, times: Array) -> tuple[Array, Array | None]:
+    def at(point: Array, time: Array) -> tuple[Array, Array | None]:
+        return solution._potential_and_error(solution._nearest(point, time), time)
+
+    return jax.lax.map(lambda time: jax.vmap(at, (0, None))(points, time), times)

@@ -1,0 +1,100 @@
+"""Solving the games of one group."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from jaxdrift._core.plan import Plan
+from jaxdrift._core.potential import Request
+from jaxdrift._core.running import run
+from jaxdrift._numerics.arrays import Scalar
+from jaxdrift._numerics.checks import Status
+from jaxdrift._studies.tuning import Refinement
+from jaxdrift._sweep.blocks import Places, choose_blocking, run_blocks
+from jaxdrift._sweep.groups import Group
+from jaxdrift.games import _paths as paths
+from jaxdrift.games._common import AbstractGame
+from jaxdrift.games._paths import Recipe
+
+Results = dict[str, np.ndarray]
+
+
+def gradient_name(path: str) -> str:
+    return "d_" + path.replace(".", "_")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Solve:
+    """`reference` is a plan that measures the error of one which has no estimate of its own."""
+
+    recipe: Recipe
+    plan: Plan
+    gradients: tuple[str, ...]
+    reference: Plan | None
+
+    def __call__(self, template: AbstractGame, values: list[Array], horizon: Scalar | None) -> dict[str, Array]:
+        game = self.recipe.fill(template, values)
+
+        def solved(moves: list[Array]) -> tuple[Scalar, tuple[Array, Scalar | None]]:
+            moved = self.recipe.finish(paths.nudged(game, self.gradients, moves), horizon)
+            solution = run(moved, self.plan, differentiable=bool(moves))
+            return solution.value, (solution.status, solution.error_estimate)
+
+        moves = [jnp.zeros_like(paths.read(template, path)) for path in self.gradients]
+        (value, (status, error)), slopes = (
+            jax.value_and_grad(solved, has_aux=True)(moves) if moves else (solved(moves), [])
+        )
+        for slope in slopes:
+            status = jnp.where((status == Status.OK) & ~jnp.isfinite(slope).all(), np.int32(Status.BAD_LOSS), status)
+        extra = {}
+        if self.reference is not None:
+            accurate = run(game, self.reference, differentiable=False)
+            own_error = jnp.zeros(()) if accurate.error_estimate is None else accurate.error_estimate
+            error, extra = abs(value - accurate.value) + own_error, {"reference_error": own_error}
+        results = (
+            {"value": value, "status": status}
+            | extra
+            | dict(zip(map(gradient_name, self.gradients), slopes, strict=True))
+        )
+        return results if error is None else results | {"error_estimate": error}
+
+
+def solve_group(
+    group: Group, places: Places, gradients: tuple[str, ...], atol: float | None
+) -> Iterator[tuple[Places, Results]]:
+    """The results for the games at these places. With `atol`, games that miss it go on to finer and finer grids.
+
+    The first block is empty, and comes as soon as the program has begun to compile.
+    Raises `GameError` once the games that are left cannot be solved.
+    """
+    game, request = group.stand_in, Request()
+    refinement = None if atol is None else Refinement(game, group.solver, request, group.batch)
+    # A resumed sweep has the blocks of the first run, and so its compilation.
+    count = math.ceil(group.size / jax.process_count())
+
+    while len(places):
+        plan = group.solver._plan(game, request, group.batch) if refinement is None else refinement.plan
+        reference = None if refinement is None or refinement.reference is None else refinement.reference.plan
+        blocking = choose_blocking(plan, plan.updates(game), count, gradients=bool(gradients))
+        blocks = run_blocks(_Solve(group.recipe, plan, gradients, reference), group, places, blocking)
+        unmet, reference_errors = [], [np.zeros(1)]
+        yield places[:0], {}
+        for block, results in blocks:
+            again = np.zeros(len(block), bool)
+            if refinement is not None and atol is not None:
+                solved, zeros = results["status"] == Status.OK, np.zeros(len(block))
+                hopeless = solved & refinement.is_below_rounding(abs(results["value"]), atol)
+                results["status"] = np.where(hopeless, Status.TOLERANCE_NOT_MET, results["status"])
+                misses = solved & ~hopeless & ~(results.get("error_estimate", zeros) <= atol)
+                again = misses | (results["status"] == Status.GRID_TOO_COARSE)
+                reference_errors.append(results.get("reference_error", zeros)[misses] / atol)
+            unmet.append(block[again])
+            yield block[~again], {name: values[~again] for name, values in results.items()}
+        if (count := len(places := np.concatenate(unmet))) and refinement is not None:
+            # Games miss by different amounts, so the steps are small, and each stops at the first grid that serves it.
+            refinement.refine(math.nan, np.concatenate(reference_errors).max())

@@ -1,0 +1,216 @@
+"""Games, losses, norms and solvers, to and from data that JSON can hold.
+
+An object is `{"type": its class, **its constructor's arguments}`. Reading never imports or runs anything that the data
+names, so a user's own function is recorded by name, and has to be supplied again.
+"""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import PyTree
+
+from jaxdrift import losses, norms, solvers
+from jaxdrift._numerics.arrays import Tree
+from jaxdrift._numerics.checks import as_float, enforce
+from jaxdrift._numerics.functions import ModuleSkeleton, PlainFunction
+from jaxdrift._numerics.modules import Printable, arguments
+from jaxdrift.games._coefficients import Coefficient, per_round
+from jaxdrift.games._continuous import Game
+from jaxdrift.games._discrete import DiscreteGame
+from jaxdrift.games._paths import suggestion
+from jaxdrift.games._schedule import Schedule
+from jaxdrift.games._symmetric import Experts, Multiclass
+from jaxdrift.losses._base import LossLike
+from jaxdrift.losses._custom import Custom, as_loss
+from jaxdrift.losses._scores import BestScore, NotLeading
+from jaxdrift.losses._sums import Sum
+from jaxdrift.norms._gauges import PNorm
+from jaxdrift.norms._votes import VoteNorm
+
+Own = losses.Loss | norms.Norm | Coefficient | solvers.Solver
+Describe = Callable[[losses.Loss | norms.Norm | Coefficient], Mapping[str, str]]
+
+
+def _stored_name(kind: type) -> str:
+    """A loss and a solver share a name."""
+    return "RadialSolver" if kind is solvers.Radial else kind.__name__
+
+
+TYPES: dict[str, type] = {"Game": Game, "DiscreteGame": DiscreteGame, "Sum": Sum, "Schedule": Schedule}
+TYPES |= {kind.__name__: kind for kind in (Multiclass, Experts, NotLeading, BestScore)}
+TYPES |= {
+    _stored_name(getattr(module, name)): getattr(module, name)
+    for module in (losses, norms, solvers)
+    for name in module.__all__
+    if name not in ("Custom", "Loss", "Norm", "Region", "Solver")
+}
+
+_IDENTITY = inspect.signature(eqx.nn.MLP.__init__).parameters["final_activation"].default
+_ACTIVATIONS = {"identity": _IDENTITY, "tanh": jnp.tanh, "sin": jnp.sin, "exp": jnp.exp} | {
+    name: getattr(jax.nn, name) for name in ("relu", "softplus", "sigmoid", "silu", "gelu", "elu", "leaky_relu")
+}
+# A game without these keeps the record, and so the fingerprint, that every release gives it.
+_OPTIONAL_TERMS = ("running_cost", "stopping", "drift")
+_MLP_SETTINGS = ("in_size", "out_size", "width_size", "depth", "use_bias", "use_final_bias")
+
+
+def is_own(value: object) -> bool:
+    """Whether this is a loss, a norm, a coefficient or a solver with code of the user's own."""
+    return isinstance(value, Own) and type(value) not in (*TYPES.values(), PNorm, VoteNorm)
+
+
+def own_parts(tree: PyTree) -> list[Any]:
+    return list(filter(is_own, jax.tree.leaves(tree, is_leaf=is_own)))
+
+
+def to_plain(value: Any, describe: Describe = lambda own: {}) -> Any:
+    """`describe` adds entries for each of the user's own losses and norms."""
+    if value is None or type(value) in (int, str) or (type(value) is float and math.isfinite(value)):
+        return value
+    if is_own(value) and isinstance(value, solvers.Solver):
+        return {"type": "Custom", "function": _name(value), "settings": repr(value)}
+    if is_own(value):
+        return _own_to_plain(value, describe(value))
+    if isinstance(value, PNorm):
+        return to_plain(value.p)
+    if isinstance(value, VoteNorm):
+        return "edge" if value.is_edge else 2
+    if isinstance(value, Printable):
+        # The back end changes a result only by rounding, so it is no part of a sweep's identity.
+        fields = {name: field for name, field in arguments(value).items() if name != "backend"}
+        fields = {name: field for name, field in fields.items() if field is not None or name not in _OPTIONAL_TERMS}
+        fields |= {"fused": False} if "fused" in fields else {}
+        return {"type": _stored_name(type(value)), **to_plain(fields, describe)}
+    if isinstance(value, Mapping):
+        return {str(key): to_plain(entry, describe) for key, entry in value.items()}
+    if isinstance(value, jax.Array | np.ndarray | np.generic):
+        return to_plain(np.asarray(value).tolist())
+    if isinstance(value, list | tuple):
+        return [to_plain(entry, describe) for entry in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    if callable(value):
+        return to_plain(as_loss(value), describe)
+    return value
+
+
+def from_plain(data: Any, like: LossLike | list[Own] | None = None) -> Any:
+    """The inverse of `to_plain`. `like` supplies the user's own code: it is the stored object with any parameters, or
+    a list of objects that has parts of the stored names."""
+    given = like if isinstance(like, list) else [] if like is None else [like]
+    parts = own_parts([each if isinstance(each, Own) else as_loss(each) for each in given])
+    return _from_plain(data, parts, in_order=not isinstance(like, list))
+
+
+def _from_plain(data: Any, parts: list[Own], in_order: bool) -> Any:
+    if isinstance(data, list):
+        return [_from_plain(entry, parts, in_order) for entry in data]
+    if not isinstance(data, dict):
+        return float(data) if data in ("inf", "-inf", "nan") else data
+    if data.get("type") == "Custom":
+        named = [part for part in parts if _name(part) == data["function"]]
+        if "settings" in data:
+            return _own_solver(data, named)
+        if not in_order and len({jax.tree.structure(part) for part in named}) > 1:
+            raise ValueError(f"several different functions are named {data['function']}; give each a name of its own")
+        return _own_from_plain(data, (parts.pop(0) if parts else None) if in_order else next(iter(named), None))
+    fields = {key: _from_plain(entry, parts, in_order) for key, entry in data.items() if key != "type"}
+    if "type" not in data:
+        return fields
+    if data["type"] not in TYPES:
+        raise ValueError(f"unknown type {data['type']!r}; {suggestion(str(data['type']), TYPES)}")
+    return call(TYPES[data["type"]], (), fields)
+
+
+def call(function: Callable[..., Tree], positional: Sequence[Any], keywords: dict[str, Any]) -> Tree:
+    """Call a function or a constructor, with a clear message for arguments that it does not take."""
+    target = functools.partial(function.__init__, None) if isinstance(function, type) else function  # type: ignore[misc]
+    signature = inspect.signature(target)
+    for key in keywords.keys() - signature.parameters.keys():
+        raise ValueError(f"{function.__name__} has no argument {key!r}; {suggestion(key, signature.parameters)}")
+    try:
+        signature.bind(*positional, **keywords)
+    except TypeError as error:
+        raise ValueError(f"{function.__name__}({', '.join(signature.parameters)}): {error}") from error
+    return function(*positional, **keywords)
+
+
+def source_of(own: Any) -> object:
+    """The user's function, module or object."""
+    fn = (
+        own.fn if type(own) in (Custom, norms.Custom, Coefficient) else own.level if type(own) is losses.Region else own
+    )
+    return fn.function if isinstance(fn, PlainFunction) else fn.skeleton if isinstance(fn, ModuleSkeleton) else fn
+
+
+def _name(own: Own) -> str:
+    named = source if hasattr(source := source_of(own), "__qualname__") else type(source)
+    return f"{named.__module__}:{named.__qualname__}"
+
+
+def _own_to_plain(own: Own, description: Mapping[str, str]) -> dict[str, Any]:
+    plain = {"type": "Custom", "function": _name(own), **description, "params": to_plain(jax.tree.leaves(own))}
+    if isinstance(own, Coefficient):
+        return plain | {"rounds": own.rounds}
+    if type(source := source_of(own)) is eqx.nn.MLP:
+        names = {id(function): name for name, function in _ACTIVATIONS.items()} | {id(jax.nn.identity): "identity"}
+        activations = {key: names.get(id(getattr(source, key))) for key in ("activation", "final_activation")}
+        settings = {key: getattr(source, key) for key in _MLP_SETTINGS} | activations
+        # Layers that were replaced after the network was made are not what its settings say.
+        if all(activations.values()) and eqx.tree_equal(
+            source.layers, eqx.filter(eqx.filter_eval_shape(_mlp, settings).layers, False)
+        ):
+            plain["mlp"] = settings
+    return plain
+
+
+def _mlp(settings: dict[str, Any]) -> eqx.nn.MLP:
+    activations = {key: _ACTIVATIONS[settings[key]] for key in ("activation", "final_activation")}
+    return eqx.nn.MLP(**settings | activations, key=jax.random.key(0))
+
+
+def _own_solver(data: dict[str, str], named: list[Own]) -> Own:
+    for solver in named:
+        if repr(solver) == data["settings"]:
+            return solver
+    raise ValueError(
+        f"the stored solver is the user's own {data['settings']}, and a file holds no code; pass one with those "
+        "settings to jaxdrift sweep as --solver MODULE:NAME"
+    )
+
+
+def _own_from_plain(data: dict[str, Any], like: Own | None) -> Own:
+    if like is None and "mlp" in data:
+        like = as_loss(_mlp(data["mlp"]))
+    if like is None:
+        raise ValueError(
+            f"the stored function is the user's own {data['function']}, and a file holds no code; pass one of the "
+            "same structure to jaxdrift.load as like=, or to jaxdrift sweep as --loss or the flag that it is for"
+        )
+    leaves, structure = jax.tree.flatten(like)
+    stored = [as_float(np.array(leaf, float), "params") for leaf in data["params"]]
+    if [leaf.shape for leaf in leaves] != [leaf.shape for leaf in stored]:
+        raise ValueError(f"like= must have parameters of the stored shapes, {[leaf.shape for leaf in stored]}")
+    enforce((own := jax.tree.unflatten(structure, stored))._checks())
+    return per_round(own, data["rounds"]) if isinstance(own, Coefficient) else own
+
+
+def stamped(kind: str, version: int, **contents: Any) -> dict[str, Any]:
+    """A record of this kind, with the version of its format."""
+    return {"format": f"jaxdrift.{kind}", "format_version": version, **contents}
+
+
+def check_stamp(record: Any, kind: str, version: int, source: str | Path) -> None:
+    if not isinstance(record, dict) or record.get("format") != f"jaxdrift.{kind}":
+        raise ValueError(f"{source} is not a jaxdrift {kind} file")
+    if (found := record.get("format_version")) not in range(1, version + 1):
+        remedy = "upgrade jaxdrift" if isinstance(found, int) else "it should be a whole number"
+        raise ValueError(f"{source} has format version {found!r}, and this release reads up to {version}; {remedy}")

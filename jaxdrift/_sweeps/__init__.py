@@ -1,1 +1,0 @@
-"""Sweeps over the product of axes."""

@@ -1,1 +1,0 @@
-"""Refining a solver until it meets a tolerance."""

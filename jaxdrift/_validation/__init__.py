@@ -1,1 +1,0 @@
-"""Converting input, checking it, and failing one game of a batch."""

@@ -1,0 +1,163 @@
+"""The diffusion of a continuous game: one matrix, or several among which the adversary picks."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxdrift._numerics.arrays import EitherArray, Matrix, Numbers, epsilon, known, namespace, peek, show
+from jaxdrift._numerics.checks import Check, GameError, Status, as_float, finite
+from jaxdrift._numerics.linear import dot, inverse
+from jaxdrift.steps._draws import Choices, find_choices
+from jaxdrift.steps._frame import Steps
+from jaxdrift.steps._lattice import Lattice, find_lattice, simplex
+from jaxdrift.steps._sets import check_dimension, step_checks
+
+Diffusions = Float[Array, "choices d d"]
+
+# Input that passed through float32, or was typed to seven digits, is still meant to be symmetric or to sum to zero.
+TYPING_ERROR = 1e-6
+MOST_CHOICES = 1000
+
+
+def as_diffusion(diffusion: Numbers) -> Float[Array, "*choices d d"]:
+    array = as_float(diffusion, "diffusion", shape=lambda shape: shape or (1, 1))
+    if array.size == 0 or array.ndim not in (2, 3) or array.shape[-2] != array.shape[-1]:
+        raise GameError(
+            f"diffusion must be a square matrix, or a list of them such as [[[0.25]], [[1]]], but has shape "
+            f"{array.shape}; to solve many games use jax.vmap or jaxdrift.sweep"
+        )
+    check_dimension(array.shape[-1])
+    if array.ndim == 3 and len(array) > MOST_CHOICES:
+        raise GameError(f"diffusion has {len(array):,} matrices, over the limit of {MOST_CHOICES:,}", Status.TOO_LARGE)
+    return array
+
+
+def as_choices(diffusion: Float[Array, "*choices d d"]) -> Diffusions:
+    matrices = diffusion.reshape(-1, *diffusion.shape[-2:])
+    return matrices if diffusion.shape[-1] == 1 else (matrices + matrices.mT) / 2
+
+
+def spreading(diffusions: Diffusions, hessian: Matrix) -> Float[Array, " choices"]:
+    """½ tr(D·hessian), for each D."""
+    return (diffusions * hessian[None]).sum((1, 2)) / 2
+
+
+def choices_of(steps: Steps) -> Choices | None:
+    """None where the diffusions have a formula: on a line, and for d + 1 steps."""
+    count, dimension = steps.shape
+    if dimension == 1 or count == dimension + 1:
+        return None
+    if (values := known(steps)) is None:
+        raise GameError(
+            f"more than d + 1 = {dimension + 1} steps must be concrete when the game is built, to find the adversary's "
+            "variances; build the game outside jit or vmap and pass it in"
+        )
+    from scipy.spatial import ConvexHull  # It takes a while to import.
+
+    if dimension > 3:
+        raise GameError(f"the adversary picks the variance in d = 1, 2 or 3, not d={dimension}; use a DiscreteGame")
+    if not ConvexHull(values / abs(values).max(0)).equations[:, -1].max() < -64 * epsilon():
+        raise GameError(_surround_message(steps))
+    return find_choices(values, epsilon())
+
+
+def lattice_for(steps: Steps | None, diffusion: Any) -> Lattice | None:
+    """The lattice of the steps that `discretize` takes, if there is one and it is known."""
+    if steps is not None and len(steps) > steps.shape[1] + 1:
+        with contextlib.suppress(GameError):  # The limit exists without a lattice.
+            return None if (values := known(steps)) is None else find_lattice(values)
+        return None
+    if steps is not None or diffusion.ndim == 2 or len(diffusion) == 1:
+        return simplex((diffusion if steps is None else steps).shape[-1])
+    if diffusion.shape[-1] > 1 or (variances := known(diffusion)) is None:
+        return None
+    gap = 1 - variances.min() / variances.max()
+    cells = math.ceil(1.5 / gap - 1e-6) if gap > 1.5e-3 else 0
+    origin = (1.0,) if gap == 1 else None
+    return Lattice(((0,), (cells - 1,), (cells,)), origin) if cells else None
+
+
+def line_steps(diffusion: Diffusions, lattice: Lattice) -> Steps:
+    """Steps −a, D₋/a and D₊/a have the variances D₋ and D₊. This a puts them on the lattice."""
+    least, most = diffusion.min(), diffusion.max()
+    back = jnp.sqrt(float(lattice.span[0]) * (most - least) - most)
+    return jnp.stack([-back, least / back, most / back])[:, None]
+
+
+def chances(steps: EitherArray) -> Float[Array, " k"]:
+    """The one distribution of mean zero on d + 1 steps."""
+    rest = -dot(steps[:1], inverse(steps[1:] - steps[:1]))[0]
+    return namespace(steps).concatenate([1 - rest.sum(keepdims=True), rest])
+
+
+def step_basis(steps: EitherArray, choices: Choices) -> Matrix:
+    """Solvers read the steps only through this, which projects their gradient on linear maps of the set."""
+    return dot(np.linalg.pinv(choices.coordinates), steps)
+
+
+def diffusions_of(steps: Float[EitherArray, "k d"], choices: Choices | None) -> Diffusions:
+    """The second moments of the vertices of the distributions of mean zero."""
+    if choices is not None:
+        basis = step_basis(steps, choices)
+        moments = np.reshape(choices.moments, (-1, *basis.shape))
+        return dot(dot(moments, basis).mT, basis)
+    if steps.shape[1] > 1:
+        return dot(steps.T * chances(steps)[None], steps)[None]
+    # On a line, two steps on either side of 0 have the variance of their product.
+    most = -steps.min() * steps.max()
+    if len(steps) == 2:
+        return most.reshape(1, 1, 1)
+    least = -jnp.where(steps < 0, steps, -jnp.inf).max() * jnp.where(steps >= 0, steps, jnp.inf).min()
+    return jnp.stack([least, most]).reshape(2, 1, 1)
+
+
+def _surround_message(steps: Steps) -> str:
+    return f"steps must surround the origin, but it is not inside the hull of {show(steps)}; add an opposing step"
+
+
+def steps_checks(steps: Steps, choices: Choices | None) -> Iterator[Check]:
+    yield from step_checks(steps)
+    values = peek(steps)
+    if choices is not None:
+        misfit = abs(dot(np.array(choices.coordinates), step_basis(values, choices)) - values)
+        yield Check(
+            (misfit.max(0) <= 256 * epsilon() * abs(values).max(0)).all(),
+            lambda: "steps are no linear image of those that the game was built with; build a new game",
+        )
+    elif values.shape[1] == 1:
+        yield Check((values.min() < 0) & (values.max() > 0), lambda: _surround_message(steps))
+    else:
+        yield Check(chances(values).min() > 64 * epsilon(), lambda: _surround_message(steps))
+
+
+def diffusion_checks(diffusion: Float[Array, "*choices d d"]) -> Iterator[Check]:
+    def not_definite() -> str:
+        if diffusion.ndim == 2:
+            return f"diffusion must be positive definite, but {show(diffusion)} has an eigenvalue that is 0 or less"
+        return f"diffusion must have no negative eigenvalue, and a positive definite sum, but is {show(diffusion)}"
+
+    yield from finite(diffusion=diffusion)
+    matrices, d = peek(diffusion), diffusion.shape[-1]
+    xp, whole = namespace(matrices), matrices if diffusion.ndim == 2 else matrices.sum(0)
+    variances = whole.ravel()[:: d + 1]
+    yield Check((variances > 0).all(), not_definite)
+    if d == 1:
+        yield from [Check((matrices >= 0).all(), not_definite)] if diffusion.ndim == 3 else []
+        return
+    deviations = xp.sqrt(variances)
+    scales = deviations[np.newaxis] * deviations[:, np.newaxis]
+    correlation, scaled = whole / scales, matrices.reshape(-1, d, d) / scales[np.newaxis]
+    yield Check(
+        (abs(scaled - scaled.mT) <= TYPING_ERROR).all(),
+        lambda: f"diffusion must be symmetric, but is {show(diffusion)}",
+    )
+    # In two dimensions the eigenvalues are 1 ± the correlation.
+    least = 1 - abs(correlation[1, 0]) if d == 2 else xp.linalg.eigvalsh(correlation)[0]
+    yield Check(least > 64 * epsilon(), not_definite)
+    if diffusion.ndim == 3:
+        yield Check(xp.linalg.eigvalsh(scaled).min() >= -TYPING_ERROR, not_definite)

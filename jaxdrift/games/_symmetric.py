@@ -1,0 +1,223 @@
+"""Games in which the rival classes, or the experts, are all alike."""
+
+import abc
+import itertools
+import math
+import warnings
+from collections.abc import Iterator
+from typing import ClassVar, Literal, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float
+
+from jaxdrift._numerics.arrays import Point, Scalar, known, namespace, peek, show
+from jaxdrift._numerics.checks import Check, GameError, Status, as_count, as_float, enforce, finite, require
+from jaxdrift._numerics.modules import unchecked
+from jaxdrift.games._common import AbstractGame
+from jaxdrift.games._discrete import within_limit
+from jaxdrift.losses._base import Loss, LossLike
+from jaxdrift.losses._custom import as_loss
+from jaxdrift.losses._scores import BestScore, NotLeading, symmetry_checks
+from jaxdrift.norms._gauges import PNorm
+from jaxdrift.norms._votes import VoteNorm, as_vote_norm
+
+MOST_CLASSES, MOST_EXPERTS = 1000, 14
+# With the 2-norm the round's formula is still taken, with a warning, while it asks for no chance below this.
+_LEAST_CHANCE = -0.01
+
+
+class SymmetricGame(AbstractGame):
+    """Every score begins at 0. `rounds` is None in the limit. A vote or a gain adds `unit` to a score, which is 1
+    unless the game was discretized."""
+
+    delta: Scalar
+    start: tuple[float, ...] = eqx.field(static=True)  # type: ignore[assignment]
+    rounds: int | None = eqx.field(static=True)
+    unit: float = eqx.field(static=True)
+
+    def _set(self, size: int, loss: Loss, rounds: int | None, unit: float) -> None:
+        self.start, self.unit, self.loss = (0.0,) * size, unit, loss
+        self.running_cost = self.stopping = self._code = None
+        self.rounds = None if rounds is None else as_count(rounds, "rounds")
+
+    @property
+    def dimension(self) -> int:
+        """The number of scores."""
+        return len(self.start)
+
+    @property
+    @abc.abstractmethod
+    def steps(self) -> Float[np.ndarray, "k d"]:
+        """What a round can add to the scores, in the order of a solution's `probabilities`."""
+
+    def discretize(self, rounds: int) -> Self:
+        """The game of this many rounds that tends to this limit. A vote or a gain is 1/√T, δ is divided by √T, and a
+        round ends the game with the chance that the rate `stopping` does in a time of 1/T."""
+        if self.rounds is not None:
+            raise GameError("this game has rounds already; discretize takes the limit, which is made without them")
+        rounds, rate = as_count(rounds, "rounds"), self._rate
+        stopping = (
+            None if rate is None else as_float(-namespace(_plain(rate)).expm1(-_plain(rate) / rounds), "stopping")
+        )
+        delta = None if self.delta is None else as_float(_plain(self.delta) / math.sqrt(rounds), "delta")
+        changes = {"delta": delta, "stopping": stopping, "rounds": rounds, "unit": 1 / math.sqrt(rounds)}
+        game = unchecked(type(self), **vars(self) | changes)
+        enforce(game._checks())
+        return game
+
+    @property
+    def _is_limit(self) -> bool:
+        return self.rounds is None
+
+    @property
+    def _reach(self) -> float:
+        """The most that a score can come to; in the limit, that it is likely to."""
+        return 8.0 if self.rounds is None else self.rounds * self.unit
+
+    @property
+    def _origin(self) -> Point:
+        return jnp.zeros(self.dimension)
+
+    @property
+    def _noise(self) -> Float[np.ndarray, "..."]:  # type: ignore[override]
+        return np.zeros(0)
+
+    def _losses_at(self, scores: Float[Array, "*batch d"]) -> Float[Array, "*batch"]:
+        """Discretized scores that are within rounding of a threshold are on it."""
+        return self._loss._sample(scores, 0.0 if self.unit == 1 else jnp.full(scores.shape[:-1], 1e-5 * self.unit))
+
+    def _lasting(self, rounds: int, horizon: Scalar | None = None) -> Self:
+        if self.rounds is None:
+            return self.discretize(rounds)
+        return unchecked(type(self), **vars(self) | {"rounds": as_count(rounds, "rounds")})
+
+
+def _plain(array: Array) -> Array | np.ndarray:
+    """In NumPy unless it is traced, so that nothing compiles."""
+    return array if isinstance(array, jax.core.Tracer) else np.asarray(array)
+
+
+def _as_size(size: int, name: str, most: int) -> int:
+    if (size := as_count(size, name, least=2)) > most:
+        raise GameError(f"{name} = {size:,} is over the limit of {most:,}", Status.TOO_LARGE)
+    return size
+
+
+class Multiclass(SymmetricGame):
+    """What `games.multiclass` returns."""
+
+    norm: VoteNorm
+    classes: int = eqx.field(static=True)
+    _arguments: ClassVar = ("classes", "delta", "rounds", "loss", "norm", "unit")
+
+    def __init__(
+        self, classes: int, delta: ArrayLike, rounds: int | None, loss: LossLike | None, norm: object, unit: float = 1.0
+    ):
+        self.classes = _as_size(classes, "classes", MOST_CLASSES)
+        if callable(delta) or hasattr(delta, "times"):
+            raise GameError("a game of many classes cannot take a delta that varies; give one number")
+        self._set(self.classes, as_loss(NotLeading() if loss is None else loss, self.classes), rounds, unit)
+        self.delta, self.norm = as_float(delta, "delta", ndim=(0,)), as_vote_norm(norm)
+        enforce(self._checks())
+
+    @property
+    def steps(self) -> Float[np.ndarray, "k d"]:
+        return self.unit * np.eye(self.classes)
+
+    def _checks(self) -> Iterator[Check]:
+        yield from finite(delta=self.delta)
+        yield require("delta", self.delta, lambda x: x >= 0, "at least 0")
+        yield from self.loss._checks()
+        yield from symmetry_checks(self.loss, self.classes, fixed=1, rise=0, alike="rivals", reach=self._reach)
+        if self.rounds is None:
+            return
+        limit = 1.0 if self.norm.is_edge else 1 / (self.classes - 1)
+        allowed = limit if self.norm.is_edge else min(1 - _LEAST_CHANCE * self.classes, 1.5) * limit
+        excess = f"delta = {{}} in a round exceeds δ₀ = {limit:.4g}, the most that votes can drift"
+        yield Check(
+            within_limit(peek(self.delta), np.asarray(allowed, self.delta.dtype)),
+            lambda: f"{excess.format(show(self.delta))}, so the game has no value; lower delta",
+            Status.TOO_FEW_ROUNDS,
+        )
+        if (delta := known(self.delta)) is not None and not within_limit(delta, np.asarray(limit)):
+            message = "so the result is that of the round's formula, with a few chances below 0, and of no game"
+            warnings.warn(f"{excess.format(show(delta))}, {message}", RuntimeWarning, stacklevel=1)
+
+
+class Experts(SymmetricGame):
+    """What `games.experts` returns."""
+
+    count: int = eqx.field(static=True)
+    _arguments: ClassVar = ("count", "rounds", "loss", "stopping", "unit")
+
+    def __init__(
+        self,
+        count: int,
+        rounds: int | None,
+        loss: LossLike | None,
+        stopping: ArrayLike | None = None,
+        unit: float = 1.0,
+    ):
+        self.count = _as_size(count, "count", MOST_EXPERTS)
+        if isinstance(stopping, str) or callable(stopping):
+            raise GameError(f"a game of experts takes a number for stopping, not {stopping!r}")
+        self._set(self.count, as_loss(BestScore() if loss is None else loss, self.count), rounds, unit)
+        self.stopping = None if stopping is None else as_float(stopping, "stopping", ndim=(0,))
+        self.delta, self.norm = None, PNorm(1.0)  # type: ignore[assignment]
+        enforce(self._checks())
+
+    @property
+    def steps(self) -> Float[np.ndarray, "k d"]:
+        return self.unit * np.array(list(itertools.product((0.0, 1.0), repeat=self.count)))
+
+    def _with_delta(self, delta: object) -> Self:
+        return self
+
+    def _checks(self) -> Iterator[Check]:
+        if self._rate is not None:
+            yield from finite(stopping=self._rate)
+            most, wanted = (np.inf, "at least 0") if self.rounds is None else (1, "a chance, from 0 to 1")
+            yield require("stopping", self._rate, lambda x: (x >= 0) & (x <= most), wanted)
+        yield from self.loss._checks()
+        yield from symmetry_checks(self.loss, self.count, fixed=0, rise=1, alike="experts", reach=self._reach)
+
+
+def multiclass(
+    classes: int,
+    *,
+    delta: ArrayLike,
+    rounds: int | None = None,
+    loss: LossLike | None = None,
+    norm: Literal["edge", 2] = "edge",
+) -> Multiclass:
+    """Boosting with many classes: each round gives one class a vote. The true class has the first score.
+
+    Args:
+        classes: How many, up to 1,000.
+        delta: The weak learner's edge. With `rounds` it is that of each round.
+        rounds: How many; scores are then whole votes. Without, it is the limit, where scores are votes over √T.
+        loss: A function of the scores that treats the rivals alike, and ignores a constant added to all. The default
+            is 1 unless the true class leads outright.
+        norm: "edge", Mukherjee and Schapire's edge over random guessing; or 2, on `steps.regular(classes − 1)`.
+    """
+    return Multiclass(classes, delta, rounds, loss, norm)
+
+
+def experts(
+    count: int, *, rounds: int | None = None, loss: LossLike | None = None, stopping: ArrayLike | None = None
+) -> Experts:
+    """Prediction with expert advice: each round gives each expert a gain of 0 or 1. The value is the minimax regret.
+
+    The weights are −∇φ, as in every game, so they are minus the chances with which to follow the experts.
+
+    Args:
+        count: How many experts, up to 14.
+        rounds: How many; scores are then whole gains. Without, it is the limit, where scores are gains over √T.
+        loss: A function of the scores that treats the experts alike, and rises by c when every score does. The default
+            is the best score.
+        stopping: The chance that the game ends before each round, or in the limit the rate at which it does.
+    """
+    return Experts(count, rounds, loss, stopping)

@@ -1,0 +1,164 @@
+"""What the adversary gets by stopping, at the nodes of a grid and at the jumps and kinks of the loss between them.
+
+Stopping at nodes alone would move each jump to the next node, which is an error of order h.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxdrift._core.rounding import Baseline
+from jaxdrift._core.timetable import Timetable, period_bounds
+from jaxdrift._native.chain import Chain
+from jaxdrift._numerics.arrays import Point, Scalar, epsilon
+from jaxdrift._numerics.failures import straight_through
+from jaxdrift._numerics.linear import beside
+from jaxdrift._numerics.modules import unchecked
+from jaxdrift.games._continuous import Game
+from jaxdrift.games._schedule import drift_to_go
+from jaxdrift.games._stopping import Obstacle
+from jaxdrift.losses._base import StructuredLoss
+from jaxdrift.solvers._grid.averaging import find_breaks, in_coordinates_of
+from jaxdrift.solvers._grid.grid import Grid
+from jaxdrift.solvers._grid.stencil import Edges, Stencil, chain_on
+
+ByAxis = Float[Array, "d *grid"]
+# The halvings of a cell that find an edge in the plane or in space.
+_HALVINGS = 10
+
+
+class Stops(NamedTuple):
+    """The `losses` at the nodes. For each node and axis, the loss `at_edge` within a cell of it, the `gap` to that in
+    cells, and a point `on_edge` that has that loss. A node with no edge is its own."""
+
+    losses: Float[Array, "*grid"]
+    at_edge: ByAxis
+    gap: ByAxis
+    on_edge: Float[Array, "d *grid d"]
+
+    def stages(self, baseline: Baseline) -> tuple[Edges, Obstacle]:
+        share = 1 / (1 + self.gap)
+        edges = Edges(share * baseline.remove(self.at_edge), 1 - share, len(self.gap))
+        return edges, Obstacle(baseline.remove(self.losses))
+
+
+def stops_on(loss: StructuredLoss, grid: Grid) -> Stops:
+    nodes = grid.nodes()
+    losses = loss._sample(nodes)
+    if len(grid.centre) == 1:
+        found = [find_breaks(part, grid).positions[:, 0] for part in loss._parts() if part._may_hide_breaks]
+        return Stops(losses, *_on_line(loss, grid, losses, jnp.concatenate([loss._breakpoints(), *found])))
+    edges = [_along_axis(loss, grid, losses, axis) for axis in range(len(grid.centre))]
+    return Stops(losses, *map(jnp.stack, zip(*edges, strict=True)))
+
+
+def _on_line(loss: StructuredLoss, grid: Grid, losses: Array, breaks: Array) -> tuple[Array, Array, Array]:
+    nodes, width = grid.nodes()[:, 0], grid.axes[0, 0]
+    if not len(breaks):
+        return losses[None], 0 * losses[None], nodes[None, :, None]
+    hair = jax.lax.stop_gradient(epsilon() ** 0.7 * width + 64 * epsilon() * abs(breaks))
+    left, right = loss._sample(jnp.stack([breaks - hair, breaks + hair])[..., None])
+    tops, places = jnp.where(left > right, left, right), jnp.where(left > right, breaks - hair, breaks + hair)
+    # Each break is an edge for the node on either side. A node takes that which stands highest over its other side.
+    sides = np.repeat([1.0, -1.0], len(breaks))[:, None]
+    tops, places, breaks = (jnp.tile(each, 2)[:, None] for each in (tops, places, breaks))
+    gaps = sides * (breaks - nodes[None]) / width
+    behind = jnp.where(sides > 0, jnp.roll(losses, 1)[None], jnp.roll(losses, -1)[None])
+    is_near = (gaps >= -1e-4) & (gaps < 1 - 1e-4) & (tops > behind)
+    gains = jax.lax.stop_gradient(jnp.where(is_near, (tops - behind) / (1 + abs(gaps)), 0))
+    chosen = (np.arange(len(gains))[:, None] == gains.argmax(0)[None]) & is_near
+
+    def pick(of_edges: Array, own: Array) -> Array:
+        return jnp.where(chosen.any(0), jnp.where(chosen, of_edges, 0).sum(0), own)[None]
+
+    return (
+        pick(tops, losses),
+        pick(straight_through(jnp.maximum(gaps, 0), gaps), 0 * losses),
+        pick(places, nodes)[..., None],
+    )
+
+
+def _along_axis(loss: StructuredLoss, grid: Grid, losses: Array, axis: int) -> tuple[Array, Array, Array]:
+    """Towards the higher neighbour, if the loss jumps on the way."""
+    nodes, padded = grid.nodes(), jnp.pad(losses, [(int(k == axis),) * 2 for k in range(losses.ndim)], mode="edge")
+    before, after = (jax.lax.slice_in_dim(padded, k, k + losses.shape[axis], axis=axis) for k in (0, 2))
+    step = jnp.where(after > before, 1.0, -1.0)[..., None] * beside(grid.axes[:, axis], nodes)
+    fixed, fixed_nodes, fixed_step = jax.lax.stop_gradient((loss, nodes, step))
+
+    def halve(_: int, state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
+        near, length, low, high = state
+        middle = fixed._sample(fixed_nodes + (near + length / 2)[..., None] * fixed_step)
+        is_nearer = middle - low > high - middle
+        return (
+            jnp.where(is_nearer, near, near + length / 2),
+            length / 2,
+            jnp.where(is_nearer, low, middle),
+            jnp.where(is_nearer, middle, high),
+        )
+
+    here, there = jax.lax.stop_gradient((losses, jnp.maximum(before, after)))
+    near, length, low, high = jax.lax.fori_loop(
+        0, _HALVINGS, halve, (0 * here, jnp.ones(()) + 0 * here.ravel()[0], here, there)
+    )
+    is_edge = (there > here) & (high - low > (there - here) / 8)
+    # The sides are taken well clear of the jump, so that its motion does not reach them.
+    middle, sides = near + length / 2, (near - length, near + 2 * length)
+    low, high = (loss._sample(nodes + side[..., None] * step) for side in sides)
+
+    def risen(gap: Array) -> Array:
+        """The share of the jump that a slightly blurred loss has at this gap. It stays a half as the edge moves."""
+        points = (nodes + gap[..., None] * step).reshape(-1, nodes.shape[-1])
+        blurred = loss._blurred_sample(points, jax.lax.stop_gradient(grid.axes) / 16).reshape(losses.shape)
+        return (blurred - low) / jnp.where(high > low, high - low, 1)
+
+    share, slope = jax.jvp(risen, (middle,), (jnp.ones_like(middle),))
+    slope = jax.lax.stop_gradient(slope)
+    motion = jnp.where(is_edge & (slope > 0.01), -share / jnp.maximum(slope, 0.01), 0)
+    gap = jnp.where(is_edge, straight_through(middle, motion), 0)
+    return jnp.where(is_edge, high, losses), gap, nodes + jnp.where(is_edge, sides[1], 0)[..., None] * step
+
+
+class Eroded(StructuredLoss):
+    """The least of a staircase on a line, from `moves[0]` to `moves[1]` beyond each point."""
+
+    loss: StructuredLoss
+    moves: Float[Array, " 2"]
+
+    def _at(self, point: Point, slack: Scalar | float) -> Scalar:
+        ends, breaks = point + self.moves, self.loss._breakpoints()
+        hair = jax.lax.stop_gradient(64 * epsilon() * (abs(breaks) + abs(self.moves).max()))
+        lows = self.loss._sample(jnp.stack([breaks - hair, breaks + hair])[..., None]).min(0)
+        is_passed = (breaks > ends[0]) & (breaks < ends[1])
+        return jnp.minimum(self.loss._sample(ends[:, None]).min(), jnp.where(is_passed, lows, jnp.inf).min())
+
+    def _breakpoints(self) -> Float[Array, " breaks"]:
+        return (self.loss._breakpoints()[None] - self.moves[:, None]).ravel()
+
+
+def eroded(loss: StructuredLoss, moves: Float[Array, " 2"]) -> StructuredLoss:
+    return unchecked(Eroded, loss=loss, moves=moves)
+
+
+def at_rest(
+    game: Game, grids: Grid, times: Timetable, baseline: Baseline, too_low: Scalar, stencils: Stencil
+) -> Chain[Stencil]:
+    """The stencils with an obstacle for a least variance of 0, on a line. `too_low` is below every loss.
+
+    The adversary can then leave a sheep at rest, where it gets the least loss within the drift that is still to come.
+    The potential meets that in sharp kinks, which an upwind step would smear by √h.
+    """
+    loss, grids = in_coordinates_of(game, game._loss, grids)
+    bounds, (odd, even) = period_bounds(times), game._norm._on_line(jnp.ones(()))
+
+    def rule(grid: Grid, stencil: Stencil, theta: Scalar) -> Chain[Stencil]:
+        stops = stops_on(
+            eroded(loss, drift_to_go(game._scheduled_delta, theta) * jnp.stack([odd - even, odd + even])), grid
+        )
+        # The variance may have been changed since the game was built.
+        losses, at_edge = (jnp.where(game._diffusions.min() == 0, each, too_low) for each in stops[:2])
+        return chain_on(grid, stencil, stops._replace(losses=losses, at_edge=at_edge).stages(baseline))
+
+    return jax.vmap(jax.vmap(rule, (None, 0, 0)))(grids, stencils, (bounds[:, 1:] + bounds[:, :-1]) / 2)

@@ -1,0 +1,94 @@
+"""A line whose cells are as wide as the noise, so that one time step suits them all."""
+
+from typing import ClassVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxdrift._numerics.arrays import Point, Scalar
+from jaxdrift._numerics.interpolation import interpolate
+from jaxdrift._numerics.modules import unchecked
+from jaxdrift.losses._base import StructuredLoss
+
+_KNOTS_PER_DEVIATION = 4
+_KNOTS = 120
+# How far from its centre a stretched line can go, in deviations.
+LONGEST_STRETCH = _KNOTS / _KNOTS_PER_DEVIATION - 2
+# The width changes by at most this share of itself in a deviation.
+_STEEPEST = 1.2
+
+
+class Stretch(eqx.Module):
+    """A smooth map from the grid's coordinate to the position. Both are `centre` at the start. It has no derivative in
+    the game, since any map gives the same potential.
+
+    Attributes:
+        moves: From the centre to the position at each knot. The knots are `unit` apart.
+    """
+
+    centre: Scalar
+    unit: Scalar
+    moves: Float[Array, " knots"]
+
+    def position(self, coordinate: Point) -> Point:
+        knot = jnp.clip((coordinate - self.centre) / self.unit, 3 - _KNOTS, _KNOTS - 3)
+        return (self.centre + interpolate(self.moves[None], jnp.zeros((), int), jnp.ones(1), knot))[None]
+
+    def coordinate(self, position: Point) -> Point:
+        def newton(coordinate: Point, _: None) -> tuple[Point, None]:
+            found, slope = jax.jvp(self.position, (coordinate,), (jnp.ones_like(coordinate),))
+            return coordinate - jnp.where(slope > 0, (found - position) / jnp.where(slope > 0, slope, 1), 0), None
+
+        return jax.lax.scan(newton, self.roughly(jax.lax.stop_gradient(position)), length=4)[0]
+
+    def roughly(self, positions: Float[Array, " count"]) -> Float[Array, " count"]:
+        """Their coordinates, to a hundredth of a deviation."""
+        return self.centre + self.unit * jnp.interp(
+            positions - self.centre, self.moves, jnp.arange(-_KNOTS, _KNOTS + 1.0)
+        )
+
+    def of_loss(self, loss: StructuredLoss) -> StructuredLoss:
+        return unchecked(_Stretched, loss=loss, stretch=self)
+
+
+def fit_stretch(
+    centre: Scalar, deviation: Scalar, probes: Float[Array, " probes"], widths: Float[Array, " probes"]
+) -> tuple[Stretch, Scalar]:
+    """A map that takes a step of one `deviation` to about these `widths` at the `probes`, and the most that it falls
+    short by, as a factor."""
+
+    def width_at(move: Scalar) -> Scalar:
+        # Each probe's demand fades with the distance, which rounds off any kink or jump in the widths.
+        distance = centre + jnp.clip(move, probes[0] - centre, probes[-1] - centre) - probes
+        return jnp.maximum((widths - _STEEPEST * (jnp.hypot(distance, widths) - widths)).max(), widths.min())
+
+    def outwards(moves: Array, _: None) -> tuple[Array, Array]:
+        step = np.array([-1.0, 1.0]) / _KNOTS_PER_DEVIATION
+        moves += step * jax.vmap(width_at)(moves + step / 2 * jax.vmap(width_at)(moves))
+        return moves, moves
+
+    left, right = jax.lax.scan(outwards, jnp.zeros(2, widths.dtype) * deviation, length=_KNOTS)[1].T
+    rises = jnp.diff(jnp.concatenate([left[::-1], jnp.zeros(1), right]))
+    rises = jnp.convolve(jnp.pad(rises, 2, mode="edge"), np.array([1, 4, 6, 4, 1]) / 16, "valid", precision="highest")
+    moves = jnp.concatenate([-jnp.cumsum(rises[_KNOTS - 1 :: -1])[::-1], jnp.zeros(1), jnp.cumsum(rises[_KNOTS:])])
+    found = jnp.interp(probes - centre, (moves[1:] + moves[:-1]) / 2, rises * _KNOTS_PER_DEVIATION)
+    return Stretch(centre, deviation / _KNOTS_PER_DEVIATION, moves), (widths / found).max()
+
+
+class _Stretched(StructuredLoss):
+    loss: StructuredLoss
+    stretch: Stretch
+    _is_staircase: ClassVar[bool] = False
+
+    @property
+    def _may_hide_breaks(self) -> bool:  # type: ignore[override]
+        return self.loss._may_hide_breaks
+
+    def _at(self, point: Point, slack: Scalar | float) -> Scalar:
+        return self.loss._at(self.stretch.position(point), slack)
+
+    def _breakpoints(self) -> Float[Array, " breaks"]:
+        return jax.vmap(self.stretch.coordinate)(self.loss._breakpoints()[:, None])[:, 0]

@@ -1,0 +1,94 @@
+"""Playing the rounds from the last to the first, on a window that follows the sheep."""
+
+import functools
+import operator
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxdrift._core.loop import march, rule_at, run_loop
+from jaxdrift._native.chain import Chain
+from jaxdrift._native.primitive import LoopBounds
+from jaxdrift._native.target import Target
+from jaxdrift._numerics.arrays import EitherArray
+from jaxdrift._numerics.platforms import by_platform
+from jaxdrift.games._rounds import LineRound, Round
+from jaxdrift.solvers._lattice.window import Layout, Window, moved
+
+Rules = Round | LineRound | Chain[Round | LineRound]
+Back = Callable[..., Float[Array, "*block"]]
+
+
+def play_back(
+    layout: Layout,
+    final: Window,
+    rules: Rules,
+    ends: Int[EitherArray, " periods"],
+    cones: Float[Array, "d 4"],
+    keep: Int[np.ndarray, " slots"],
+    target: Target | None,
+    back: Back = lambda rule, later, corner, played: rule.back(later),
+    *,
+    is_shortened: bool = False,
+) -> Window:
+    """The window after each number of rounds in `keep`, counted from the last. `rules` has one for each period.
+
+    A kernel works on just the cells in the `cones`. A game that `is_shortened` ends before the layout, at `ends[-1]`.
+    `back(rule, later, corner, played)` is the round in JAX.
+    """
+    played, span = layout.rounds - keep, layout.lattice.span
+    corners = jax.vmap(layout.corner, (None, 0))(cones[:, 0], played)
+    bounds = LoopBounds(ends, jnp.asarray(ends)[-1] - played, jnp.concatenate([final.corner[None], corners]), cones)
+
+    def in_jax(bounds: LoopBounds, values: Array, rules: Rules) -> Window:
+        rounds = jnp.asarray(bounds.ends, int)[-1] if is_shortened else layout.rounds
+
+        def play_round(window: Window, done: Array) -> Window:
+            played = layout.rounds - 1 - done
+            wanted = layout.corner(jnp.asarray(bounds.cones)[:, 0], played)
+            shift = 0 * span if layout.is_whole else jnp.clip(window.corner - wanted, 0, span)
+            rule = rule_at(rules, bounds.ends, jnp.maximum(rounds - 1 - played, 0))
+            # The cells at the edge that no step fills keep their values, which is as good a boundary as any.
+            values = _placed(back(rule, *window, played), window.values, shift)
+            earlier = Window(values, window.corner - shift)
+            return (
+                jax.tree.map(functools.partial(jnp.where, played < rounds), earlier, window)
+                if is_shortened
+                else earlier
+            )
+
+        final = Window(values, jnp.asarray(bounds.corners, int)[0])
+        return march(play_round, final, keep.tolist(), is_cheap=layout.lattice.is_simplex)
+
+    def definition(bounds: LoopBounds, values: Array, rules: Rules) -> Array:
+        listed = jnp.asarray(bounds.corners, int)[1:]
+        return jax.vmap(lambda window, corner: moved(window, corner, layout.shape).values)(
+            in_jax(bounds, values, rules), listed
+        )
+
+    if target is None:
+        # Moving its windows to the listed corners would copy them all.
+        return in_jax(bounds, final.values, rules)
+    return Window(run_loop(definition, bounds, final.values, rules, target, layout.rounds), corners)
+
+
+def _placed(
+    block: Float[Array, "*inner"], window: Float[Array, "*outer"], shift: Int[Array, " d"]
+) -> Float[Array, "*outer"]:
+    """The window with the block written into it, `shift` cells from its corner."""
+
+    def by_update() -> Array:
+        return jax.lax.dynamic_update_slice(window, block, list(shift))
+
+    def by_choice() -> Array:
+        cell = jnp.arange(len(window))
+        at_start = jnp.where(cell == len(block), window, jnp.pad(block, (0, 1)))
+        at_end = jnp.where(cell == 0, window, jnp.pad(block, (1, 0)))
+        return jnp.where(shift[0] == 0, at_start, at_end)
+
+    # In a batch the update is a scatter, which a GPU cannot fuse with the round. Two steps leave only two places.
+    has_two_places = window.shape == (len(block) + 1,)
+    return by_platform(operator.call, cpu=by_update, gpu=by_choice if has_two_places else by_update)

@@ -1,0 +1,105 @@
+"""The exact distribution of the sheep in a discrete game."""
+
+import operator
+from collections.abc import Iterator
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxdrift._core.loop import march
+from jaxdrift._core.potential import Flow
+from jaxdrift._numerics.arrays import Count, Scalar, epsilon, rearranged
+from jaxdrift._numerics.checks import Check, Status
+from jaxdrift._numerics.failures import non_negative
+from jaxdrift.games._discrete import DiscreteGame
+from jaxdrift.losses._base import StructuredLoss
+from jaxdrift.solvers._lattice.plan import RecursionPlan
+from jaxdrift.solvers._lattice.potential import LatticeField
+from jaxdrift.solvers._lattice.window import Window, displacements, from_start, moved
+
+# The sheep that play, the cost so far, and the sheep that have just stopped.
+_State = tuple[Window, Scalar, Window | None]
+
+
+class LatticeFlow(Flow):
+    """`masses` are of the sheep that still play. `ended` has those that stop before each round, if any can."""
+
+    game: DiscreteGame
+    masses: Window
+    costs: Float[Array, " times"]
+    ended: Window | None
+    rounds: tuple[int, ...] = eqx.field(static=True)
+
+    def expect(self, loss: StructuredLoss, slot: Int[Array, ""]) -> Scalar:
+        moves, _, mass = _at(self, slot)
+
+        def total_loss(moves: Array, mass: Array) -> Scalar:
+            losses = self.game._losses_at(moves, loss)
+            return (mass * jnp.where((mass == 0) & ~jnp.isfinite(losses), 0, losses)).sum()
+
+        def of_round(inputs: tuple[Window, Array]) -> Scalar:
+            ended, played = inputs
+            mass = jnp.where(played < jnp.asarray(self.rounds)[slot], ended.values, 0)
+            return total_loss(displacements(self.game, ended.corner, mass.shape, played), mass)
+
+        early = 0 if self.ended is None else jax.lax.map(of_round, (self.ended, jnp.arange(self.game.rounds))).sum()
+        return total_loss(moves, mass) + early
+
+    def cost(self, slot: int) -> Scalar:
+        return self.costs[slot]
+
+    def stopped(self, slot: int) -> Scalar:
+        return jnp.zeros(()) if self.ended is None else jnp.sum(self.ended.values[: self.rounds[slot]])
+
+    def on_grid(self, slot: int, offset: Scalar) -> tuple[Float[Array, "*grid d"], Float[Array, "*grid"]]:
+        reachable = tuple(slice(self.rounds[slot] * span + 1) for span in self.game._lattice.span)
+        _, points, mass = _at(self, slot)
+        return rearranged(operator.itemgetter(reachable), points), rearranged(
+            operator.itemgetter(reachable), mass + offset
+        )
+
+    def checks(self) -> Iterator[Check]:
+        yield Check(
+            abs(1 - self.masses.values[-1].sum() - self.stopped(-1)) <= 4 * epsilon() * (self.game.rounds + 16),
+            lambda: "sheep leave the band of the lattice that the solver keeps; pass a larger band to Recursion",
+            Status.BAND_TOO_NARROW,
+        )
+
+
+@jax.jit
+def _at(
+    flow: LatticeFlow, slot: Count
+) -> tuple[Float[Array, "*grid d"], Float[Array, "*grid d"], Float[Array, "*grid"]]:
+    mass, played = flow.masses.values[slot], jnp.asarray(flow.rounds)[slot]
+    moves = displacements(flow.game, flow.masses.corner[slot], mass.shape, played)
+    return moves, from_start(flow.game, moves), mass
+
+
+def lattice_flow(plan: RecursionPlan, field: LatticeField, rounds: tuple[int, ...]) -> LatticeFlow:
+    """The exact distribution after each of these numbers of rounds."""
+    game, shape = field.game, field.layout.shape
+
+    def play_round(state: _State, played: Array) -> _State:
+        (mass, corner), cost, ended = state
+        moves = displacements(game, corner, shape, played)
+        after_round, transpose = jax.vjp(game._round(played, moves).back, field.after(played, corner, shape))
+        if ended is not None:
+            ended = Window(mass * game._stops(moves, played, field.baseline.restore(after_round)), corner)
+            mass -= ended.values
+        if game.running_cost is not None:
+            costs = game._costs_at(moves, played)
+            cost += (mass * jnp.where(jnp.isfinite(costs), costs, 0)).sum()
+        spread = Window(non_negative(transpose(mass)[0]), corner)
+        return moved(spread, field.corner(played + 1), shape, fill=0), cost, ended
+
+    corner = field.corner(0)
+    start = Window(jnp.zeros(shape).at[tuple(-corner)].set(1), corner)
+    first: _State = start, jnp.zeros(()), None if game.stopping is None else start
+    if game.stopping is None:
+        return LatticeFlow(game, *march(play_round, first, rounds), rounds)
+    masses, costs, ended = march(play_round, first, range(game.rounds + 1))
+    masses, costs = jax.tree.map(lambda stack: stack[np.array(rounds)], (masses, costs))
+    return LatticeFlow(game, masses, costs, jax.tree.map(lambda stack: stack[1:], ended), rounds)

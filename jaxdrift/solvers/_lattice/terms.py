@@ -1,0 +1,163 @@
+"""A round's cost, its stopping and its varying δ, on a block of the lattice.
+
+The loop in JAX works them out as it goes. A kernel reads them from tables, with a page for each round. Where the
+lattice comes back to the same points after a few rounds, and nothing depends on time, those few pages serve in turn.
+"""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from jaxdrift._core.reach import finite_loss
+from jaxdrift._core.rounding import Baseline
+from jaxdrift._core.rounds_potential import Cell
+from jaxdrift._native.chain import Chain, Stage
+from jaxdrift._numerics.arrays import Count, Point, Scalar, epsilon, known, peek, real
+from jaxdrift._numerics.checks import Check
+from jaxdrift._numerics.linear import beside, dot
+from jaxdrift._numerics.tables import reduce_together
+from jaxdrift.games._coefficients import Coefficient
+from jaxdrift.games._discrete import DiscreteGame, measure_steps
+from jaxdrift.games._rounds import LineRound, Round, VaryingRound
+from jaxdrift.games._stopping import Obstacle, Payments
+from jaxdrift.solvers._lattice.window import Layout, block_cells, displacements
+from jaxdrift.steps._frame import Frame
+
+_LONGEST_CYCLE = 12
+# A kernel's cells can lie this far outside the window.
+_SPARE_CELLS = 2
+
+
+def cycle_of(game: DiscreteGame) -> int | None:
+    """After how many rounds the terms repeat, if they are known to."""
+    if (steps := known(game.steps)) is None or any("t" in each.traits.reads for each in game._functions.values()):
+        return None
+    with np.errstate(all="ignore"):
+        moves = np.arange(1, _LONGEST_CYCLE + 1)[:, None] * Frame(game._lattice, peek(steps)).zero_step[None]
+        is_whole = (abs(moves - moves.round()) <= 64 * epsilon()).all(1)
+    return int(is_whole.argmax()) + 1 if is_whole.any() else None
+
+
+def payments(
+    game: DiscreteGame, baseline: Baseline, moves: Float[Array, "*block d"], played: Count
+) -> tuple[Stage, ...]:
+    """What comes before the round. Anything that is not finite fails the game if sheep get there."""
+    stages: list[Stage] = []
+    if game.running_cost is not None or game._rate is not None:
+        costs = jnp.broadcast_to(game._costs_at(moves, played), moves.shape[:-1])
+        survival = jnp.ones(()) if game._rate is None else 1 - game._rate
+        paid = survival * jnp.where(jnp.isfinite(costs), costs, 0)
+        if game._rate is not None:
+            paid += game._rate * baseline.remove(game._losses_at(moves))
+        stages.append(Payments(survival, paid))
+    return (*stages, Obstacle(baseline.remove(game._losses_at(moves)))) if game._adversary_stops else tuple(stages)
+
+
+def round_back(
+    game: DiscreteGame, baseline: Baseline, rule: Round | LineRound, later: Array, corner: Cell, played: Count
+) -> Float[Array, "*block"]:
+    """`rule.back` with the game's terms, for the block of round `played` that begins at `corner`."""
+    moves = displacements(game, corner, tuple(later.shape - game._lattice.span), played)
+    earlier = (game._round(played, moves).simplified() if isinstance(game.delta, Coefficient) else rule).back(later)
+    for stage in payments(game, baseline, moves, played):
+        earlier = stage.after(later, earlier)
+    return earlier
+
+
+class Extremes(NamedTuple):
+    """Where sheep can go: the least and the largest δ, and whether the costs and the early losses are finite."""
+
+    least_delta: Scalar
+    largest_delta: Scalar
+    has_finite_costs: Bool[Array, ""]
+    has_finite_losses: Bool[Array, ""]
+
+    def checks(self, game: DiscreteGame) -> Iterator[Check]:
+        yield Check(self.has_finite_costs, lambda: "running_cost is NaN or infinite at a point that sheep can reach")
+        yield finite_loss(self.has_finite_losses)
+        if isinstance(game.delta, Coefficient):
+            is_sound = (self.least_delta >= 0) & (self.largest_delta < np.inf)
+            yield Check(is_sound, lambda: "delta is negative, NaN or infinite at a point that sheep can reach")
+            least, largest, _ = measure_steps(game._lattice, *jax.lax.stop_gradient((game.steps, game._norm)))
+            yield from game._delta_checks(self.least_delta, self.largest_delta, least, largest)
+
+
+@dataclasses.dataclass(frozen=True)
+class Pages:
+    """With no `cycle`, each round has a page of its own."""
+
+    layout: Layout
+    cycle: int | None
+
+    @property
+    def count(self) -> int:
+        return min(self.cycle or self.layout.rounds, self.layout.rounds)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """In early rounds a window is pushed off the centre of the sheep, by up to half its width."""
+        return tuple((1 + (self.count < self.layout.rounds)) * size + 2 * _SPARE_CELLS for size in self.layout.shape)
+
+    def tables(self, game: DiscreteGame) -> int:
+        pays = game.running_cost is not None or game._rate is not None
+        return pays + game._adversary_stops + isinstance(game.delta, Coefficient)
+
+    def _corner(self, velocity: Point, played: Count) -> Cell:
+        if self.count == self.layout.rounds:
+            return self.layout.corner(velocity, played) - _SPARE_CELLS
+        return jnp.floor(real(played) * velocity + 0.01).astype(int) - np.array(self.shape) // 2
+
+    def chain(self, game: DiscreteGame, baseline: Baseline, velocity: Point, delta: Scalar) -> Chain[Round | LineRound]:
+        """For a period in which a δ that is no function has this value."""
+
+        def page(played: Count) -> tuple[Cell, tuple[Stage, ...]]:
+            moves = displacements(game, corner := self._corner(velocity, played), self.shape, played)
+            own = (VaryingRound(rule.zero_step, game._round(played, moves).delta),) if varies else ()
+            return corner, own + payments(game, baseline, moves, played)
+
+        rule, varies = game._round_with(delta), isinstance(game.delta, Coefficient)
+        corners, stages = jax.vmap(page)(jnp.arange(self.count))
+        stages = tuple(
+            dataclasses.replace(stage, **{name: getattr(stage, name)[0] for name in stage.scalars}) for stage in stages
+        )
+        first = VaryingRound.unit(rule) if varies else rule.simplified()
+        return Chain(first, stages, real(corners), jnp.round(self.count * velocity), self.shape)
+
+    def extremes(self, game: DiscreteGame, velocity: Point) -> Extremes:
+        game, layout, facets = jax.lax.stop_gradient(game), self.layout, self.layout.lattice.facets
+
+        def of_round(played: Count) -> tuple[Array, ...]:
+            cells = block_cells(layout.corner(velocity, played), layout.shape)
+            moves, heights = game._frame.displacement(cells, played), dot(real(cells), facets[:, 1:].T)
+            room = real(played) * facets[:, 0] + abs(facets[:, 1:]) @ layout.margin + 0.01
+            reached = (heights + beside(room, heights) >= 0).all(-1)
+            deltas = game._sampled(game.delta if isinstance(game.delta, Coefficient) else jnp.zeros(()), moves, played)
+            early = 0.0 if game.stopping is None else game._losses_at(moves)
+            faults = (real(reached & ~jnp.isfinite(each)) for each in (game._costs_at(moves, played), early))
+            return reduce_together(
+                ("max", jnp.where(reached, -deltas, -jnp.inf)),
+                ("max", jnp.where(reached, jnp.where(jnp.isnan(deltas), jnp.inf, deltas), -jnp.inf)),
+                *(("max", fault) for fault in faults),
+            )
+
+        last_rounds = jnp.arange(layout.rounds - self.count, layout.rounds)
+        negated, largest, bad_cost, bad_loss = (each.max() for each in jax.lax.map(of_round, last_rounds))
+        return Extremes(-negated, largest, bad_cost == 0, bad_loss == 0)
+
+
+def chain_back(chain: Chain[Round | LineRound], later: Array, corner: Cell, played: Count) -> Float[Array, "*block"]:
+    """What a kernel makes of its tables."""
+    earlier, (cycles, page) = chain.first.back(later), divmod(played, len(chain.corners))
+    first = corner - (chain.corners[page] + real(cycles) * chain.stride).astype(corner.dtype)
+
+    def block(table: Array) -> Array:
+        return jax.lax.dynamic_slice(table[page], list(first), earlier.shape, allow_negative_indices=False)
+
+    for stage in chain.stages:
+        earlier = stage.cut(block).after(later, earlier)
+    return earlier

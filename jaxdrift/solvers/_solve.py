@@ -1,0 +1,77 @@
+"""`solve` and `value`."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import jax
+import numpy as np
+from jaxtyping import ArrayLike
+
+from jaxdrift._core.potential import Request
+from jaxdrift._core.running import solve_by, value_by
+from jaxdrift._core.solution import Solution
+from jaxdrift._core.solver import Solver
+from jaxdrift._numerics.arrays import Scalar, show
+from jaxdrift._numerics.checks import as_size
+from jaxdrift.games._common import AbstractGame
+from jaxdrift.games._conversion import as_game
+from jaxdrift.games._discrete import DiscreteGame
+from jaxdrift.games._symmetric import SymmetricGame
+from jaxdrift.solvers._auto import choose_solver
+
+MOST_TIMES = 10**6
+
+
+TimesLike = ArrayLike | Sequence[float] | Literal["all"] | None
+
+
+def solve(
+    game: AbstractGame,
+    solver: Solver | None = None,
+    *,
+    times: TimesLike = None,
+    region: float = 3.0,
+    throw: bool = True,
+) -> Solution:
+    """Solve a game.
+
+    Args:
+        game: A `Game` or a `DiscreteGame`.
+        solver: One of `jaxdrift.solvers`, or your own `Solver`. The default is `Auto()`.
+        times: The τ, or the rounds, to keep besides the first; `"all"` answers any. Static.
+        region: How far from the start the solution can be queried, per axis, in standard deviations of the final
+            position. Static. `inf` answers everywhere, for a formula or a loss that is flat or straight far away.
+        throw: Whether a game that is known to fail raises `ValueError`. If not, or where it is traced, it gets a
+            failing `status` and NaN in its value and gradient, and the rest of its batch is untouched.
+    """
+    game = as_game(game)
+    return solve_by(game, choose_solver(game, solver)._plan(game, as_request(game, times, region)), throw=throw)
+
+
+def value(game: AbstractGame, solver: Solver | None = None) -> Scalar:
+    """The potential at the start, which is the minimax loss. It equals `solve(game, solver, region=0).value`.
+
+    This is the function to hand to `jax.grad` and `jax.vmap`; the gradient is a game with the same structure.
+    """
+    game = as_game(game)
+    return value_by(game, choose_solver(game, solver)._plan(game, Request(estimate=False)))
+
+
+def as_request(game: AbstractGame, times: TimesLike, region: float) -> Request:
+    region = as_size(region, "region", zero=True, infinite=True)
+    if isinstance(times, str) and times == "all":
+        return Request("all", region)
+    if (count := len(times) if isinstance(times, range | list) else getattr(times, "size", 0)) > MOST_TIMES:
+        raise ValueError(f"times has {count:,} entries, over the limit of {MOST_TIMES:,}; pass times='all'")
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(times)):
+        raise ValueError("times is static, so it cannot be traced; pass Python numbers, or times='all'")
+    values = np.asarray([] if times is None else list(times) if isinstance(times, range) else times).ravel()
+    if values.dtype.kind not in "fiu":
+        raise ValueError(f"times must be a list of numbers or 'all', not {times!r}")
+    if isinstance(game, DiscreteGame | SymmetricGame) and game.rounds is not None:
+        if not ((values >= 0) & (values <= game.rounds) & (abs(values - np.round(values)) < 1e-6)).all():
+            raise ValueError(f"times must be whole rounds from 0 to {game.rounds}, not {show(values)}")
+        return Request(tuple(sorted({0, *np.round(values).astype(int).tolist()})), region)
+    if not ((values >= 0) & (values <= 1)).all():
+        raise ValueError(f"times must lie in [0, 1], not {show(values)}")
+    return Request(tuple(sorted({0.0, *values.astype(float).tolist()})), region)

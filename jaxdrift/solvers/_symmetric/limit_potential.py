@@ -1,0 +1,146 @@
+"""Queries on the limit of a symmetric game."""
+
+import itertools
+from collections.abc import Iterator
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxdrift._core.potential import ContinuousField
+from jaxdrift._core.reach import finite_loss
+from jaxdrift._core.timetable import snapshot_weights
+from jaxdrift._numerics.arrays import Matrix, Point, Scalar, epsilon, real, show
+from jaxdrift._numerics.checks import Check
+from jaxdrift._numerics.failures import nan_gradient_unless
+from jaxdrift._numerics.interpolation import to_zero
+from jaxdrift._numerics.linear import dot
+from jaxdrift.games._symmetric import Multiclass, SymmetricGame
+from jaxdrift.solvers._symmetric.states import Entries, Lags, Ranks, gains, look_up
+
+# The levels in an answer. A coarser one serves the estimate.
+ANSWERING = 3
+_NODES = 61
+
+
+class LimitField(ContinuousField):
+    """Only the differences of the scores count, so the region bounds those, in units of their `deviation`."""
+
+    game: SymmetricGame  # type: ignore[assignment]
+    deviation: Scalar | float
+
+    def drift(self, point: Point, time: Scalar) -> Point:
+        if not isinstance(self.game, Multiclass):
+            return jnp.zeros_like(point)
+        return self.game.delta * self.game.norm._gradient(self.weights(point, time))
+
+    def diffusion(self, point: Point, time: Scalar) -> Matrix:
+        count = self.game.dimension
+        if isinstance(self.game, Multiclass):
+            return (jnp.eye(count) - 1 / count) / count
+        # The adversary gives the gain to a set of experts or to the rest, with equal chances.
+        sides = jnp.asarray(gains(count)[: 2 ** (count - 1)] - 0.5)
+        constant, point, time = jax.lax.stop_gradient((self, point, time))
+        best = sides[(dot(sides, constant.curvature(point, time)) * sides).sum(1).argmax()]
+        return best[:, None] * best[None]
+
+    def extent(self) -> Float[Array, "2 d"]:
+        return jnp.zeros((2, self.game.dimension))
+
+    def region_check(self, point: Point) -> Check:
+        distance, region = (point.max() - point.min()) / self.deviation, self.request.region
+        return Check(
+            distance <= region * (1 + 64 * epsilon()),
+            lambda: (
+                f"the scores {show(point)} lie {distance:.4g} standard deviations apart, outside the region of "
+                f"{region:g}; pass a larger region to solve"
+            ),
+        )
+
+    def nodes(self, time: Scalar) -> Float[Array, "count d"]:
+        """The first score runs across the region, and the others are 0."""
+        line = jnp.linspace(-1, 1, _NODES if self.request.region else 1) * self.request.shown_region * self.deviation
+        return line[:, None] * np.eye(1, self.game.dimension)
+
+
+class Level(eqx.Module):
+    """A grid of scores that are `spacing` apart, with a snapshot for each time to go. A row is a sorted state of the
+    experts or of the rivals, and its columns are the true class's lead over the best rival."""
+
+    snapshots: Float[Array, "times states leads"]
+    spacing: Scalar | float
+    states: Lags = eqx.field(static=True)
+
+    def entries(self, scores: Entries) -> Ranks:
+        """Where these nodes are in a flattened snapshot."""
+        alike = scores[int((leads := self.snapshots.shape[2]) > 1) :]
+        lags = [jnp.minimum(lag, self.states.largest - 1) for lag in self.states.of_scores(alike)]
+        return self.states.rank(lags) * leads + jnp.clip(scores[0] - jnp.stack(alike).max(0) + leads // 2, 0, leads - 1)
+
+    def at_nodes(self, snapshot: Int[Array, ""], scores: Int[Array, "count d"]) -> Float[Array, " count"]:
+        first = snapshot.astype(jnp.int32) * self.snapshots[0].size
+        return look_up(self.snapshots.ravel(), first + self.entries(list(scores.T)))
+
+    def smoothed(self, first: Int[Array, ""], weights: Float[Array, " used"], point: Point) -> Scalar:
+        """By cubic B-splines in every score. They blur alike wherever the point lies, so that extrapolates, and so do
+        second derivatives."""
+        cells = (point - point.mean()) / self.spacing
+        below = jnp.floor(jax.lax.stop_gradient(cells))
+        u, v = cells - below, 1 + below - cells
+        shares = jnp.stack([v**3, 4 - 3 * u * u * (1 + v), 4 - 3 * v * v * (1 + u), u**3], 1) / 6
+        around = np.array(list(itertools.product((-1, 0, 1, 2), repeat=len(point))), np.int32)
+
+        def of_block(offsets: Array) -> Scalar:
+            nodes = below.astype(jnp.int32)[None] + offsets
+            values = jax.vmap(self.at_nodes, (0, None))(first + jnp.arange(len(weights)), nodes)
+            return (dot(weights, values) * jnp.take_along_axis(shares, offsets.T + 1, 1).prod(0)).sum()
+
+        return jax.lax.map(of_block, around.reshape(-1, min(len(around), 256), len(point))).sum()
+
+
+class SortedGridField(LimitField):
+    """The `unseen_error` is that of the boundary, and of jumps between nodes."""
+
+    levels: tuple[Level, ...]
+    thetas: tuple[float, ...] = eqx.field(static=True)
+    resolutions: tuple[float, ...] = eqx.field(static=True)
+    is_finite: Bool[Array, ""]
+    unseen_error: Scalar
+
+    def checks(self) -> Iterator[Check]:
+        yield finite_loss(self.is_finite)
+
+    def _weights(self, count: int) -> np.ndarray:
+        return np.asarray(to_zero(np.array(self.resolutions) ** -2.0, count))
+
+    def _at_start(self) -> Float[Array, " levels"]:
+        return jnp.stack([level.snapshots[-1, 0, level.snapshots.shape[2] // 2] for level in self.levels])
+
+    def _on_levels(self, point: Point, theta: Scalar) -> Float[Array, " levels"]:
+        first, weights = snapshot_weights(self.request, self.thetas, theta)
+        return jnp.stack([level.smoothed(first, weights, point) for level in self.levels])
+
+    def value(self) -> Scalar:
+        return dot(self._weights(ANSWERING), self._at_start())
+
+    def before_deadline(self, point: Point, theta: Scalar) -> Scalar:
+        potential = dot(self._weights(ANSWERING), self._on_levels(point, theta))
+        potential += 0 if isinstance(self.game, Multiclass) else point.mean()
+        # Separate snapshots say nothing of the derivative in time, so it is NaN rather than 0.
+        return potential + nan_gradient_unless(jnp.asarray(self.request.times == "all"), theta)
+
+    def error(self, point: Point, time: Scalar) -> Scalar | None:
+        if not self.request.estimate:
+            return None
+        is_start = (time == 0) & (point.max() == point.min())
+        values = self._at_start()
+        if self.request.region or self.request.times != (0,):
+            values = jnp.where(is_start, values, self._on_levels(point, jnp.maximum(1 - time, epsilon())))
+        lower, answer, higher = (
+            dot(self._weights(count), values) for count in (ANSWERING - 1, ANSWERING, ANSWERING + 1)
+        )
+        rounding = 64 * epsilon() * real(self.resolutions[-1]) * abs(values).max()
+        error = jnp.maximum(abs(lower - answer), 2 * abs(higher - answer)) + self.unseen_error + rounding
+        return jnp.where(time >= 1, 0, error)
