@@ -10,7 +10,7 @@ nav:
   - Games: [game.md, own.md, wider-games.md, terms.md, symmetric.md, any-dimension.md, playing.md, design.md]
   - Solving: [solvers.md, own-solvers.md, sweeps.md, gpu.md, command-line.md]
   - Learners: [boosting.md, training.md, majority.md]
-  - Reference: [numerics.md, performance.md, limits.md, glossary.md, paper.md, api.md, code.md]
+  - Reference: [numerics.md, performance.md, limits.md, glossary.md, paper.md, api.md, code.md, CHANGELOG.md]
 
 validation:
   omitted_files: warn

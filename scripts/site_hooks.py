@@ -13,6 +13,8 @@ ROOT = Path(__file__).parents[1]
 def on_files(files, config):
     readme = (ROOT / "README.md").read_text(encoding="utf-8").replace("](docs/", "](")
     files.append(File.generated(config, "index.md", content=readme))
+    changelog = (ROOT / "CHANGELOG.md").read_text(encoding="utf-8").replace("](docs/", "](")
+    files.append(File.generated(config, "CHANGELOG.md", content=changelog))
     for path in [ROOT / "LICENSE", ROOT / "CITATION.cff", *ROOT.glob("notebooks/*.ipynb")]:
         files.append(File.generated(config, path.relative_to(ROOT).as_posix(), abs_src_path=str(path)))
     return files

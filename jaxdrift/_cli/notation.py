@@ -21,10 +21,9 @@ from jaxdrift._numerics.checks import as_count
 from jaxdrift._sweep.axes import MOST_GAMES
 from jaxdrift._sweep.files import load
 from jaxdrift._sweep.plain import call
+from jaxdrift.games._coefficients import Schedule
 from jaxdrift.games._paths import suggestion
-from jaxdrift.games._schedule import Schedule
-from jaxdrift.losses._base import Loss
-from jaxdrift.losses._custom import as_loss
+from jaxdrift.losses._base import Loss, as_loss
 
 Names = Mapping[str, Callable[..., Any]]
 

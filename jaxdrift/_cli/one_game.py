@@ -13,12 +13,13 @@ import jaxdrift as jd
 from jaxdrift._cli import options
 from jaxdrift._cli.notation import read_solver
 from jaxdrift._cli.output import check_picture, picture, report
+from jaxdrift._core.problem import lower
 from jaxdrift._core.solver import Solver
 from jaxdrift._numerics.arrays import Scalar
 from jaxdrift._numerics.modules import arguments
 from jaxdrift._sweep.plain import is_own
 from jaxdrift.games import _paths as paths
-from jaxdrift.games._common import AbstractGame
+from jaxdrift.games._common import AbstractGame, rounds_of
 from jaxdrift.games._symmetric import SymmetricGame
 from jaxdrift.losses._base import Loss
 from jaxdrift.solvers._auto import choose_solver
@@ -79,7 +80,7 @@ def solve(
         *(name for name in ("delta", "running_cost", "stopping") if isinstance(getattr(game, name), jax.Array)),
         *_loss_paths(game.loss),
     ]
-    chosen = choose_solver(played, read_solver(solver))
+    chosen = choose_solver(lower(played), read_solver(solver))
     if tolerance is not None:
         chosen = jd.tune(played, chosen, atol=tolerance)
     solution = jd.solve(played, chosen, region=0)
@@ -103,7 +104,7 @@ def _check_plot(game: AbstractGame, plot: Path | None) -> None:
     if plot is not None:
         from jaxdrift.plot._canvas import check_plottable
 
-        check_plottable(game)
+        check_plottable(lower(game, check=False))
 
 
 def _loss_paths(loss: Loss) -> list[str]:
@@ -125,16 +126,14 @@ def _draw_solution(game: AbstractGame, solver: Solver | None, path: Path, overwr
     from jaxdrift import plot
 
     fractions = [0, 0.5, 0.9] if game.dimension == 1 else [0]
-    times = (
-        sorted({int(fraction * game.rounds) for fraction in fractions})
-        if isinstance(game, jd.DiscreteGame)
-        else fractions
-    )
-    solution = jd.solve(game, solver, times="all" if game._adversary_stops and game.dimension == 1 else times)
-    with picture(path, overwrite, panels=2 + game._adversary_stops) as panels:
+    rounds = rounds_of(game)
+    times = fractions if rounds is None else sorted({int(fraction * rounds) for fraction in fractions})
+    stops = isinstance(game.stopping, str)
+    solution = jd.solve(game, solver, times="all" if stops and game.dimension == 1 else times)
+    with picture(path, overwrite, panels=2 + stops) as panels:
         plot.potential(solution, times, ax=panels[0])
         plot.weights(solution, times, ax=panels[1])
-        if game._adversary_stops:
+        if stops:
             plot.stopping(solution, ax=panels[2])
 
 

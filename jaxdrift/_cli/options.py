@@ -15,11 +15,10 @@ from jaxdrift import games
 from jaxdrift._cli.notation import STEPS, read, read_delta, read_loss, read_norm, read_term
 from jaxdrift._native.cuda import cache_folder
 from jaxdrift._numerics.checks import as_count
-from jaxdrift.games._common import AbstractGame
+from jaxdrift.games._coefficients import Schedule
+from jaxdrift.games._common import AbstractGame, rounds_of
 from jaxdrift.games._continuous import Game
 from jaxdrift.games._discrete import DiscreteGame
-from jaxdrift.games._schedule import Schedule
-from jaxdrift.games._symmetric import SymmetricGame
 
 LOSS_HELP = "A call such as 'Interval(half_width=1)', a saved FILE.json, or your own MODULE:NAME."
 NORM_HELP = "The norm of the weights: any p ≥ 1, inf, 'Polytope([0,1])' MODULE:NAME, or edge.  [default: 2, or edge]"
@@ -109,8 +108,8 @@ def read_game(
 
 
 def as_played(game: AbstractGame, rounds: float) -> AbstractGame:
-    if isinstance(game, Game | SymmetricGame) and game._is_limit and rounds != math.inf:
-        return game.discretize(as_count(rounds, "rounds"))
+    if rounds_of(game) is None and rounds != math.inf:
+        return game._lasting(as_count(rounds, "rounds"))
     return game
 
 

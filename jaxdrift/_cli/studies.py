@@ -11,6 +11,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import PyTree
 from typer import Argument, Option
 
 import jaxdrift as jd
@@ -18,9 +19,8 @@ from jaxdrift._cli import options
 from jaxdrift._cli.notation import read_deltas, read_numbers, read_solver
 from jaxdrift._cli.output import check_picture, picture, report
 from jaxdrift._numerics.arrays import Scalar
+from jaxdrift._numerics.modules import changed
 from jaxdrift._sweep.files import loss_path, refuse_to_replace
-from jaxdrift.games._coefficients import Coefficient
-from jaxdrift.games._schedule import Delta
 from jaxdrift.losses._base import Loss
 
 
@@ -83,11 +83,11 @@ def design(
     if plot is not None and games[0].dimension > 1:
         raise ValueError("only a loss in d=1 can be plotted")
 
-    def value(loss: Loss, delta: Delta | Coefficient) -> Scalar:
+    def value(loss: Loss, delta: PyTree) -> Scalar:
         game = eqx.tree_at(lambda game: (game.loss, game.delta), games[0], (loss, delta))
         return jd.value(options.as_played(game, rounds), chosen)
 
-    def minimise(objective: Callable[..., Scalar], delta: Delta | Coefficient | np.ndarray) -> jd.Design:
+    def minimise(objective: Callable[..., Scalar], delta: PyTree) -> jd.Design:
         # With δ held, rather than closed over, each design finds the last one's program in the compilation cache.
         held = ["delta", *(f"loss.{path.removeprefix('loss.')}" for path in fixed or ())]
         found = jd.design(
@@ -174,9 +174,9 @@ def calibrate(
     ends, chosen = read_numbers(bracket, "bracket"), read_solver(solver)
     discretize = None if unscaled or rounds == math.inf else rounds
 
-    def root_at(delta: Delta | Coefficient) -> Scalar:
-        changed = game._with_delta(delta)
-        return jd.calibrate(changed, path, target=target, bracket=ends, rounds=discretize, solver=chosen)  # type: ignore[arg-type]
+    def root_at(delta: PyTree) -> Scalar:
+        moved = changed(game, delta=delta)
+        return jd.calibrate(moved, path, target=target, bracket=ends, rounds=discretize, solver=chosen)  # type: ignore[arg-type]
 
     has_slope = path != "delta" and not callable(game.delta)
     root, slope = jax.value_and_grad(root_at)(game.delta) if has_slope else (root_at(game.delta), None)

@@ -7,13 +7,13 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
-from jaxdrift._numerics.arrays import Matrix, Point, Scalar
+from jaxdrift._core.problem import Problem
+from jaxdrift._numerics.arrays import Flag, Matrix, Point, Scalar
 from jaxdrift._numerics.checks import Check, Status
 from jaxdrift._numerics.linear import dot
 from jaxdrift._numerics.tables import reduce_together
-from jaxdrift.games._common import AbstractGame
 
 # The boundary stays this far from any query, and from any feature of a loss that is flat beyond it.
 CLEARANCE = 1.5
@@ -31,7 +31,7 @@ class Reach(eqx.Module):
     growth: Scalar
     features: Point | None
     scale: Scalar | None
-    defined: Bool[Array, ""]
+    defined: Flag
 
     @property
     def speed(self) -> Point:
@@ -65,15 +65,15 @@ class Reach(eqx.Module):
 
 
 def measure_reach(
-    game: AbstractGame, *, to_axes: Matrix, rays: Matrix, total_drift: Scalar, deviations: float, flat: bool = True
+    problem: Problem, *, to_axes: Matrix, rays: Matrix, total_drift: Scalar, deviations: float, flat: bool = True
 ) -> Reach:
     """Probe the loss. `to_axes` takes a displacement to its coordinates, and row k of `rays` is the likeliest
     displacement that has coordinate k equal to 1. `flat` allows the shortcut for a loss that is constant far away."""
-    drift = total_drift * game._norm._either_way(to_axes)
-    stakes = game._stakes
-    radius = stakes._flat_radius(game.dimension) if flat else None
+    drift = total_drift * problem.norm.either_way(to_axes)
+    payments = problem.payments
+    radius = payments.tail_radius(problem.dimension) if flat and payments.facts.is_flat_far_away else None
     if radius is not None:
-        features = radius * jnp.linalg.norm(to_axes, axis=1) + abs(dot(to_axes, game._origin))
+        features = radius * jnp.linalg.norm(to_axes, axis=1) + abs(dot(to_axes, problem.origin))
         return Reach(deviations, drift, growth=jnp.ones(()), features=features, scale=None, defined=jnp.ones((), bool))
 
     # A loss that grows like exp(c·s) moves the paths that matter out by c, from the start or from where they drift to.
@@ -82,7 +82,7 @@ def measure_reach(
     if len(rays) > 1:
         rays = jnp.concatenate([rays, rays.sum(0, keepdims=True) / len(rays) ** 0.5])
     directions = jnp.concatenate([rays, -rays])
-    losses = stakes._sample(game._origin[None, None, None] + distances[..., None, None] * directions[None, None])
+    losses = payments.sample(problem.origin[None, None, None] + distances[..., None, None] * directions[None, None])
     changes = abs(losses - losses[0, 0, 0])
     change = jnp.where(jnp.isfinite(changes), changes, 0).max(-1)
 
@@ -120,10 +120,10 @@ def furthest_excursion(
     return jax.lax.scan(advance, start, (jnp.asarray(times), jnp.asarray(bursts)))[1].max((0, 1))
 
 
-def grows_slowly_enough(passed: Bool[Array, ""]) -> Check:
+def grows_slowly_enough(passed: Flag) -> Check:
     return Check(
         passed,
-        lambda: (
+        (
             "loss grows too fast for any grid to hold the paths that matter: faster than about exp(15·s/σ). "
             "The same limit holds for a running cost"
         ),
@@ -131,10 +131,10 @@ def grows_slowly_enough(passed: Bool[Array, ""]) -> Check:
     )
 
 
-def finite_loss(passed: Bool[Array, ""]) -> Check:
+def finite_loss(passed: Flag) -> Check:
     return Check(
         passed,
-        lambda: (
+        (
             "loss is NaN or infinite at a point that the solver needs; define it everywhere, and if it overflows, "
             "scale it down or use float64"
         ),

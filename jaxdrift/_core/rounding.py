@@ -8,12 +8,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from jaxdrift._numerics.arrays import Scalar, epsilon, float_type
+from jaxdrift._core.problem import LimitProblem, Problem
+from jaxdrift._numerics.arrays import Flag, Scalar, epsilon, float_type
 from jaxdrift._numerics.checks import Check, Status
 from jaxdrift._numerics.linear import dot, inverse
 from jaxdrift._numerics.tables import reduce_together
-from jaxdrift.games._common import AbstractGame
-from jaxdrift.games._continuous import Game
 
 Range = tuple[Scalar, Scalar]
 
@@ -34,11 +33,11 @@ class Baseline(eqx.Module):
     def restore(self, potential: Float[Array, "*grid"]) -> Float[Array, "*grid"]:
         return potential * self.scale + self.shift
 
-    def for_game(self, game: AbstractGame) -> "Baseline":
+    def for_game(self, problem: Problem) -> "Baseline":
         """A running cost does not shrink with the loss."""
-        return self if game.running_cost is None else Baseline(self.shift, jnp.ones_like(self.scale))
+        return self if problem.running_cost is None else Baseline(self.shift, jnp.ones_like(self.scale))
 
-    def magnified(self, losses: Range, wanted: Bool[Array, ""]) -> "Baseline":
+    def magnified(self, losses: Range, wanted: Flag) -> "Baseline":
         """If that is `wanted`, with the largest potential near the largest number whose square is finite."""
         largest, limits = jnp.maximum(losses[1] - self.shift, self.shift - losses[0]), jnp.finfo(self.scale.dtype)
         scale = _power_of_two_in(largest) * 2.0 ** (24 - limits.maxexp // 2)
@@ -64,7 +63,7 @@ def measure_baseline(losses: Float[Array, "*grid"], central: Bool[ArrayLike, "*g
     return Baseline(shift, scale), (least, most), (low, high)
 
 
-def is_finite(losses: Range) -> Bool[Array, ""]:
+def is_finite(losses: Range) -> Flag:
     return jnp.isfinite(losses[0]) & jnp.isfinite(losses[1])
 
 
@@ -97,22 +96,19 @@ class Rounding(NamedTuple):
 
     def check(self) -> Check:
         remedy = USE_FLOAT64 if epsilon() > 1e-10 else "scale the steps up"
-        return Check(
-            ~(self.error > _SPOILED * self.size),
-            lambda: (
-                f"start is so far from the origin that {float_type().name} cannot hold the sheep's positions, and the "
-                f"value could be off by {float(self.error):.2g}; move the game to the origin, or {remedy}"
-            ),
-            Status.SPOILED_BY_ROUNDING,
+        message = (
+            f"start is so far from the origin that {float_type().name} cannot hold the sheep's positions, and the "
+            f"value could be off by {{:.2g}}; move the game to the origin, or {remedy}"
         )
+        return Check(~(self.error > _SPOILED * self.size), message, Status.SPOILED_BY_ROUNDING, (self.error,))
 
 
-def position_rounding(game: Game, central: Range) -> Rounding | None:
+def position_rounding(problem: LimitProblem, central: Range) -> Rounding | None:
     """For a continuous game; None if its loss is sampled relative to the start."""
-    game = jax.lax.stop_gradient(game)
-    if game._near_start(game._loss)[1] is not None:
+    problem = jax.lax.stop_gradient(problem)
+    if problem.near_start(problem.loss)[1] is not None:
         return None
-    return Rounding.of(epsilon() / 2 * dot(abs(inverse(game._spread)), abs(game._origin)).max(), central)
+    return Rounding.of(epsilon() / 2 * dot(abs(inverse(problem.noise.spread)), abs(problem.origin)).max(), central)
 
 
 def after_rounds(rounds: int) -> float:

@@ -1,30 +1,108 @@
-"""Queries on a solved discrete game. Each plays one round back itself, from the potential that follows it."""
+"""The rounds of a lowered discrete game, and the queries that play one back from the potential that follows it."""
 
 import abc
 from collections.abc import Iterator
 
-import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxdrift._core.potential import Field
-from jaxdrift._numerics.arrays import Count, Matrix, Point, Scalar, epsilon, known, real, show
+from jaxdrift._core.potential import Potential
+from jaxdrift._core.problem import LatticeProblem, Problem
+from jaxdrift._core.rounds import PerStep, Round
+from jaxdrift._core.stopping import stop_or_go_on
+from jaxdrift._numerics.arrays import Count, Matrix, Point, Scalar, Values, epsilon, known, real, show
 from jaxdrift._numerics.checks import Check
-from jaxdrift._numerics.linear import dot
-from jaxdrift.games._discrete import DiscreteGame
-from jaxdrift.games._rounds import PerStep, Round
+from jaxdrift._numerics.failures import straight_through
+from jaxdrift._numerics.linear import beside, dot
+from jaxdrift.games._discrete import within_limit
+from jaxdrift.games._terms import Term
+from jaxdrift.losses._payoff import Payoff, snapped
 
 # It sums the lattice coordinates of a sheep's steps.
 Cell = Int[Array, " d"]
 
 
-class DiscreteField(Field):
-    """`kept_rounds` is None for all of them."""
+def round_with(problem: LatticeProblem, delta: Values) -> Round:
+    frame = problem.noise.frame
+    # The minimiser of (2) is minus the slope; the paper's (6) has the wrong sign.
+    return Round(frame.lattice, delta, problem.norm, -frame.inverse_basis.T, frame.zero_step)
 
-    game: DiscreteGame
-    kept_rounds: tuple[int, ...] | None = eqx.field(static=True)
-    region: float = eqx.field(static=True)
+
+def round_at(problem: LatticeProblem, played: Count, moves: Float[Array, "*cells d"]) -> Round:
+    """The local rule of the round after this many, these `moves` from the start.
+
+    A δ that the steps cannot meet fails the game if sheep get there. Elsewhere it must do no harm, so it is 0.
+    """
+    if not problem.delta.is_function:
+        return round_with(problem, problem.scheduled_delta.step_means(played))
+    deltas = term_at(problem, problem.delta, moves, played)
+    largest = jax.lax.stop_gradient(problem.noise.frame.drift_limits(problem.norm)[1])
+    return round_with(problem, jnp.where((deltas >= 0) & within_limit(deltas, largest), deltas, 0))
+
+
+def term_at(problem: LatticeProblem, term: Term, moves: Float[Array, "*cells d"], played: Count) -> Values:
+    points = moves + beside(problem.origin, moves)
+    if "s" in term.jumps:
+        slack = jax.lax.stop_gradient(problem.noise.rounding(problem.origin, moves, problem.deadline))
+        points = straight_through(snapped(points, slack[..., None]), points)
+    return term.sample(points, jnp.asarray(played, float))
+
+
+def losses_at(problem: Problem, moves: Float[Array, "*cells d"], loss: Payoff | None = None) -> Values:
+    """The game's loss, or another, this far from the start. A position within rounding of a jump is on it."""
+    loss, origin = problem.near_start(problem.loss if loss is None else loss)
+    offset = problem.origin if origin is None else problem.origin - origin
+    return loss.sample(moves + beside(offset, moves), problem.noise.rounding(problem.origin, moves, problem.deadline))
+
+
+def costs_at(problem: LatticeProblem, moves: Float[Array, "*cells d"], played: Count) -> Values | float:
+    return 0.0 if problem.running_cost is None else term_at(problem, problem.running_cost, moves, played)
+
+
+def stop_chances(
+    problem: LatticeProblem, moves: Float[Array, "*cells d"], played: Count, after_round: Values
+) -> Values:
+    """The chance that the game ends before a round, where the round alone would leave this potential."""
+    if problem.adversary_stops:
+        return real(losses_at(problem, moves) > after_round + costs_at(problem, moves, played))
+    return jnp.broadcast_to(0.0 if problem.rate is None else problem.rate, after_round.shape)
+
+
+def with_stopping(problem: Problem, moves: Float[Array, "*cells d"], going_on: Values) -> Values:
+    """The potential before a round, from that of a sheep whose game goes on."""
+    if problem.adversary_stops:
+        return stop_or_go_on(losses_at(problem, moves), going_on)
+    return (
+        going_on if problem.rate is None else (1 - problem.rate) * going_on + problem.rate * losses_at(problem, moves)
+    )
+
+
+def round_checks(potential: Potential, time: Scalar, *, move: bool) -> Iterator[Check]:
+    """Whether a query can be asked after this many rounds."""
+    played, rounds, times = jnp.round(time), potential.problem.rounds or 0, potential.request.times
+    is_kept = (played >= 0) & (played <= rounds) if times == "all" else (np.array(times, float) == played).any()
+    yield Check(
+        is_kept & (abs(time - played) < 1e-6),
+        lambda: (
+            f"t = {show(time)} is not a kept round, which are {show(np.array(potential.kept_times()))}; "
+            "pass times=[...] or times='all' to solve"
+        ),
+    )
+    if move:
+        yield Check(played < rounds, lambda: f"no move follows the last round; t must be below {rounds}")
+
+
+def known_round(problem: Problem, time: Scalar) -> int:
+    played = known(time)
+    if played is None:
+        raise ValueError("the size of a discrete game's grid depends on t, so on_grid needs a t that is not traced")
+    return int(np.clip(np.round(np.nan_to_num(played)), 0, problem.rounds))
+
+
+class RoundsPotential(Potential):
+    """A potential on a lattice. Both players' moves follow from its values after each step."""
 
     @abc.abstractmethod
     def following(self, cell: Cell, played: Count) -> PerStep:
@@ -34,37 +112,30 @@ class DiscreteField(Field):
     def scale(self) -> Scalar | float:
         return 1.0
 
-    def kept_times(self) -> tuple[int, ...]:
-        return self.kept_rounds or tuple(range(self.game.rounds + 1))
-
     def locate(self, point: Point, time: Scalar) -> tuple[Cell, Int[Array, ""]]:
         played = jnp.round(time).astype(int)
-        return jnp.round(self.game._frame.cells(point - self.game._origin, played)).astype(int), played
-
-    def known_round(self, time: Scalar) -> int:
-        if (value := known(time)) is None:
-            raise ValueError("the size of a discrete game's grid depends on t, so on_grid needs a t that is not traced")
-        return int(np.clip(np.round(np.nan_to_num(value)), 0, self.game.rounds))
+        return jnp.round(self.problem.noise.frame.cells(point - self.problem.origin, played)).astype(int), played
 
     def nearest(self, point: Point, time: Scalar) -> Point:
-        return self.game._origin + self.game._frame.displacement(*self.locate(point, time))
-
-    def extent(self) -> Float[Array, "2 d"]:
-        steps = self.game.steps
-        deviations = jnp.sqrt(self.game.rounds * abs(steps.min(0) * steps.max(0)))
-        return self.game._origin[None] + np.array([[-1.0], [1]]) * self.region * deviations[None]
+        return self.problem.origin + self.problem.noise.frame.displacement(*self.locate(point, time))
 
     def _round_at(self, point: Point, time: Scalar) -> tuple[Round, PerStep]:
         cell, played = self.locate(point, time)
-        return self.game._round(played, self.game._frame.displacement(cell, played)), self.following(cell, played)
+        return round_at(self.problem, played, self.problem.noise.frame.displacement(cell, played)), self.following(
+            cell, played
+        )
 
     def after_round(self, cell: Cell, played: Count) -> Scalar:
         """The potential, but for the cost and the stop that come before the round."""
-        return self.game._round(played, self.game._frame.displacement(cell, played)).value(self.following(cell, played))
+        return round_at(self.problem, played, self.problem.noise.frame.displacement(cell, played)).value(
+            self.following(cell, played)
+        )
 
     def stops(self, point: Point, time: Scalar) -> Scalar:
         cell, played = self.locate(point, time)
-        return self.game._stops(self.game._frame.displacement(cell, played), played, self.after_round(cell, played))
+        return stop_chances(
+            self.problem, self.problem.noise.frame.displacement(cell, played), played, self.after_round(cell, played)
+        )
 
     def weights(self, point: Point, time: Scalar) -> Point:
         rule, following = self._round_at(point, time)
@@ -79,25 +150,14 @@ class DiscreteField(Field):
         return jnp.stack(rule.probabilities(following, rule.weights(following)))
 
     def diffusion(self, point: Point, time: Scalar) -> Matrix:
-        return dot(self.game.steps.T * self.probabilities(point, time)[None], self.game.steps)
+        return dot(self.problem.noise.steps.T * self.probabilities(point, time)[None], self.problem.noise.steps)
 
     def query_checks(self, point: Point, time: Scalar, *, move: bool) -> Iterator[Check]:
-        game, frame = self.game, self.game._frame
+        problem, frame = self.problem, self.problem.noise.frame
         _, played = self.locate(point, time)
-        kept = (played >= 0) & (played <= game.rounds)
-        if self.kept_rounds is not None:
-            kept = (np.array(self.kept_rounds) == played).any()
-        yield Check(
-            kept & (abs(time - real(played)) < 1e-6),
-            lambda: (
-                f"t = {show(time)} is not a kept round, which are {show(np.array(self.kept_times()))}; "
-                "pass times=[...] or times='all' to solve"
-            ),
-        )
-        if move:
-            yield Check(played < game.rounds, lambda: f"no move follows the last round; t must be below {game.rounds}")
+        yield from round_checks(self, time, move=move)
         nearest = self.nearest(point, time)
-        tolerance = 1e-5 * abs(frame.basis).max() + 4 * frame.rounding(game._origin, nearest - game._origin, played)
+        tolerance = 1e-5 * abs(frame.basis).max() + 4 * frame.rounding(problem.origin, nearest - problem.origin, played)
         tolerance += 2 * epsilon() * abs(nearest).max()
         yield Check(
             (abs(point - nearest) <= tolerance).all(),

@@ -10,16 +10,25 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from jaxdrift._core.plan import DensityPlan
-from jaxdrift._core.potential import Field, Flow, RoundBlock
-from jaxdrift._numerics.arrays import EitherArray, Point, Scalar, all_known, known, left_to_right, rearranged
+from jaxdrift._core.everywhere import answer, query_checks
+from jaxdrift._core.potential import Potential
+from jaxdrift._numerics.arrays import (
+    EitherArray,
+    Flag,
+    Point,
+    Scalar,
+    all_known,
+    is_traced,
+    known,
+    left_to_right,
+    rearranged,
+)
 from jaxdrift._numerics.checks import Status, as_float, enforce, first_failure
 from jaxdrift._numerics.failures import nan_gradient_unless, unless_failed
 from jaxdrift._numerics.modules import printed
-from jaxdrift.games._common import AbstractGame
 
 Points = Float[ArrayLike, "*points"]
-Times = Float[ArrayLike, "*#points"]
+QueryTimes = Float[ArrayLike, "*#points"]
 
 # Each query gathers a patch of up to 6⁴ numbers, so a whole grid of them is answered in batches.
 _QUERIES_AT_ONCE = 2**14
@@ -41,7 +50,7 @@ class Solution(eqx.Module):
     value: Scalar
     error_estimate: Scalar | None
     status: Int[Array, ""]
-    _field: Field
+    _solved: Potential
     _nan_gradient: Scalar
 
     def __repr__(self) -> str:
@@ -53,29 +62,29 @@ class Solution(eqx.Module):
     @property
     def times(self) -> np.ndarray:
         """The kept times. For a continuous game solved with `times="all"`, the two ends of the range."""
-        return np.array(self._field.kept_times())
+        return np.array(self._solved.kept_times())
 
-    def potential(self, s: Points, t: Times = 0) -> Float[Array, "*points"]:
+    def potential(self, s: Points, t: QueryTimes = 0) -> Float[Array, "*points"]:
         """φ at time t, or after t rounds: the minimax loss of a sheep at s."""
         return self._ask("potential", s, t)
 
-    def weights(self, s: Points, t: Times = 0) -> Float[Array, "*points"]:
+    def weights(self, s: Points, t: QueryTimes = 0) -> Float[Array, "*points"]:
         """The shepherd's best weights w* = −∇φ, for the round about to be played. They have the shape of `s`."""
         return self._as_points(self._ask("weights", s, t))
 
-    def drift(self, s: Points, t: Times = 0) -> Float[Array, "*points"]:
+    def drift(self, s: Points, t: QueryTimes = 0) -> Float[Array, "*points"]:
         """The adversary's best drift, δ times a subgradient of the norm at w*. It has the shape of `s`."""
         return self._as_points(self._ask("drift", s, t))
 
-    def diffusion(self, s: Points, t: Times = 0) -> Float[Array, "*points d d"]:
+    def diffusion(self, s: Points, t: QueryTimes = 0) -> Float[Array, "*points d d"]:
         """The matrix D that the adversary picks, along two last axes. In a discrete game, its step's second moment."""
         return self._ask("diffusion", s, t)
 
-    def probabilities(self, s: Points, t: Times = 0) -> Float[Array, "*points k"]:
+    def probabilities(self, s: Points, t: QueryTimes = 0) -> Float[Array, "*points k"]:
         """The adversary's best chance of taking each of the `steps` of a discrete game, along a last axis."""
         return self._ask("probabilities", s, t)
 
-    def stops(self, s: Points, t: Times = 0) -> Float[Array, "*points"]:
+    def stops(self, s: Points, t: QueryTimes = 0) -> Float[Array, "*points"]:
         """1 where the adversary ends the game, and 0 where it goes on. In a discrete game that stops at random, the
         chance of that. Where both are as good for the adversary, as where the loss is greatest, it may be either."""
         return self._ask("stops", s, t)
@@ -88,40 +97,15 @@ class Solution(eqx.Module):
         """
         self._check_single()
         time = as_float(t, "t", ndim=(0,))
-        nodes = self._field.nodes(time)
+        nodes = self._solved.nodes(time)
         potential = self.potential(self._as_points(nodes), time)
         return (nodes, potential) if self._dimension > 1 else left_to_right(nodes, potential)
 
     # What follows is private to the package, and is all that plots, players, learners and tuning may ask.
 
     @property
-    def _game(self) -> AbstractGame:
-        return self._field.game
-
-    @property
     def _dimension(self) -> int:
-        return self._game.dimension
-
-    def _extent(self) -> Float[Array, "2 d"]:
-        return self._field.extent()
-
-    def _nearest(self, point: Point, time: Scalar) -> Point:
-        return self._field.nearest(point, time)
-
-    def _spread_of_times(self, most: int) -> np.ndarray:
-        return self._field.spread_of_times(most)
-
-    def _nodes(self) -> Float[Array, "*grid d"]:
-        return self._field.nodes(jnp.zeros(()))
-
-    def _potential_and_error(self, point: Point, time: Scalar) -> tuple[Scalar, Scalar | None]:
-        return self._field.potential(point, time), self._field.error(point, time)
-
-    def _round_block(self, played: Int[Array, ""]) -> RoundBlock:
-        return self._field.round_block(played)
-
-    def _flow(self, planned: DensityPlan) -> Flow:
-        return planned.flow(planned.plan, self._field, planned.times)
+        return self._solved.problem.dimension
 
     def _as_points(self, vectors: Float[Array, "*points d"]) -> Array:
         return rearranged(lambda vectors: vectors[..., 0], vectors) if self._dimension == 1 else vectors
@@ -130,16 +114,15 @@ class Solution(eqx.Module):
         if self.status.ndim:
             raise ValueError("this is a batch of solutions; query it under jax.vmap, as it was made")
 
-    def _ask(self, question: str, s: Points, t: Times) -> Array:
+    def _ask(self, question: str, s: Points, t: QueryTimes) -> Array:
         self._check_single()
         points, times = as_float(s, "s"), as_float(t, "t")
         if self._dimension > 1 and points.shape[-1:] != (self._dimension,):
             raise ValueError(f"s must have a last axis of {self._dimension} coordinates, but has shape {points.shape}")
         shape = np.broadcast_shapes(points.shape[: points.ndim - (self._dimension > 1)], times.shape)
-        is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((self, points, times)))
         # Eagerly the rows repeat up to one of a few lengths, so that a new number seldom compiles.
         count = length = math.prod(shape)
-        if 1 < count <= _QUERIES_AT_ONCE and not is_traced:
+        if 1 < count <= _QUERIES_AT_ONCE and not is_traced((self, points, times)):
             length = max(64, 4 ** math.ceil(math.log(count, 4)))
         points = _flatten(points, shape, length, (self._dimension,) * (self._dimension > 1))
         times = _flatten(times, shape, length) if times.ndim else times
@@ -149,12 +132,13 @@ class Solution(eqx.Module):
         return rearranged(lambda flat: flat[:count].reshape(shape + flat.shape[1:]), answers)
 
     def _explain(self, question: str, points: Array, times: Array, index: int) -> None:
-        if (values := all_known((self._field, points, times))) is None:
+        values = all_known((self._solved, points, times))
+        if values is None:
             return
-        field, points, times = values
+        solved, points, times = values
         with jax.core.eval_context():
             time = times[index] if times.ndim else times
-            enforce(field.query_checks(points[index].reshape(-1), time, move=question != "potential"))
+            enforce(query_checks(solved, question, points[index].reshape(-1), time))
 
 
 def _flatten(array: Array, shape: tuple[int, ...], length: int, entry: tuple[int, ...] = ()) -> Array:
@@ -171,26 +155,28 @@ def _flatten(array: Array, shape: tuple[int, ...], length: int, entry: tuple[int
 @jax.jit(static_argnums=1)
 def _answer(solution: Solution, question: str, points: Array, times: Array) -> tuple[Array, Bool[Array, " count"]]:
     """The answers, and whether each query was a fair one. There is a time for each point, or one for all."""
-    field, solved, constant = solution._field, solution.status == Status.OK, jax.lax.stop_gradient(solution._field)
-    points, time_axis = points.reshape(len(points), solution._dimension), 0 if times.ndim else None
+    solved, is_solved = solution._solved, solution.status == Status.OK
+    constant = jax.lax.stop_gradient(solved)
+    points, time_axis = points.reshape(len(points), solved.problem.dimension), 0 if times.ndim else None
 
-    def is_fair(point: Point, time: Scalar) -> Bool[Array, ""]:
-        return first_failure(constant.query_checks(point, time, move=question != "potential")) == Status.OK
+    def is_fair(point: Point, time: Scalar) -> Flag:
+        return jnp.asarray(first_failure(query_checks(constant, question, point, time)) == Status.OK)
 
     fair = jax.vmap(is_fair, (0, time_axis))(*jax.lax.stop_gradient((points, times)))
     # Stand-ins keep a NaN or an infinity in one query out of the gradient that all queries share.
-    inside = jnp.where(fair[:, None], points, field.game._origin[None])
+    inside = jnp.where(fair[:, None], points, solved.problem.origin[None])
     if times.ndim:
-        results = _in_batches(getattr(field, question), inside, jnp.where(fair, times, 0))
+        results = _in_batches(functools.partial(answer, solved, question), inside, jnp.where(fair, times, 0))
     else:
-        then = field.at_time(time := jnp.where(jnp.isfinite(times), times, 0))
-        ask = functools.partial(getattr(then, question), time=time)
+        time = jnp.where(jnp.isfinite(times), times, 0)
+        then = solved.at_time(time)
+        ask = functools.partial(answer, then, question, time=time)
         results = jax.vmap(ask)(inside) if then.is_elementwise else _in_batches(ask, inside)
 
-    def checked(ok: Bool[Array, ""], point: Point, time: Scalar, result: Array) -> Array:
+    def checked(ok: Flag, point: Point, time: Scalar, result: Array) -> Array:
         return unless_failed(ok, result, solution._nan_gradient + nan_gradient_unless(ok, (point, time, result)))
 
-    return jax.vmap(checked, (0, 0, time_axis, 0))(fair & solved, points, times, results), fair | ~solved
+    return jax.vmap(checked, (0, 0, time_axis, 0))(fair & is_solved, points, times, results), fair | ~is_solved
 
 
 def _in_batches(function: Callable[..., Array], *columns: Array) -> Array:

@@ -1,30 +1,28 @@
-"""The base class of solvers, and of those among ours that keep snapshots."""
+"""The base class of solvers, and that of the built-in ones."""
 
 import abc
-import dataclasses
 import math
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self, TypeGuard
 
-import jax
+import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import ArrayLike
 
-from jaxdrift._core.everywhere import CLEAR, CLEAR_OF_FORMULA, has_known_tails, plan_everywhere
-from jaxdrift._core.function_plan import FunctionPlan, PointFunction
-from jaxdrift._core.plan import Batch, Plan
-from jaxdrift._core.potential import Request
+from jaxdrift._core.everywhere import CLEAR, CLEAR_OF_FORMULA, finite_request, has_known_tails
+from jaxdrift._core.own_solver import OwnPlan, PointFunction, traced_solver
+from jaxdrift._core.plan import Batch, Cost, Plan
+from jaxdrift._core.problem import Problem, Request, lower
 from jaxdrift._core.running import solve_by
-from jaxdrift._numerics.arrays import Scalar
+from jaxdrift._core.solution import Solution
+from jaxdrift._numerics.arrays import Scalar, epsilon
 from jaxdrift._numerics.checks import GameError, as_float
-from jaxdrift._numerics.digests import holds_own_code
-from jaxdrift._numerics.modules import Printable
-from jaxdrift.games._common import AbstractGame
+from jaxdrift._numerics.modules import as_constructed, changed, restore_fields
+from jaxdrift.games._common import AbstractGame, as_game, rounds_of
 from jaxdrift.games._continuous import Game
-from jaxdrift.games._conversion import as_game
 from jaxdrift.games._symmetric import SymmetricGame
 
 
-class Solver(Printable):
+class Solver(eqx.Module):
     """The base class of solvers. Declare settings as fields, and write `potential`. Then `value`, `solve`, the weights,
     gradients, `sweep`, `design` and the plots all work. The other methods are optional.
 
@@ -35,11 +33,12 @@ class Solver(Printable):
     """
 
     solves: ClassVar[type[AbstractGame]] = Game
-
     # For refinement: whether the only error is rounding, the fastest that any other can fall, and what else to try.
     _is_exact: ClassVar[bool] = False
     _best_order: ClassVar[float] = 6.0
     _remedy: ClassVar[str] = "use another solver"
+
+    __repr__ = as_constructed
 
     @abc.abstractmethod
     def potential(self, game: AbstractGame) -> PointFunction:
@@ -64,83 +63,117 @@ class Solver(Printable):
         """About how many arithmetic operations a solve takes. Sweeps size their blocks by it."""
         return 2**20
 
-    def _is_for(self, game: AbstractGame) -> bool:
-        """Whether it is for games of this kind."""
-        return isinstance(game, self.solves)
-
-    def _check_kind(self, game: AbstractGame) -> None:
-        if not self._is_for(game):
-            remedy = "call game.discretize(rounds)" if isinstance(game, Game) else "use solvers.Recursion()"
-            remedy = "leave the solver out" if isinstance(game, SymmetricGame) else remedy
-            raise ValueError(
-                f"solver {type(self).__name__} is for a {self.solves.__name__}, not a {type(game).__name__}; {remedy}"
-            )
-
-    @property
-    def _estimates_error(self) -> bool:
-        return type(self).error is not Solver.error
-
-    def _plan(self, game: AbstractGame, request: Request, batch: Batch | None = None) -> Plan:
-        self._check_kind(game)
-        if (refusal := self.refusal(game)) is not None:
-            raise GameError(refusal)
-        if isinstance(game, Game) and type(self).potential.__module__.startswith("jaxdrift."):
-            game._refuse_own_hamiltonian(type(self).__name__)
-        batch, is_scheme = batch or Batch.of(game), isinstance(self, Scheme)
-        if request.region < math.inf or not (is_scheme or has_known_tails(game)):
-            return self._fit(game, request, batch)
-
-        def plan_for(region: float) -> Plan:
-            return self._fit(game, dataclasses.replace(request, region=region), batch)
-
-        return plan_everywhere(game, batch, CLEAR if is_scheme else CLEAR_OF_FORMULA, plan_for)
-
-    def _fit(self, game: AbstractGame, request: Request, batch: Batch) -> Plan:
-        if any(isinstance(leaf, jax.Array) or hasattr(leaf, "__setitem__") for leaf in jax.tree.leaves(self)):
-            raise ValueError(f"the settings of {type(self).__name__} are static, so give an array as a tuple")
-        plan = FunctionPlan(self, request)
-        return plan.with_code(game) if holds_own_code(self) else plan
-
-    def _pinned(self, plan: Plan) -> Self:
-        """The same solver, with the settings that it chose for this plan made explicit."""
-        return self
-
 
 class Scheme(Solver):
-    """A solver with a plan of its own, which keeps only the times and the region that are asked for."""
+    """A built-in solver. It works on the lowered problem, and keeps only the times and the region that are asked for.
 
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
-        if not cls.__module__.startswith("jaxdrift.") and (overridden := vars(cls).keys() & {"potential", "error"}):
-            raise TypeError(
-                f"a solve would not call {cls.__name__}.{overridden.pop()}; subclass solvers.Solver instead, and call "
-                f"{cls.__mro__[1].__name__}().potential(game) from there"
-            )
+    Attributes:
+        _takes_scores: Whether it also solves games of many classes or experts: their limit if it `solves` a `Game`.
+        _is_formula: Whether it answers at any distance.
+        _estimates: Whether its potentials estimate their error.
+    """
 
-    def potential(self, game: AbstractGame) -> PointFunction:
-        """φ at any time, within three deviations of the start."""
-        return solve_by(game := as_game(game), self._plan(game, Request("all", 3.0)), throw=True).potential
+    _takes_scores: ClassVar[bool] = False
+    _is_formula: ClassVar[bool] = False
+    _estimates: ClassVar[bool] = False
 
-    def cost(self, game: AbstractGame) -> float:
-        """The cell updates of a solve."""
-        return self._plan(game := as_game(game), Request()).updates(game)
+    __setstate__ = restore_fields
+
+    def _refusal(self, problem: Problem) -> str | None:
+        return None
 
     @abc.abstractmethod
-    def _fit(self, game: AbstractGame, request: Request, batch: Batch) -> Plan: ...
+    def _plan(self, problem: Problem, request: Request, batch: Batch) -> Plan: ...
 
+    def refusal(self, game: AbstractGame) -> str | None:
+        """Why it cannot solve games with the structure of this one, or None if it can."""
+        return self._refusal(lower(as_game(game), check=False))
 
-class EstimatingScheme(Scheme):
-    """One whose fields estimate their error."""
+    def potential(self, game: AbstractGame) -> PointFunction:
+        """φ at any time: within three deviations of the start, or anywhere for a formula."""
+        return self._solution(game).potential
 
-    _remedy: ClassVar = "declare any jumps in the loss"
-
-    def error(self, game: AbstractGame) -> PointFunction:
-        """The estimate of the error of `potential`."""
-        solution = solve_by(game := as_game(game), self._plan(game, Request("all", 3.0)), throw=True)
+    def error(self, game: AbstractGame) -> PointFunction | None:
+        """The estimate of the error of `potential`, if the solver has one."""
+        if not self._estimates:
+            return None
+        solution = self._solution(game)
 
         def error(s: ArrayLike, t: ArrayLike) -> Scalar:
-            _, estimate = solution._potential_and_error(as_float(s, "s").reshape(-1), as_float(t, "t"))
+            estimate = solution._solved.error(as_float(s, "s").reshape(-1), as_float(t, "t"))
             assert estimate is not None
             return jnp.where(jnp.isnan(solution.potential(s, t)), jnp.nan, estimate)
 
-        return error
+        return None if solution.error_estimate is None else error
+
+    def cost(self, game: AbstractGame) -> float:
+        """The cell updates of a solve."""
+        return planned(self, lower(as_game(game), check=False), Request()).cost.updates
+
+    def _solution(self, game: AbstractGame) -> Solution:
+        check_game(self, game)
+        problem = lower(as_game(game), throw=True)
+        request = Request("all", math.inf if self._is_formula else 3.0)
+        return solve_by(problem, planned(self, problem, request), throw=True)
+
+
+def planned(scheme: Any, problem: Problem, request: Request, batch: Batch | None = None) -> Plan:
+    """A built-in solver's plan. It raises if the solver refuses the problem, or if the plan is too large."""
+    refusal = scheme._refusal(problem)
+    if refusal is not None:
+        raise GameError(refusal)
+    plan = scheme._plan(problem, request, batch or Batch.of(problem))
+    plan.cost.check("use fewer points or times")
+    return plan
+
+
+def is_for(solver: Solver, game: AbstractGame) -> bool:
+    """Whether the solver is for games of this kind."""
+    if isinstance(game, solver.solves):
+        return True
+    return getattr(solver, "_takes_scores", False) and (rounds_of(game) is None) == (solver.solves is Game)
+
+
+def check_game(solver: Solver, game: AbstractGame) -> None:
+    if not is_for(solver, game):
+        remedy = "use solvers.Recursion()" if rounds_of(game) else "call game.discretize(rounds)"
+        remedy = "leave the solver out" if isinstance(game, SymmetricGame) else remedy
+        raise ValueError(
+            f"solver {type(solver).__name__} is for a {solver.solves.__name__}, not a {type(game).__name__}; {remedy}"
+        )
+    if isinstance(game, Game) and is_built_in(solver):
+        game._refuse_own_hamiltonian(type(solver).__name__)
+
+
+def _overrides(solver: Solver, *methods: str) -> bool:
+    """Whether the user wrote any of these methods."""
+    return any(not getattr(type(solver), method).__module__.startswith("jaxdrift.") for method in methods)
+
+
+def is_built_in(solver: Solver) -> TypeGuard[Scheme]:
+    return isinstance(solver, Scheme) and not _overrides(solver, "potential", "error")
+
+
+def estimates_error(solver: Solver) -> bool:
+    return getattr(solver, "_estimates", False) or _overrides(solver, "error")
+
+
+def with_solver(problem: Problem, game: AbstractGame, solver: Solver) -> Problem:
+    """The game's problem, with the solver in it if that is the user's own."""
+    return problem if is_built_in(solver) else changed(problem, own_solver=traced_solver(solver, game))
+
+
+def plan_for(
+    solver: Solver, game: AbstractGame, problem: Problem, request: Request, batch: Batch | None = None
+) -> Plan:
+    """The solver's plan for a game and its problem, or for a `batch` with their structure."""
+    check_game(solver, game)
+    refusal = solver.refusal(game) if _overrides(solver, "refusal") else None
+    if refusal is not None:
+        raise GameError(refusal)
+    batch, is_formula = batch or Batch.of(problem), not is_built_in(solver) or solver._is_formula
+    if request.region == math.inf and (has_known_tails(problem) or not is_formula):
+        request = finite_request(problem, request, batch, CLEAR_OF_FORMULA if is_formula else CLEAR)
+    if not is_built_in(solver):
+        return OwnPlan(request, Cost(solver.cost(game), 8 * epsilon()))
+    return planned(solver, problem, request, batch)

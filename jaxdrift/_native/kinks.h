@@ -1,4 +1,4 @@
-// The functions of _calculus/kinks.py and the p-norms, with the same derivatives at their kinks.
+// The functions of _numerics/kinks.py and the p-norms, with the same derivatives at their kinks.
 #pragma once
 
 #include <string>

@@ -75,8 +75,11 @@ class _Mode(enum.IntEnum):
     ADJOINT = 2  # checkpoints, the snapshots' cotangent → their two cotangents
 
 
-_march = Primitive("jaxdrift_march")
-_march.multiple_results = True
+class _March(Primitive):
+    multiple_results = True
+
+
+_march = _March("jaxdrift_march")
 _FIRST = len(LoopBounds._fields)
 
 

@@ -7,10 +7,12 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, Int, PyTree
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
 Shape = tuple[int, ...]
 Scalar = Float[Array, ""]
+Flag = Bool[Array, ""]
+Values = Float[Array, "*points"]
 Point = Float[Array, " d"]
 Matrix = Float[Array, "d d"]
 Count = int | Int[Array, ""]
@@ -41,6 +43,10 @@ def gigabytes_of(numbers: float) -> float:
     return min(numbers, 1e300) * float_type().itemsize / 1e9
 
 
+def is_traced(tree: PyTree) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
 def known(array: ArrayLike) -> np.ndarray | None:
     """The array's value, or None while it is traced. Differentiation alone does not hide a value."""
     if isinstance(array, jax.core.Tracer):
@@ -62,7 +68,7 @@ def namespace(*arrays: ArrayLike) -> ModuleType:
 
 def eagerly(function: Callable[..., Tree], *trees: PyTree) -> Tree:
     """`function(*trees)`, computed at once if no leaf is traced, even under `jit`, so that its result is known too."""
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees)):
+    if is_traced(trees):
         return function(*trees)
     with jax.core.eval_context():
         return function(*trees)
@@ -97,3 +103,8 @@ def show(array: ArrayLike) -> str:
         return str(array)
     text = np.array2string(value, separator=", ", threshold=12, formatter={"float_kind": "{:.7g}".format})
     return " ".join(text.split())
+
+
+def plain(array: Array) -> Any:
+    """The array in NumPy unless it is traced, so that arithmetic on it compiles nothing."""
+    return array if is_traced(array) else np.asarray(array)

@@ -1,20 +1,18 @@
 """Converting and checking input. A check raises where its verdict is known, and is a status where it is traced."""
 
 import enum
-import functools
 import importlib.util
-import itertools
 import numbers
-import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from jaxdrift._numerics.arrays import EitherArray, Numbers, Shape, eagerly, float_type, known, peek, show
+from jaxdrift._numerics.arrays import EitherArray, Numbers, Shape, eagerly, float_type, is_traced, known, peek, show
 
 
 class Status(enum.IntEnum):
@@ -54,11 +52,46 @@ class GameError(ValueError):
 
 
 class Check(NamedTuple):
-    """A condition. The message is built only on failure, when the values that it quotes are known."""
+    """A condition, and the error for a game that fails it.
+
+    A check on input has a function for its message, which is called only on failure. A check inside a compiled solve
+    has a text instead, with a place such as "{:.3g}" for each of its `numbers`.
+    """
 
     passed: Bool[ArrayLike, ""]
-    message: Callable[[], str]
+    message: Callable[[], str] | str
     status: Status = Status.BAD_INPUT
+    numbers: tuple[ArrayLike, ...] = ()
+
+
+class Verdict(eqx.Module):
+    """The outcome of a compiled solve's checks. It has all that the error needs, so nothing is solved again.
+
+    Attributes:
+        failed: The place of the first check that failed, counted from 1, or 0 if all passed.
+        numbers: Those of that check.
+        errors: The message and the status of each check.
+    """
+
+    failed: Int[Array, ""]
+    numbers: Float[Array, " most"]
+    errors: tuple[tuple[Callable[[], str] | str, Status], ...] = eqx.field(static=True)
+
+    @classmethod
+    def of(cls, checks: Iterable[Check]) -> "Verdict":
+        checks = list(checks)
+        failed = jnp.zeros((), jnp.int32)
+        numbers = jnp.zeros(max((len(check.numbers) for check in checks), default=0))
+        for place, check in reversed(list(enumerate(checks, 1))):
+            failed = jnp.where(check.passed, failed, np.int32(place))
+            if check.numbers:
+                own = jnp.resize(jnp.array(check.numbers, float), numbers.shape)
+                numbers = jnp.where(check.passed, numbers, jax.lax.stop_gradient(own))
+        return cls(failed, numbers, tuple((check.message, check.status) for check in checks))
+
+    def checks(self) -> Iterator[Check]:
+        for place, error in enumerate(self.errors, 1):
+            yield Check(peek(self.failed) != place, *error, tuple(peek(self.numbers)))
 
 
 def require(name: str, array: ArrayLike, condition: Callable[..., EitherArray], wanted: str) -> Check:
@@ -77,15 +110,20 @@ def enforce(checks: Iterable[Check]) -> None:
     for check in checks:
         passed = known(check.passed)
         if passed is not None and not passed:
-            raise GameError(check.message(), check.status)
+            numbers = np.array(check.numbers, float).tolist()
+            message = check.message() if callable(check.message) else check.message.format(*numbers)
+            raise GameError(message, check.status)
 
 
-def first_failure(checks: Iterable[Check]) -> Int[Array, ""]:
-    """The status of the first check that fails."""
-    status = jnp.zeros((), jnp.int32)
-    for code, run in itertools.groupby(reversed(list(checks)), lambda check: check.status):
-        passed = functools.reduce(operator.and_, (check.passed for check in run))
-        status = jnp.where(passed, status, np.int32(code))
+def first_failure(checks: Iterable[Check]) -> Int[EitherArray, ""]:
+    """The status of the first check that fails. It is in NumPy if all the verdicts are known."""
+    status: EitherArray = np.zeros((), np.int32)
+    for check in reversed(list(checks)):
+        passed = known(check.passed)
+        if passed is None:
+            status = jnp.where(check.passed, status, np.int32(check.status))
+        elif not passed:
+            status = np.array(check.status, np.int32)
     return status
 
 
@@ -96,7 +134,7 @@ def as_float(
     value: Numbers, name: str, *, ndim: tuple[int, ...] | None = None, shape: Callable[[Shape], Shape] | None = None
 ) -> Float[Array, "..."]:
     """Convert the argument `name` to the working precision. What is known stays known, even under `jit`."""
-    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+    traced = is_traced(value)
     array: EitherArray
     try:
         array = jnp.asarray(value) if traced else np.asarray(value)
@@ -123,7 +161,7 @@ def as_rows(value: Numbers, name: str) -> Float[Array, "count d"]:
 
 def as_count(value: Any, name: str, *, least: int = 1) -> int:
     """Convert the argument `name` to a static whole number."""
-    if isinstance(value, jax.core.Tracer):
+    if is_traced(value):
         raise GameError(f"{name} sets the size of arrays, so it cannot be traced; pass a Python int")
     number = value.item() if getattr(value, "shape", None) == () else value
     if isinstance(number, bool) or not isinstance(number, numbers.Real) or not float(number).is_integer():
@@ -137,7 +175,7 @@ def as_count(value: Any, name: str, *, least: int = 1) -> int:
 
 def as_size(value: Any, name: str, *, zero: bool = False, infinite: bool = False) -> float:
     """Convert the argument `name` to a static positive number."""
-    if isinstance(value, jax.core.Tracer):
+    if is_traced(value):
         raise GameError(f"{name} is static, so it cannot be traced; pass a Python number")
     number = value.item() if getattr(value, "shape", None) == () else value
     size = float(number) if isinstance(number, numbers.Real) else np.nan

@@ -1,7 +1,6 @@
 """What a traced program shows of how its result depends on each input."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
@@ -11,18 +10,9 @@ _KINKED = {"abs", "max", "min", "clamp", "reduce_max", "reduce_min", "sqrt"}
 _HIDDEN = {"pure_callback", "io_callback", "ffi_call"}
 
 
-class Dependence(NamedTuple):
-    """For each input: whether the result may depend on it, jump in it, and have a kink or a jump in it."""
-
-    reads: tuple[bool, ...]
-    jumps: tuple[bool, ...]
-    kinks: tuple[bool, ...]
-
-
-def dependence(program: Jaxpr) -> Dependence:
-    """The inputs are the program's constants, and then its arguments."""
-    inputs = [*program.constvars, *program.invars]
-    sources: dict[Var, set[Var]] = {each: {each} for each in inputs}
+def dependence(program: Jaxpr) -> tuple[set[Var], set[Var], set[Var]]:
+    """The inputs that the result may depend on, those that it may jump in, and those with a jump or a kink."""
+    sources: dict[Var, set[Var]] = {each: {each} for each in [*program.constvars, *program.invars]}
 
     def behind(atoms: list[Var | Literal]) -> set[Var]:
         return set().union(*(sources[atom] for atom in atoms if isinstance(atom, Var)))
@@ -36,7 +26,7 @@ def dependence(program: Jaxpr) -> Dependence:
         if any(each.primitive.name in _KINKED for each in _with_inner(equation)):
             kinked |= behind(equation.invars)
     read = behind(program.outvars)
-    return Dependence(*(tuple(each in read & found for each in inputs) for found in (read, jumping, jumping | kinked)))
+    return read, read & jumping, read & (jumping | kinked)
 
 
 def _used(program: Jaxpr) -> list[JaxprEqn]:

@@ -9,25 +9,37 @@ from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
-from jaxtyping import Array, Bool, Float, PyTree
+from jaxtyping import Array, Float, PyTree
 
-from jaxdrift._numerics.arrays import Scalar, Tree, float_type
-
-Flag = Bool[Array, ""]
+from jaxdrift._numerics.arrays import Flag, Scalar, Tree, float_type
 
 
 def stop_gradient_unless(ok: Flag, tree: Tree) -> Tree:
     """The same pytree, through which no derivative passes unless `ok`."""
-    return jax.tree.map(lambda leaf: jnp.where(ok, leaf, jax.lax.stop_gradient(leaf)), tree)
+
+    def guarded(leaf: Array) -> Array:
+        return jnp.where(ok, leaf, jax.lax.stop_gradient(leaf)) if _is_real(leaf) else leaf
+
+    return jax.tree.map(guarded, tree)
+
+
+def _is_real(leaf: Array) -> bool:
+    return jax.dtypes.issubdtype(jax.typeof(leaf).dtype, np.floating)
+
+
+def _reals(tree: PyTree[Array]) -> list[Array]:
+    """The leaves that can have a derivative, in the working precision."""
+    return [jnp.asarray(leaf, float) for leaf in jax.tree.leaves(tree) if _is_real(leaf)]
 
 
 @jax.custom_jvp
 def nan_gradient_unless(ok: Flag, tree: PyTree[Array]) -> Scalar:
     """Zero. Its derivative in the pytree is zero if `ok`, and otherwise NaN."""
     # Under vmap, a custom derivative may be batched only where the function is, so the zero mentions every input.
-    return jnp.where(ok | True, jnp.zeros((), float_type()), sum(jnp.sum(leaf) for leaf in jax.tree.leaves(tree)))
+    return jnp.where(ok | True, jnp.zeros((), float_type()), sum(jnp.sum(leaf) for leaf in _reals(tree)))
 
 
 @nan_gradient_unless.defjvp
@@ -44,7 +56,7 @@ def without_derivative(tree: PyTree[Array]) -> Scalar:
 
 def nan_unless(ok: Flag, tangents: PyTree[Array]) -> Scalar:
     """Zero, as a linear function of the tangents. Unless `ok`, it and its transpose take all but zero to NaN."""
-    moved = jnp.concatenate([jnp.zeros(1), *(jnp.ravel(leaf) for leaf in jax.tree.leaves(tangents))])
+    moved = jnp.concatenate([jnp.zeros(1), *(jnp.ravel(leaf) for leaf in _reals(tangents))])
     # A linear solve is the one public way to give both a map and its transpose, and so to serve both modes.
     spoiled = jax.lax.custom_linear_solve(
         lambda x: x, jnp.where(ok, 0, moved), lambda _, b: jnp.where(ok | (b == 0), b, jnp.nan), symmetric=True
@@ -69,7 +81,7 @@ def non_negative(mass: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
 
 def refuse_reverse_mode(tree: Tree, error: Exception) -> Tree:
     """The same pytree. Forward mode passes through it, and reverse mode raises the error."""
-    return jax.tree.map(lambda leaf: _forward_only.bind(leaf, error=error), tree)
+    return jax.tree.map(lambda leaf: _forward_only.bind(leaf, error=error) if _is_real(leaf) else leaf, tree)
 
 
 def _refuse(*_: Array, error: Exception) -> NoReturn:

@@ -7,10 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
 from scipy.special import erfcx
 
-Values = Float[Array, "*shape"]
+from jaxdrift._numerics.arrays import Values
 
 _SCALE = 4.0
 

@@ -4,11 +4,9 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
 
+from jaxdrift._numerics.arrays import Values
 from jaxdrift._numerics.linear import combine, total
-
-Values = Float[Array, "*shape"]
 
 
 @jax.custom_jvp

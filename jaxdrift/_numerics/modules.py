@@ -3,8 +3,7 @@
 import dataclasses
 import numbers
 from collections.abc import Callable, Iterator
-from types import MethodType
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 import equinox as eqx
 import jax
@@ -75,15 +74,19 @@ def printed(name: str, fields: dict[str, PyTree]) -> str:
     return f"{name}({', '.join(texts)})"
 
 
-class Printable(eqx.Module):
-    """A module that prints its values, where Equinox would print their shapes."""
+def as_constructed(module: eqx.Module) -> str:
+    """A `__repr__` that shows a module's values, where Equinox would show their shapes."""
+    return printed(type(module).__name__, arguments(module))
 
-    def __repr__(self) -> str:
-        return printed(type(self).__name__, arguments(self))
 
-    if not TYPE_CHECKING:
+def restore_fields(module: eqx.Module, state: dict[str, object]) -> None:
+    """A `__setstate__` for pickles of any release. Fields that came later take their defaults, and those that have
+    gone are dropped."""
+    fields = dataclasses.fields(module)
+    defaults = {field.name: field.default for field in fields if field.default is not dataclasses.MISSING}
+    vars(module).update(defaults | {field.name: state[field.name] for field in fields if field.name in state})
 
-        def __getattribute__(self, name: str) -> object:
-            # Equinox makes each bound method a pytree, which takes longer than most of them do. Public ones need it.
-            found = object.__getattribute__(self, name)
-            return super().__getattribute__(name) if type(found) is MethodType and name[0] != "_" else found
+
+def changed(module: Module, **fields: PyTree) -> Module:
+    """A copy with other fields, which are neither converted nor checked."""
+    return unchecked(type(module), **vars(module) | fields)

@@ -39,7 +39,7 @@ def wait_for(result: jax.Array) -> None:
     """Show the time that has passed until a compiled program ends. It cannot say how far it is, since a call to the
     host from inside a loop would stall a GPU, and keep the program out of the compilation cache."""
     with progress_bar("Solving", None, None) as advance:
-        while not result.is_ready():
+        while not result.is_ready():  # type: ignore[attr-defined]
             time.sleep(0.01)
             advance(0)
 

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from jaxdrift._core.problem import Problem
+from jaxdrift._core.rounds_potential import costs_at, losses_at
 from jaxdrift._numerics.arrays import Count, Scalar
-from jaxdrift.games._discrete import DiscreteGame
-from jaxdrift.games._symmetric import SymmetricGame
 
 Moves = Float[Array, "sheep d"]
 
@@ -22,14 +22,14 @@ class Accounts(NamedTuple):
     stops: tuple[Bool[Array, " sheep"], Moves] | None
 
     @classmethod
-    def opened(cls, game: DiscreteGame | SymmetricGame, sheep: int) -> "Accounts":
-        if game.stopping is None:
+    def opened(cls, problem: Problem, sheep: int) -> "Accounts":
+        if not problem.may_stop:
             return cls(jnp.zeros(()), jnp.ones(1), None)
-        return cls(jnp.zeros(()), jnp.ones(sheep), (jnp.zeros(sheep, bool), jnp.zeros((sheep, game.dimension))))
+        return cls(jnp.zeros(()), jnp.ones(sheep), (jnp.zeros(sheep, bool), jnp.zeros((sheep, problem.dimension))))
 
     def before_round(
         self,
-        game: DiscreteGame | SymmetricGame,
+        problem: Problem,
         moves: Moves,
         played: Count,
         chances: Float[Array, " sheep"],
@@ -37,11 +37,11 @@ class Accounts(NamedTuple):
     ) -> "Accounts":
         paid, playing, stops = self
         if stops is not None:
-            paid, playing = paid + _weighted_mean(playing * chances, game._losses_at(moves)), playing * (1 - chances)
+            paid, playing = paid + _weighted_mean(playing * chances, losses_at(problem, moves)), playing * (1 - chances)
             drawn = jax.random.uniform(jax.random.fold_in(key, 1), chances.shape, chances.dtype) < chances
             stops = stops[0] | drawn, self.moves(moves)
-        if isinstance(game, DiscreteGame) and game.running_cost is not None:
-            paid += _weighted_mean(playing, game._costs_at(moves, played))
+        if problem.running_cost is not None:
+            paid += _weighted_mean(playing, costs_at(problem, moves, played))
         return Accounts(paid, playing, stops)
 
     def charged(self, costs: Float[Array, " sheep"]) -> "Accounts":
@@ -51,8 +51,8 @@ class Accounts(NamedTuple):
         """Where the sheep are, given where they would be had none stopped."""
         return played_on if self.stops is None else jnp.where(self.stops[0][:, None], self.stops[1], played_on)
 
-    def mean_loss(self, game: DiscreteGame | SymmetricGame, played_on: Moves) -> Scalar:
-        return self.paid + _weighted_mean(self.playing, game._losses_at(played_on))
+    def mean_loss(self, problem: Problem, played_on: Moves) -> Scalar:
+        return self.paid + _weighted_mean(self.playing, losses_at(problem, played_on))
 
 
 def _weighted_mean(shares: Float[Array, " #sheep"], amounts: Float[Array, " sheep"] | float) -> Scalar:

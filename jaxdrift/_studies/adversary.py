@@ -10,11 +10,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
 
-from jaxdrift._core.solution import Solution
+from jaxdrift._core.potential import Potential
+from jaxdrift._core.problem import Problem
 from jaxdrift._numerics.arrays import Scalar, epsilon
 from jaxdrift._numerics.linear import dot, total
-from jaxdrift.games._discrete import DiscreteGame
-from jaxdrift.games._symmetric import Multiclass, SymmetricGame
 from jaxdrift.solvers._symmetric.classes import chances_against
 
 Weights = Float[Array, "kinds d"]
@@ -34,17 +33,15 @@ def look_up(table: Array, index: PerSheep) -> Array:
     return table.ravel().at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def score_move(
-    game: DiscreteGame | SymmetricGame, delta: Deltas, weights: Weights, kinds: PerSheep, choices: PerSheep
-) -> Move:
+def score_move(problem: Problem, delta: Deltas, weights: Weights, kinds: PerSheep, choices: PerSheep) -> Move:
     """Sheep of one kind, such as those in one cell, have the same weights, so those are listed by kind."""
-    surpluses = dot(weights, game.steps.T) - (delta * game._norm._of_rows(weights))[:, None]
-    surplus = look_up(surpluses, kinds * len(game.steps) + choices).sum()
-    return Move(choices, surplus, look_up(abs(weights).sum(1), kinds).sum() * jnp.abs(game.steps).max())
+    surpluses = dot(weights, problem.noise.steps.T) - (delta * problem.norm.of_rows(weights))[:, None]
+    surplus = look_up(surpluses, kinds * len(problem.noise.steps) + choices).sum()
+    return Move(choices, surplus, look_up(abs(weights).sum(1), kinds).sum() * jnp.abs(problem.noise.steps).max())
 
 
 def best_move(
-    game: DiscreteGame | SymmetricGame,
+    problem: Problem,
     delta: Deltas,
     weights: Weights,
     chances: Sequence[Array],
@@ -63,13 +60,13 @@ def best_move(
     draws = (((multiplier | 1) * tags + offset) >> 8).astype(jnp.int32)
     limits = (jnp.round(chance * 2**24).astype(jnp.int32) for chance in itertools.accumulate(chances[:-1]))
     drawn = score_move(
-        game, delta, weights, kinds, total((draws >= look_up(limit, kinds)).astype(kinds.dtype) for limit in limits)
+        problem, delta, weights, kinds, total((draws >= look_up(limit, kinds)).astype(kinds.dtype) for limit in limits)
     )
     shortfall = 16 * epsilon() * drawn.size - drawn.surplus
     sign = jnp.where(shortfall > 0, 1.0, -1.0)
 
     # Only steps that the sheep might have drawn keep its potential on the supporting plane.
-    work = sign * dot(weights, game.steps.T)
+    work = sign * dot(weights, problem.noise.steps.T)
     allowed = jnp.where(jnp.stack(chances, 1) > 256 * epsilon(), work, -jnp.inf)
     gains = jnp.maximum(allowed.max(1, keepdims=True) - work, 0)
     changed = jnp.where(gains > 0, allowed.argmax(1, keepdims=True), jnp.arange(len(chances))[None]).astype(kinds.dtype)
@@ -112,19 +109,19 @@ def _run_of_gains(
     )
 
 
-Scores = Float[Array, "sheep d"]
+SheepScores = Float[Array, "sheep d"]
 
 
-def for_each(question: Callable[[Array, Array], Array], scores: Scores, played: Int[Array, ""]) -> Array:
+def for_each(question: Callable[[Array, Array], Array], scores: SheepScores, played: Int[Array, ""]) -> Array:
     """In blocks, since a query of many experts holds every outcome."""
     return jax.lax.map(lambda own: question(own, played.astype(float)), scores, batch_size=1024)
 
 
 def played_round(
-    solution: Solution,
-    scores: Scores,
+    solved: Potential,
+    scores: SheepScores,
     played: Int[Array, ""],
-    weights: Scores,
+    weights: SheepScores,
     choices: Int[Array, " sheep"] | None,
     randomness: tuple[PRNGKeyArray, Array, Array],
 ) -> tuple[Move, Float[Array, " sheep"]]:
@@ -132,22 +129,21 @@ def played_round(
 
     Experts are bound by no constraint. The learner's gain counts against the regret instead.
     """
-    game, (key, tags, seeds), everyone = solution._game, randomness, jnp.arange(len(scores), dtype=jnp.int32)
-    assert isinstance(game, SymmetricGame)
-    if isinstance(game, Multiclass):
+    problem, (key, tags, seeds), everyone = solved.problem, randomness, jnp.arange(len(scores), dtype=jnp.int32)
+    if not problem.noise.are_experts:
         # A constant in the weights would count for every vote alike.
-        weights, delta = weights - weights.mean(1, keepdims=True), game.delta * game.unit
+        weights, delta = weights - weights.mean(1, keepdims=True), problem.scheduled_delta.peak() * problem.noise.unit
         if choices is not None:
-            return score_move(game, delta, weights, everyone, choices), jnp.zeros(len(scores))
-        chances = list(jax.vmap(functools.partial(chances_against, game))(weights).T)
-        return best_move(game, delta, weights, chances, everyone, tags, seeds), jnp.zeros(len(scores))
+            return score_move(problem, delta, weights, everyone, choices), jnp.zeros(len(scores))
+        chances = list(jax.vmap(functools.partial(chances_against, problem))(weights).T)
+        return best_move(problem, delta, weights, chances, everyone, tags, seeds), jnp.zeros(len(scores))
     if choices is None:
-        law = for_each(solution._field.probabilities, scores, played)
+        law = for_each(solved.probabilities, scores, played)
         choices = jax.random.categorical(key, jnp.log(law)).astype(jnp.int32)
-    work = (weights * jnp.asarray(game.steps)[choices]).sum(1)
+    work = (weights * jnp.asarray(problem.noise.steps)[choices]).sum(1)
     return Move(choices, jnp.zeros(()), _size_if_chances(weights)), work
 
 
-def _size_if_chances(weights: Scores) -> Scalar:
+def _size_if_chances(weights: SheepScores) -> Scalar:
     """NaN, which makes the move illegal, unless each sheep's weights add up to −1."""
     return jnp.where(abs(dot(weights, jnp.ones(weights.shape[1])) + 1).max() < 1e-4, abs(weights).sum(), jnp.nan)

@@ -16,8 +16,7 @@ from jaxdrift._numerics.arrays import Numbers, Scalar, all_known, epsilon, show
 from jaxdrift._numerics.checks import Check, Status, as_count, as_float, enforce, finite, first_failure
 from jaxdrift._numerics.failures import nan_gradient_unless, stop_gradient_unless, unless_failed
 from jaxdrift.games import _paths as paths
-from jaxdrift.games._common import AbstractGame
-from jaxdrift.games._conversion import as_game
+from jaxdrift.games._common import AbstractGame, as_game, rounds_of
 from jaxdrift.games._paths import Recipe
 from jaxdrift.solvers._solve import value
 
@@ -94,7 +93,7 @@ def calibrate(
     if len(ends) != 2:
         raise ValueError(f"bracket must be two numbers, not {bracket!r}")
     enforce(finite(target=target, bracket=ends))
-    if rounds is not None and not game._is_limit:
+    if rounds is not None and rounds_of(game) is not None:
         raise ValueError("rounds discretizes a Game; a DiscreteGame has its own")
     recipe = Recipe((path,), None if rounds is None else as_count(rounds, "rounds"))
     root, found = _calibrate(game, recipe, target, ends, solver)

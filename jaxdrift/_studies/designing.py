@@ -13,9 +13,9 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, PyTree
+from jaxtyping import Array, Float, Int, PyTree
 
-from jaxdrift._numerics.arrays import Scalar, all_known, epsilon, float_type
+from jaxdrift._numerics.arrays import Flag, Scalar, all_known, epsilon, float_type
 from jaxdrift._numerics.checks import as_count, as_float, as_size
 from jaxdrift._numerics.modules import printed
 from jaxdrift._numerics.progress import progress_bar
@@ -53,6 +53,10 @@ class Design:
     converged: bool
     objectives: Float[np.ndarray, " iterations"] = dataclasses.field(default_factory=lambda: np.zeros(0))
 
+    def __setstate__(self, state: dict[str, object]) -> None:
+        """Release 75f072a kept no `objectives`."""
+        vars(self).update({"objectives": state["history"]} | state)
+
     def __repr__(self) -> str:
         fields = {"objective": self.objective, "iterations": len(self.history), "converged": self.converged}
         return printed("Design", fields)
@@ -64,8 +68,8 @@ class _Descent(NamedTuple):
     best: PyTree
     least: Scalar
     recent: Float[Array, " window"]
-    converged: Bool[Array, ""]
-    failed: Bool[Array, ""]
+    converged: Flag
+    failed: Flag
 
 
 def design(
@@ -229,7 +233,7 @@ def _compiled_loop(
             state, values = iterate(carry[0], held)
             return state, carry[1].at[carry[2]].set(values), carry[2] + 1
 
-        def go_on(carry: tuple[_Descent, Array, Array]) -> Bool[Array, ""]:
+        def go_on(carry: tuple[_Descent, Array, Array]) -> Flag:
             return (carry[2] < count) & ~carry[0].converged & ~carry[0].failed
 
         return jax.lax.while_loop(go_on, step, (state, jnp.zeros((_CHUNK, 2)), jnp.zeros_like(count)))

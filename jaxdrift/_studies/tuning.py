@@ -1,5 +1,6 @@
 """Refining a solver until it meets a tolerance. `tune` and `sweep(atol=)` both follow this."""
 
+import dataclasses
 import math
 
 import jax
@@ -8,16 +9,16 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from jaxdrift._core.plan import DEFAULT_MEMORY_LIMIT, Batch, Plan
-from jaxdrift._core.potential import Request
+from jaxdrift._core.potential import Potential
+from jaxdrift._core.problem import Problem, Request, lower
 from jaxdrift._core.rounding import USE_FLOAT64
 from jaxdrift._core.running import solve_by
 from jaxdrift._core.solution import Solution
-from jaxdrift._core.solver import Solver
+from jaxdrift._core.solver import Solver, estimates_error, plan_for, with_solver
 from jaxdrift._numerics.arrays import all_known, float_type
 from jaxdrift._numerics.checks import GameError, Status, as_size
 from jaxdrift._numerics.progress import progress_bar
-from jaxdrift.games._common import AbstractGame
-from jaxdrift.games._conversion import as_game
+from jaxdrift.games._common import AbstractGame, as_game
 from jaxdrift.solvers import HighOrder, Recursion
 from jaxdrift.solvers._auto import choose_solver
 from jaxdrift.solvers._solve import TimesLike, as_request
@@ -27,7 +28,7 @@ _SAMPLES_PER_AXIS = {1: 200, 2: 24, 3: 8}
 
 
 # A finer grid is still there for whoever asks for its points.
-MOST_UPDATES = 1e11
+_MOST_UPDATES = 1e11
 
 
 # A reference must be this many times as accurate as the tolerance before it can blame the solver.
@@ -36,24 +37,33 @@ _REFERENCE_MARGIN = 4
 
 def needs_reference(solver: Solver) -> bool:
     """Whether only another solver can tell this one's error."""
-    return not (solver._is_exact or solver._estimates_error)
+    return not (solver._is_exact or estimates_error(solver))
 
 
 class Refinement:
     """A solver and its plan, which grow finer, and the `reference` that measures their error if they cannot."""
 
-    def __init__(self, game: AbstractGame, solver: Solver, request: Request, batch: Batch):
-        self._game, self._request, self._batch = game, request, batch
-        self.plan = solver._plan(game, request, batch)
-        self.solver = solver._pinned(self.plan)
+    def __init__(self, game: AbstractGame, problem: Problem, solver: Solver, request: Request, batch: Batch):
+        self._game, self._problem, self._request, self._batch = game, problem, request, batch
+        self.plan = plan_for(solver, game, problem, request, batch)
+        self.solver = dataclasses.replace(solver, **self.plan.settings) if self.plan.settings else solver
         self.reference: Refinement | None = None
         if needs_reference(solver):
             limit = getattr(solver, "memory_limit", DEFAULT_MEMORY_LIMIT)
-            accurate = HighOrder(memory_limit=limit) if game._is_limit else Recursion(memory_limit=limit)
-            self.reference = Refinement(game, accurate, request, batch)
+            accurate = HighOrder(memory_limit=limit) if problem.rounds is None else Recursion(memory_limit=limit)
+            self.reference = Refinement(game, problem, accurate, request, batch)
+
+    def solution(self) -> Solution | None:
+        """That of the plan as it now is, or None if its grid is too coarse to give one."""
+        try:
+            return solve_by(with_solver(self._problem, self._game, self.solver), self.plan, throw=True)
+        except GameError as error:
+            if error.status != Status.GRID_TOO_COARSE:
+                raise
+            return None
 
     def is_below_rounding(self, sizes: ArrayLike, tolerances: ArrayLike) -> Bool[np.ndarray, "..."]:
-        return self.plan.relative_rounding * np.asarray(sizes) > np.asarray(tolerances)
+        return self.plan.cost.rounding * np.asarray(sizes) > np.asarray(tolerances)
 
     def refine(self, excess: float, reference_excess: float = 0.0) -> None:
         """For errors of these many times the tolerance. An excess is NaN if the grid gave no answer, and then the step
@@ -71,14 +81,14 @@ class Refinement:
         if (finer := self.solver.refined(self._game, factor)) is None or (finer == self.solver and factor > 1.2):
             raise GameError(f"{name} misses the tolerance, and has no finer `refined`", Status.TOLERANCE_NOT_MET)
         try:
-            plan = finer._plan(self._game, self._request, self._batch)
+            plan = plan_for(finer, self._game, self._problem, self._request, self._batch)
         except GameError as error:
             message = f"the tolerance needs at least {finer!r}, and then {error}; or {remedy}"
             raise GameError(message, Status.TOLERANCE_NOT_MET) from error
-        if (updates := plan.updates(self._game)) > MOST_UPDATES:
+        if (updates := plan.cost.updates) > _MOST_UPDATES:
             raise GameError(
                 f"the tolerance needs at least {finer!r}, which is {updates:.1e} cell updates and over the limit of "
-                f"{MOST_UPDATES:.0e}; loosen it, {remedy}, or give that solver yourself",
+                f"{_MOST_UPDATES:.0e}; loosen it, {remedy}, or give that solver yourself",
                 Status.TOLERANCE_NOT_MET,
             )
         return finer, plan
@@ -114,19 +124,18 @@ def tune(
     with jax.core.eval_context(), progress_bar("Tuning: grids tried", None, None) as advance:
         game = as_game(values)
         request = as_request(game, times, as_size(region, "region", zero=True))
-        refinement = Refinement(game, choose_solver(game, solver), request, Batch.of(game))
-        while not (excess := _excess(game, refinement, request, atol, rtol))[0] <= 1:
+        problem = lower(game, throw=True)
+        refinement = Refinement(game, problem, choose_solver(problem, solver), request, Batch.of(problem))
+        while not (excess := _excess(refinement, request, atol, rtol))[0] <= 1:
             refinement.refine(*excess)
             advance(1)
     return refinement.solver
 
 
-def _excess(
-    game: AbstractGame, refinement: Refinement, request: Request, atol: float, rtol: float
-) -> tuple[float, float]:
+def _excess(refinement: Refinement, request: Request, atol: float, rtol: float) -> tuple[float, float]:
     """The worst error over the tolerance, and the same for the reference alone; NaN for a grid that is too coarse."""
-    solution = _unless_too_coarse(game, refinement)
-    reference = solution if refinement.reference is None else _unless_too_coarse(game, refinement.reference)
+    solution = refinement.solution()
+    reference = solution if refinement.reference is None else refinement.reference.solution()
     if solution is None or reference is None:
         return math.nan, math.nan if reference is None else 0
     if refinement.solver._is_exact:
@@ -146,16 +155,9 @@ def _excess(
     return float(np.max(errors / tolerances)), float(np.max(reference_errors / tolerances))
 
 
-def _unless_too_coarse(game: AbstractGame, refinement: Refinement) -> Solution | None:
-    solution = solve_by(game, refinement.plan, throw=False)
-    if solution.status == Status.GRID_TOO_COARSE:
-        return None
-    return solution if solution.status == Status.OK else solve_by(game, refinement.plan, throw=True)
-
-
 def _samples(solution: Solution, request: Request) -> tuple[Float[Array, "count d"], Float[Array, " times"]]:
     """Points all over the region, and each kept time."""
-    nodes = solution._nodes()
+    nodes = solution._solved.nodes(jnp.zeros(()))
     stride = max(1, len(nodes) // _SAMPLES_PER_AXIS.get(nodes.ndim - 1, 2))
     chosen = np.unique([*range(0, len(nodes), stride), len(nodes) // 2, len(nodes) - 1])
     points = nodes[np.ix_(*[chosen] * (nodes.ndim - 1))].reshape(-1, nodes.shape[-1])
@@ -163,13 +165,14 @@ def _samples(solution: Solution, request: Request) -> tuple[Float[Array, "count 
 
 
 def _potentials_and_errors(solution: Solution, points: Array, times: Array) -> tuple[np.ndarray, np.ndarray]:
-    potentials, errors = _queried(solution, points, times)
+    potentials, errors = _queried(solution._solved, points, times)
     return np.asarray(potentials), np.zeros_like(potentials) if errors is None else np.asarray(errors)
 
 
 @jax.jit
-def _queried(solution: Solution, points: Array, times: Array) -> tuple[Array, Array | None]:
+def _queried(solved: Potential, points: Array, times: Array) -> tuple[Array, Array | None]:
     def at(point: Array, time: Array) -> tuple[Array, Array | None]:
-        return solution._potential_and_error(solution._nearest(point, time), time)
+        nearest = solved.nearest(point, time)
+        return solved.potential(nearest, time), solved.error(nearest, time)
 
     return jax.lax.map(lambda time: jax.vmap(at, (0, None))(points, time), times)

@@ -11,14 +11,12 @@ from jaxdrift._numerics.arrays import show
 from jaxdrift._numerics.checks import as_float
 from jaxdrift._numerics.modules import arguments
 from jaxdrift._sweep.plain import Describe, Own, from_plain, to_plain
-from jaxdrift.games._coefficients import as_coefficient
+from jaxdrift.games._coefficients import Schedule, as_coefficient, as_scalar_term, as_stopping
 from jaxdrift.games._common import AbstractGame
 from jaxdrift.games._continuous import Game
 from jaxdrift.games._paths import suggestion
-from jaxdrift.games._schedule import Schedule, as_delta
-from jaxdrift.games._stopping import as_stopping
 from jaxdrift.games._symmetric import SymmetricGame
-from jaxdrift.losses._custom import as_loss
+from jaxdrift.losses._base import as_loss
 
 MOST_GAMES = 10**8
 # An axis of numbers replaces whatever the game has for one of these.
@@ -133,7 +131,7 @@ def _read_axis(game: AbstractGame, path: str, given: Any) -> Axis:
     replaceable = isinstance(game, Game) and getattr(game, path, None) is not None if isinstance(path, str) else False
     if path in ("steps", "diffusion") and labels is None and replaceable and isinstance(game, Game):
         # More than d + 1 steps, or several diffusions, are part of the structure by their lattice.
-        replaceable = not (game._picks_variance or path in game._functions) and all(
+        replaceable = not (callable(getattr(game, path)) or game._noise.picks_variance) and all(
             np.size(value) == getattr(game, path).size for value in values
         )
     if path in ("norm", "rounds", *SIZES) or (
@@ -162,7 +160,7 @@ def _as_term(path: str, value: Any, dimension: int) -> Any:
     if callable(value) and path != "stopping":
         return as_coefficient(path, value, dimension)
     if path == "delta":
-        return as_delta(value)
+        return as_scalar_term(path, value, dimension)
     return as_stopping(value) if path == "stopping" else None if value is None else as_float(value, path)
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Float, Int, PyTree
 
-from jaxdrift._core.plan import DEFAULT_MEMORY_LIMIT, LoopPlan, Plan
+from jaxdrift._core.plan import Cost
 from jaxdrift._native.backends import default_devices
 from jaxdrift._numerics.arrays import Scalar, float_type
 from jaxdrift.games._common import AbstractGame
@@ -69,13 +69,13 @@ def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def choose_blocking(plan: Plan, updates: float, games: int, *, gradients: bool) -> Blocking:
+def choose_blocking(cost: Cost, games: int, *, gradients: bool) -> Blocking:
     """A first guess, from the plan and the work of one game, for this process's share of the games."""
-    devices, gigabytes, limit, in_cache = default_devices(), _LEAST_GIGABYTES, DEFAULT_MEMORY_LIMIT, _CPU_WIDTH_IN_JAX
-    if isinstance(plan, LoopPlan):
-        gigabytes, limit = plan.gradient_gigabytes if gradients else plan.gigabytes, plan.memory_limit
-        window = plan.cells * float_type().itemsize
-        in_cache = _CPU_KERNEL_BYTES / window if plan.target else min(in_cache, _CPU_JAX_BYTES / window)
+    devices, updates, limit, in_cache = default_devices(), cost.updates, cost.memory_limit, _CPU_WIDTH_IN_JAX
+    gigabytes = (cost.gradient_gigabytes if gradients else cost.gigabytes) or _LEAST_GIGABYTES
+    if cost.cells:
+        window = cost.cells * float_type().itemsize
+        in_cache = _CPU_KERNEL_BYTES / window if cost.target else min(in_cache, _CPU_JAX_BYTES / window)
     per_device = math.ceil(games / len(devices))
     if devices[0].platform != "cpu":
         # An accelerator is filled only by a wide batch, and threads would just contend for it.
@@ -85,7 +85,7 @@ def choose_blocking(plan: Plan, updates: float, games: int, *, gradients: bool) 
     # XLA runs so small a program on one core, hence the threads.
     threads = max(1, int(min(math.ceil(_cores() / len(devices)), limit / gigabytes)))
     # A kernel spreads one block over the cores itself, and sooner than threads would start.
-    in_kernel = isinstance(plan, LoopPlan) and plan.target is not None and per_device <= in_cache
+    in_kernel = cost.target is not None and per_device <= in_cache
     threads = min(
         threads, math.ceil(per_device * updates / (_WORTH_A_THREAD_IN_KERNELS if in_kernel else _WORTH_A_THREAD))
     )
@@ -95,7 +95,7 @@ def choose_blocking(plan: Plan, updates: float, games: int, *, gradients: bool) 
     return Blocking(width, batches, threads, devices, budget)
 
 
-def survey_blocking(games: int) -> Blocking:
+def blocking_to_measure(games: int) -> Blocking:
     """For a job that only looks at each game, with no time loop."""
     devices = default_devices()
     width = _even_share(math.ceil(games / len(devices)), _SURVEY_WIDTH)

@@ -10,8 +10,9 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxdrift._core.plan import Plan
-from jaxdrift._core.potential import Request
+from jaxdrift._core.problem import Request, lower
 from jaxdrift._core.running import run
+from jaxdrift._core.solver import Solver, plan_for, with_solver
 from jaxdrift._numerics.arrays import Scalar
 from jaxdrift._numerics.checks import Status
 from jaxdrift._studies.tuning import Refinement
@@ -33,6 +34,7 @@ class _Solve:
     """`reference` is a plan that measures the error of one which has no estimate of its own."""
 
     recipe: Recipe
+    solver: Solver
     plan: Plan
     gradients: tuple[str, ...]
     reference: Plan | None
@@ -42,7 +44,7 @@ class _Solve:
 
         def solved(moves: list[Array]) -> tuple[Scalar, tuple[Array, Scalar | None]]:
             moved = self.recipe.finish(paths.nudged(game, self.gradients, moves), horizon)
-            solution = run(moved, self.plan, differentiable=bool(moves))
+            solution, _ = run(with_solver(lower(moved), moved, self.solver), self.plan, differentiable=bool(moves))
             return solution.value, (solution.status, solution.error_estimate)
 
         moves = [jnp.zeros_like(paths.read(template, path)) for path in self.gradients]
@@ -53,7 +55,7 @@ class _Solve:
             status = jnp.where((status == Status.OK) & ~jnp.isfinite(slope).all(), np.int32(Status.BAD_LOSS), status)
         extra = {}
         if self.reference is not None:
-            accurate = run(game, self.reference, differentiable=False)
+            accurate, _ = run(lower(self.recipe.finish(game, horizon)), self.reference, differentiable=False)
             own_error = jnp.zeros(()) if accurate.error_estimate is None else accurate.error_estimate
             error, extra = abs(value - accurate.value) + own_error, {"reference_error": own_error}
         results = (
@@ -73,15 +75,16 @@ def solve_group(
     Raises `GameError` once the games that are left cannot be solved.
     """
     game, request = group.stand_in, Request()
-    refinement = None if atol is None else Refinement(game, group.solver, request, group.batch)
+    refinement = None if atol is None else Refinement(game, group.problem, group.solver, request, group.batch)
     # A resumed sweep has the blocks of the first run, and so its compilation.
     count = math.ceil(group.size / jax.process_count())
 
     while len(places):
-        plan = group.solver._plan(game, request, group.batch) if refinement is None else refinement.plan
+        solver = group.solver if refinement is None else refinement.solver
+        plan = plan_for(solver, game, group.problem, request, group.batch) if refinement is None else refinement.plan
         reference = None if refinement is None or refinement.reference is None else refinement.reference.plan
-        blocking = choose_blocking(plan, plan.updates(game), count, gradients=bool(gradients))
-        blocks = run_blocks(_Solve(group.recipe, plan, gradients, reference), group, places, blocking)
+        blocking = choose_blocking(plan.cost, count, gradients=bool(gradients))
+        blocks = run_blocks(_Solve(group.recipe, solver, plan, gradients, reference), group, places, blocking)
         unmet, reference_errors = [], [np.zeros(1)]
         yield places[:0], {}
         for block, results in blocks:

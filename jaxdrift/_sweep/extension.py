@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxdrift._sweep.axes import SIZES, Axis, as_labels, read_axes
 from jaxdrift._sweep.blocks import Places
-from jaxdrift._sweep.migrations import with_fused
+from jaxdrift._sweep.migrations import without_fused
 from jaxdrift._sweep.plain import Own, from_plain, own_parts, to_plain
 from jaxdrift._sweep.record import Description
 from jaxdrift.games._common import AbstractGame
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 def saved_description(saved: "xr.Dataset", new: Description, path: Path) -> Description:
     """The saved sweep with the new one's code, which is what it was only if it has the saved fingerprint."""
-    record, asked = json.loads(saved.attrs["record"]), json.loads(new.record)
+    record, asked = json.loads(without_fused(saved.attrs["record"])), json.loads(new.record)
     axes, swept = {axis.path: axis for axis in new.axes}, [axis["path"] for axis in record["axes"]]
 
     def refusal(cause: str) -> FileExistsError:
@@ -34,7 +34,7 @@ def saved_description(saved: "xr.Dataset", new: Description, path: Path) -> Desc
         if before.get(name) != now.get(name):
             raise refusal(f"its game's {name} is {before.get(name)}, and not {now.get(name)}")
     for name in ("solver", "atol", "gradients", "precision"):
-        if with_fused(json.dumps(record[name])) != with_fused(json.dumps(asked[name])):
+        if record[name] != asked[name]:
             raise refusal(f"its setting of {name} is {record[name]}, and not {asked[name]}")
     own = own_parts([new.game, [axis.values for axis in new.axes]])
     try:
@@ -86,7 +86,7 @@ def _joined(game: AbstractGame, old: Axis, new: Axis, path: Path) -> Axis:
         return old
     if kept.keys() <= entries.keys():
         return new
-    pairs = list((kept | entries | kept).values())
+    pairs = [*kept.values(), *(pair for key, pair in entries.items() if key not in kept)]
     if "U" not in (old.labels.dtype.kind, new.labels.dtype.kind) and (old.labels[1:] >= old.labels[:-1]).all():
         pairs.sort(key=lambda pair: pair[0])
     are_numbers = old.values is old.labels and new.values is new.labels

@@ -14,8 +14,7 @@ import jax
 from jaxdrift._numerics.checks import enforce
 from jaxdrift._sweep.plain import check_stamp, from_plain, own_parts, source_of, stamped, to_plain
 from jaxdrift.losses import Loss
-from jaxdrift.losses._base import LossLike
-from jaxdrift.losses._custom import as_loss
+from jaxdrift.losses._base import LossLike, as_loss
 from jaxdrift.norms import Norm
 
 

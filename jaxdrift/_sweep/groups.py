@@ -11,20 +11,18 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxdrift._core.plan import Batch
-from jaxdrift._core.solver import Solver
+from jaxdrift._core.problem import Problem, lower
+from jaxdrift._core.solver import Solver, is_for
 from jaxdrift._numerics.arrays import Scalar, Shape, float_type
 from jaxdrift._numerics.checks import GameError, as_count
-from jaxdrift._numerics.modules import arguments, unchecked
+from jaxdrift._numerics.modules import arguments, changed
 from jaxdrift._sweep.axes import SIZES, TERMS, Axis
-from jaxdrift._sweep.blocks import Columns, Places, run_blocks, survey_blocking
+from jaxdrift._sweep.blocks import Columns, Places, blocking_to_measure, run_blocks
 from jaxdrift.games import _paths as paths
-from jaxdrift.games._coefficients import traced
-from jaxdrift.games._common import AbstractGame
+from jaxdrift.games._coefficients import as_coefficient, without_drift
+from jaxdrift.games._common import AbstractGame, as_game, rounds_of
 from jaxdrift.games._continuous import Game
-from jaxdrift.games._conversion import as_game
-from jaxdrift.games._discrete import DiscreteGame
 from jaxdrift.games._paths import Recipe
-from jaxdrift.games._schedule import without_drift
 from jaxdrift.solvers import Recursion
 from jaxdrift.solvers._auto import choose_solver
 
@@ -35,7 +33,7 @@ class _Measure:
     function: Callable[..., Scalar]
 
     def __call__(self, template: AbstractGame, values: list[Array], horizon: Scalar | None) -> Scalar:
-        return self.function(self.recipe.finish(self.recipe.fill(template, values), horizon))
+        return self.function(lower(self.recipe.finish(self.recipe.fill(template, values), horizon)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,27 +85,31 @@ class Group:
     @functools.cached_property
     def stand_in(self) -> AbstractGame:
         """A game with the structure that the solver will see."""
-        return self.recipe.finish(self.template._with_delta(without_drift(self.template.delta)))
+        return self.recipe.finish(changed(self.template, delta=without_drift(self.template.delta)))
+
+    @functools.cached_property
+    def problem(self) -> Problem:
+        return lower(self.stand_in, check=False)
 
     @functools.cached_property
     def batch(self) -> Batch:
-        changed = {path.split(".")[0] for path in (*self.recipe.paths, *self.gradients)}
-        return Batch(self.size, functools.cache(self._measure), varies_noise=bool(changed & {"steps", "diffusion"}))
+        varied = {path.split(".")[0] for path in (*self.recipe.paths, *self.gradients)}
+        return Batch(self.size, functools.cache(self._measure), varies_noise=bool(varied & {"steps", "diffusion"}))
 
     def _measure(self, function: Callable[..., Scalar]) -> np.ndarray:
-        blocks = run_blocks(_Measure(self.recipe, function), self, self.members(), survey_blocking(self.size))
+        blocks = run_blocks(_Measure(self.recipe, function), self, self.members(), blocking_to_measure(self.size))
         return np.concatenate([results for _, results in blocks])
 
     @property
     def given_solvers(self) -> list[Solver]:
         """Those of the sweep's solvers that are for this kind of game."""
-        return [solver for solver in self.solvers if solver._is_for(self.stand_in)]
+        return [solver for solver in self.solvers if is_for(solver, self.stand_in)]
 
     @functools.cached_property
     def solver(self) -> Solver:
         """The first of the sweep's solvers that applies, or the default if none is for this kind of game."""
         able = [solver for solver in self.given_solvers if solver.refusal(self.stand_in) is None]
-        return choose_solver(self.stand_in, next(iter(able + self.given_solvers), None), self.batch)
+        return choose_solver(self.problem, next(iter(able + self.given_solvers), None), self.batch)
 
     def game_at(self, place: int) -> AbstractGame:
         values, horizons = self.columns(np.array([place]))
@@ -125,7 +127,7 @@ def make_groups(
     for path in {axis.path for axis in parameters} & set(TERMS):
         if not hasattr(getattr(game, path), "shape"):
             zero = np.zeros(game.start.shape if path == "drift" else (), float_type())
-            game = unchecked(type(game), **vars(game) | {path: zero})
+            game = changed(game, **{path: zero})
     structural = [axis for axis in axes if not axis.is_parameter and axis.path != "rounds"]
     rounds = next((axis for axis in axes if axis.path == "rounds"), None)
     groups = []
@@ -154,7 +156,7 @@ def _by_rounds(group: Group, values: Sequence[float]) -> Iterator[Group]:
 
     finite = {}
     for entry, value in enumerate(values):
-        if group.template._is_limit and value == math.inf:
+        if rounds_of(group.template) is None and value == math.inf:
             yield having([entry])
             continue
         try:
@@ -175,8 +177,8 @@ def _serves_fewer_rounds(group: Group) -> bool:
     if isinstance(group.template, Game) and type(group.template).discretize is not Game.discretize:
         return False
     try:
-        solver, game = group.solver, group.stand_in
-        return isinstance(solver, Recursion) and isinstance(game, DiscreteGame) and solver._serves_fewer_rounds(game)
+        solver, problem = group.solver, group.problem
+        return type(solver) is Recursion and not problem.is_symmetric and solver._serves_fewer_rounds(problem)
     except GameError:
         return False  # The group meets this fault again when it is solved, and it then becomes its status.
 
@@ -193,7 +195,7 @@ def _template(game: AbstractGame, changes: dict[str, Any]) -> AbstractGame:
     fields |= {SIZES.get(path, path): value for path, value in changes.items()}
     fields |= {name: value for name, value in neutral.items() if name in fields}
     delta, template = changes.get("delta", game.delta), type(game)(**fields)
-    return template._with_delta(traced("delta", delta, template.dimension) if callable(delta) else delta)
+    return changed(template, delta=as_coefficient("delta", delta, template.dimension) if callable(delta) else delta)
 
 
 def _check_shape(template: AbstractGame, axis: Axis) -> None:

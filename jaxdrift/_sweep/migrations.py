@@ -1,7 +1,7 @@
-"""All that serves only to open what an earlier release stored. Release 1 is commit 75f072a, and release 2 f38ffa5."""
+"""What serves only to open the sweeps of earlier releases. Release 1 is commit 75f072a."""
 
-import dataclasses
 import hashlib
+import re
 from collections.abc import Mapping
 
 import jax
@@ -9,41 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
-from jaxdrift._core.solver import Scheme
 from jaxdrift._numerics.arrays import float_type
 from jaxdrift._numerics.checks import Status
-from jaxdrift._numerics.digests import array_bytes, constants, program_text
-from jaxdrift._studies.designing import Design
+from jaxdrift._numerics.functions import array_bytes, constants, program_text
 from jaxdrift.games._coefficients import Coefficient
-from jaxdrift.games._common import AbstractGame
-from jaxdrift.games._continuous import Game
 from jaxdrift.losses import Custom, Loss
-from jaxdrift.losses._base import structured
+from jaxdrift.losses._base import declared_breakpoints
 from jaxdrift.norms import Norm
-from jaxdrift.steps._lattice import simplex
-
-
-def _unpickle_fields(module: Scheme | AbstractGame, state: dict[str, object]) -> None:
-    """Fields that came later take their defaults."""
-    defaults = {field.name: field.default for field in dataclasses.fields(module)}
-    vars(module).update({name: value for name, value in defaults.items() if value is not dataclasses.MISSING} | state)
-
-
-def _unpickle_game(game: Game, state: dict[str, object]) -> None:
-    """Every game of release 1 had d + 1 steps."""
-    _unpickle_fields(game, state)
-    if "_lattice" not in state:
-        vars(game).update(_choices=None, _lattice=simplex(game.dimension))
-
-
-def _unpickle_design(design: Design, state: dict[str, object]) -> None:
-    """Release 1 kept no `objectives`."""
-    vars(design).update({"objectives": state["history"]} | state)
-
-
-Scheme.__setstate__ = AbstractGame.__setstate__ = _unpickle_fields  # type: ignore[attr-defined]
-Game.__setstate__ = _unpickle_game  # type: ignore[attr-defined]
-Design.__setstate__ = _unpickle_design  # type: ignore[attr-defined]
 
 
 def release_1_description(loss: Loss | Norm | Coefficient) -> dict[str, str]:
@@ -56,7 +28,7 @@ def release_1_description(loss: Loss | Norm | Coefficient) -> dict[str, str]:
 
     def both(loss: Custom, point: Array) -> tuple[Array, Array]:
         result = loss._function(point[0] if len(point) == 1 else point)
-        return jnp.asarray(result, float_type()), structured(loss)._breakpoints()
+        return jnp.asarray(result, float_type()), declared_breakpoints(loss)
 
     digest = hashlib.sha256()
     for dimension in range(1, 7):
@@ -75,9 +47,15 @@ def release_1_description(loss: Loss | Norm | Coefficient) -> dict[str, str]:
     return {"fingerprint": digest.hexdigest()[:16]}
 
 
-def with_fused(record: str) -> str:
-    """A sweep's record as releases 1 and 2 wrote it for `Recursion(fused=True)`."""
-    return record.replace('"fused": false', '"fused": true')
+def with_fused(record: str) -> list[str]:
+    """A sweep's record as it was written while `Recursion` had a setting `fused`, which changed no result."""
+    return [
+        re.sub(r'("type": "Recursion", "band": [^,]*, )', rf'\1"fused": {each}, ', record) for each in ("false", "true")
+    ]
+
+
+def without_fused(record: str) -> str:
+    return re.sub(r'("type": "Recursion", "band": [^,]*, )"fused": \w+, ', r"\1", record)
 
 
 def is_trusted(status: Int[np.ndarray, " games"], attributes: Mapping[str, object]) -> Bool[np.ndarray, " games"]:

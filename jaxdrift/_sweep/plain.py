@@ -4,6 +4,7 @@ An object is `{"type": its class, **its constructor's arguments}`. Reading never
 names, so a user's own function is recorded by name, and has to be supplied again.
 """
 
+import dataclasses
 import functools
 import inspect
 import math
@@ -21,17 +22,15 @@ from jaxdrift import losses, norms, solvers
 from jaxdrift._numerics.arrays import Tree
 from jaxdrift._numerics.checks import as_float, enforce
 from jaxdrift._numerics.functions import ModuleSkeleton, PlainFunction
-from jaxdrift._numerics.modules import Printable, arguments
-from jaxdrift.games._coefficients import Coefficient, per_round
+from jaxdrift._numerics.modules import arguments
+from jaxdrift.games._coefficients import Coefficient, Schedule
+from jaxdrift.games._common import AbstractGame
 from jaxdrift.games._continuous import Game
 from jaxdrift.games._discrete import DiscreteGame
 from jaxdrift.games._paths import suggestion
-from jaxdrift.games._schedule import Schedule
 from jaxdrift.games._symmetric import Experts, Multiclass
-from jaxdrift.losses._base import LossLike
-from jaxdrift.losses._custom import Custom, as_loss
+from jaxdrift.losses._base import Custom, LossLike, Sum, as_loss
 from jaxdrift.losses._scores import BestScore, NotLeading
-from jaxdrift.losses._sums import Sum
 from jaxdrift.norms._gauges import PNorm
 from jaxdrift.norms._votes import VoteNorm
 
@@ -83,11 +82,10 @@ def to_plain(value: Any, describe: Describe = lambda own: {}) -> Any:
         return to_plain(value.p)
     if isinstance(value, VoteNorm):
         return "edge" if value.is_edge else 2
-    if isinstance(value, Printable):
+    if type(value) in TYPES.values() or isinstance(value, AbstractGame):
         # The back end changes a result only by rounding, so it is no part of a sweep's identity.
         fields = {name: field for name, field in arguments(value).items() if name != "backend"}
         fields = {name: field for name, field in fields.items() if field is not None or name not in _OPTIONAL_TERMS}
-        fields |= {"fused": False} if "fused" in fields else {}
         return {"type": _stored_name(type(value)), **to_plain(fields, describe)}
     if isinstance(value, Mapping):
         return {str(key): to_plain(entry, describe) for key, entry in value.items()}
@@ -200,7 +198,7 @@ def _own_from_plain(data: dict[str, Any], like: Own | None) -> Own:
     if [leaf.shape for leaf in leaves] != [leaf.shape for leaf in stored]:
         raise ValueError(f"like= must have parameters of the stored shapes, {[leaf.shape for leaf in stored]}")
     enforce((own := jax.tree.unflatten(structure, stored))._checks())
-    return per_round(own, data["rounds"]) if isinstance(own, Coefficient) else own
+    return dataclasses.replace(own, rounds=data["rounds"]) if isinstance(own, Coefficient) else own
 
 
 def stamped(kind: str, version: int, **contents: Any) -> dict[str, Any]:

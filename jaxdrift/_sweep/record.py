@@ -1,81 +1,24 @@
-"""A sweep's description, with a digest of the user's own code in it, and the labelled dataset that carries it."""
+"""A sweep's description, and the labelled dataset that carries it."""
 
 import dataclasses
 import functools
 import hashlib
 import importlib.metadata
 import json
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr
-from jaxtyping import Array, PyTree
 
-from jaxdrift._core.potential import Request
 from jaxdrift._core.solver import Solver
-from jaxdrift._numerics.arrays import Point, Scalar, float_type
-from jaxdrift._numerics.checks import GameError, Status
-from jaxdrift._numerics.digests import digest_of
-from jaxdrift._numerics.functions import evaluate
+from jaxdrift._numerics.arrays import float_type
+from jaxdrift._numerics.checks import Status
 from jaxdrift._sweep.axes import Axis, axis_from_plain
 from jaxdrift._sweep.files import SWEEP_VERSION
-from jaxdrift._sweep.groups import Group
 from jaxdrift._sweep.ledger import Ledger
-from jaxdrift._sweep.migrations import release_1_description, with_fused
-from jaxdrift._sweep.plain import Describe, Own, from_plain, is_own, own_parts, stamped, to_plain
-from jaxdrift.games._coefficients import Coefficient
+from jaxdrift._sweep.migrations import release_1_description, with_fused, without_fused
+from jaxdrift._sweep.plain import Describe, Own, from_plain, stamped, to_plain
 from jaxdrift.games._common import AbstractGame
-from jaxdrift.losses import Loss, Region
-from jaxdrift.losses._base import structured
-from jaxdrift.norms import Norm
-
-Part = Loss | Norm | Coefficient
-
-# What these run is not in the traced program.
-_OPAQUE = re.compile(r"(pure|io)_callback|ffi_call")
-
-
-def own_programs(
-    groups: Sequence[Group], solvers: Sequence[Solver | None], *, with_gradients: bool
-) -> Iterator[ClosedJaxpr]:
-    """The user's own code in these groups, each part in its game's dimension."""
-    seen = set()
-    for group, solver in zip(groups, solvers, strict=True):
-        for part in () if group.fault else own_parts(group.template):
-            if (key := (id(part), group.template.dimension)) not in seen:
-                seen.add(key)
-                yield _traced(part, group.template.dimension, with_gradients)
-        if solver is not None and is_own(solver):
-            try:
-                plan = solver._plan(group.stand_in, Request(), group.batch)
-            except GameError:
-                continue  # The group meets this fault again when it is solved.
-            yield jax.make_jaxpr(lambda game, plan=plan: plan.run(game, plan.survey(game)).value())(group.stand_in)
-
-
-def code_digest(programs: Sequence[ClosedJaxpr]) -> str | None:
-    """None if some of their code cannot be seen."""
-    return None if any(_OPAQUE.search(str(traced)) for traced in programs) else digest_of(programs)
-
-
-def _traced(part: Part, dimension: int, with_gradients: bool) -> ClosedJaxpr:
-    def function(part: Part, point: Point) -> Scalar:
-        if isinstance(part, Coefficient):
-            return part._at(point[1:], point[0]).sum()
-        if not isinstance(part, Loss):
-            return evaluate(part, point)
-        return own._level(point) if isinstance(own := structured(part), Region) else own._at(point, 0.0)
-
-    def everything(part: Part, point: Point) -> PyTree[Array]:
-        # A rule for derivatives shows only in a derivative.
-        result = (jax.value_and_grad(function, (0, 1)) if with_gradients else function)(part, point)
-        return result, structured(part)._breakpoints() if isinstance(part, Loss) else None
-
-    return jax.make_jaxpr(everything)(part, np.ones(dimension + isinstance(part, Coefficient), float_type()))
-
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -127,7 +70,7 @@ class Description:
             (self.record, [axis.labels for axis in self.axes]),
             (json.dumps(self._record(release_1_description)), [axis.exact_labels for axis in self.axes]),
         ]
-        return {_fingerprint(text, labels) for record, labels in records for text in (record, with_fused(record))}
+        return {_fingerprint(text, labels) for record, labels in records for text in (record, *with_fused(record))}
 
     def has(self, fingerprint: str | None) -> bool:
         """Whether results with this fingerprint are certainly of this sweep."""
@@ -171,7 +114,7 @@ def recorded_precision(dataset: "xr.Dataset") -> str:
 
 def recorded_call(dataset: "xr.Dataset", own: list[Own]) -> dict[str, Any]:
     """The arguments of `sweep` that repeat this result. A record holds no code, so the user's own is given."""
-    record = json.loads(dataset.attrs["record"])
+    record = json.loads(without_fused(dataset.attrs["record"]))
     axes = {axis["path"]: axis_from_plain(axis, dataset[axis["path"]].values, own) for axis in record["axes"]}
     return {
         "game": from_plain(record["game"], own),

@@ -23,8 +23,8 @@ from jaxdrift.boosting._table import PerSheep, Table, tabulate
 from jaxdrift.boosting._tasks import Margins, Scores
 from jaxdrift.boosting._training import Labelled, Training
 from jaxdrift.boosting._tree_params import TreeParams
+from jaxdrift.games._coefficients import Schedule
 from jaxdrift.games._continuous import Game
-from jaxdrift.games._schedule import Schedule
 from jaxdrift.losses import ZeroOne
 from jaxdrift.losses._base import LossLike
 from jaxdrift.solvers._solve import value

@@ -14,6 +14,7 @@ from jax.scipy.special import ndtr
 from jaxtyping import Float, Int
 from scipy import optimize, special
 
+from jaxdrift._core.rounds_potential import losses_at
 from jaxdrift._core.solution import Solution
 from jaxdrift.games._discrete import DiscreteGame
 from jaxdrift.losses import Custom
@@ -67,7 +68,7 @@ def _tabulate(game: DiscreteGame, solution: Solution) -> tuple[jax.Array, jax.Ar
     """The weight of every margin in every round, NaN where no sheep can be, and the loss of every margin."""
     positions = jnp.arange(-game.rounds, game.rounds + 1.0) / math.sqrt(game.rounds)
     weights = jax.lax.map(lambda played: solution.weights(positions, played), jnp.arange(game.rounds))
-    return weights, game._losses_at(positions[:, None])
+    return weights, losses_at(solution._solved.problem, positions[:, None])
 
 
 def _soft_zero_one(s: jax.Array, params: tuple[jax.Array, jax.Array]) -> jax.Array:

@@ -8,8 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxdrift._core.solution import Solution
-from jaxdrift.games._common import AbstractGame
-from jaxdrift.games._conversion import as_game
+from jaxdrift.games._common import AbstractGame, as_game
 from jaxdrift.games._discrete import DiscreteGame
 from jaxdrift.solvers._solve import solve
 
@@ -97,11 +96,11 @@ def tabulate(game: AbstractGame, last_time: float = _LAST_TIME) -> Table:
 @jax.jit
 def _columns(solution: Solution, times: Float[Array, " times"]) -> tuple[Array, Array, Array]:
     # The margin keeps a lattice's nearest point inside the region.
-    low, high = solution._extent()[:, 0]
+    low, high = solution._solved.extent()[:, 0]
     positions = (low + high) / 2 + 0.8 * (high - low) / 2 * jnp.linspace(-1, 1, _POSITIONS)
 
     def at(time: Array) -> tuple[Array, Array]:
-        points = jax.vmap(solution._nearest, (0, None))(positions[:, None], time)[:, 0]
+        points = jax.vmap(solution._solved.nearest, (0, None))(positions[:, None], time)[:, 0]
         return solution.potential(points, time), solution.weights(points, time)
 
     return positions, *jax.lax.map(at, times)

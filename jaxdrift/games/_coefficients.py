@@ -1,8 +1,8 @@
-"""A coefficient of the game that varies with position or time."""
+"""The coefficients of a game as users state them, where they are not plain numbers."""
 
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, Literal
 
 import equinox as eqx
 import jax
@@ -10,36 +10,57 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from jaxdrift._numerics.arrays import Point, Scalar, Shape, float_type
-from jaxdrift._numerics.checks import Check, GameError, as_float, finite
-from jaxdrift._numerics.dependence import dependence
-from jaxdrift._numerics.digests import digest_of
-from jaxdrift._numerics.functions import ModuleSkeleton, PlainFunction, name_of
-from jaxdrift._numerics.modules import as_parameters
+from jaxdrift._numerics.arrays import Numbers, Point, Scalar, Shape, float_type, namespace, peek, show
+from jaxdrift._numerics.checks import Check, GameError, Status, as_float, enforce, finite, require
+from jaxdrift._numerics.functions import Function, ModuleSkeleton, PlainFunction, name_of, returned_shape
+from jaxdrift._numerics.modules import as_constructed, as_parameters, changed, restore_fields
+from jaxdrift.games._terms import Constant, FunctionTerm, Scheduled, Term
 
 Varying = Callable[[Array, Array], ArrayLike]
+MOST_SWITCHES = 100_000
 
 
-class Traits(NamedTuple):
-    """What tracing shows of a function. `reads`, `jumps` and `kinks` hold "s", "t", and the places of leaves of its
-    parameters. `code` is a digest of what it computes."""
+class Schedule(eqx.Module):
+    """A `delta` that is `values[i]` from `times[i − 1]` to `times[i]`, so there is one more value than times.
 
-    dimension: int
-    shape: Shape
-    reads: frozenset[str | int]
-    jumps: frozenset[str | int]
-    kinks: frozenset[str | int]
-    code: str
+    Times are τ in a `Game`, and rounds in a `DiscreteGame`. A round in which δ changes gets its mean.
+    """
+
+    times: Float[Array, " switches"]
+    values: Float[Array, " periods"]
+
+    __repr__ = as_constructed
+
+    def __init__(self, times: Numbers, values: Numbers):
+        self.times = as_float(times, "times", ndim=(0, 1), shape=lambda shape: shape or (1,))
+        self.values = as_float(values, "values", ndim=(1,))
+        if len(self.values) != len(self.times) + 1:
+            raise GameError(f"values needs one more entry than the {len(self.times)} times, not {len(self.values)}")
+        if len(self.times) > MOST_SWITCHES:
+            raise GameError(f"a Schedule has at most {MOST_SWITCHES:,} times", Status.TOO_LARGE)
+        enforce(self._checks())
+
+    def _checks(self) -> Iterator[Check]:
+        yield from finite(times=self.times, delta=self.values)
+        yield require("delta", self.values, lambda x: x >= 0, "at least 0")
+        yield require("times", self.times, lambda x: x >= 0, "at least 0")
+        times = peek(self.times)
+        yield Check((times[1:] >= times[:-1]).all(), lambda: f"times must ascend, but is {show(self.times)}")
 
 
 class Coefficient(eqx.Module):
-    """The user's function or module of `(s, t)`. A module's arrays are its `params`, and are reached by their own names
-    too. If it was discretized to some `rounds`, t counts those, and it gives one round's share."""
+    """The user's function or module of `(s, t)`, which returns this `shape` for a point in this `dimension`.
+
+    A module's arrays are its `params`, and are reached by their own names too. If it was discretized to some `rounds`,
+    t counts those, and it gives one round's share.
+    """
 
     fn: Callable[..., ArrayLike] = eqx.field(static=True)
     params: PyTree
     rounds: int | None = eqx.field(static=True, default=None)
-    traits: Traits = eqx.field(static=True, default=Traits(1, (), frozenset(), frozenset(), frozenset(), ""))
+    # Private, so that they do not hide a module's arrays of the same names.
+    _dimension: int = eqx.field(static=True, default=1)
+    _shape: Shape = eqx.field(static=True, default=())
 
     @classmethod
     def of(cls, function: Varying) -> "Coefficient":
@@ -59,95 +80,102 @@ class Coefficient(eqx.Module):
             raise AttributeError(name)
         return getattr(self.params, name)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Release 705a32b kept the dimension and the shape first among its `traits`."""
+        restore_fields(self, dict(zip(("_dimension", "_shape"), state.get("traits", ()), strict=False)) | state)
+
     def __call__(self, s: ArrayLike, t: ArrayLike) -> Float[Array, "*shape"]:
         return self._at(as_float(s, "s").reshape(-1), as_float(t, "t"))
 
     def _at(self, point: Point, time: Scalar) -> Float[Array, "*shape"]:
         share = 1 if self.rounds is None else self.rounds
-        with jax.default_matmul_precision("highest"):
-            result = self.fn(point[0] if len(point) == 1 else point, time / share, self.params)
-        return jnp.asarray(result, float_type()).reshape(self.traits.shape) / share
+        result = self.fn(point[0] if len(point) == 1 else point, time / share, self.params)
+        return jnp.asarray(result, float_type()).reshape(self._shape) / share
 
-    def _traced(self, name: str, dimension: int, shapes: Callable[[Shape], Shape | None], wanted: str) -> "Coefficient":
-        """With its `traits` as they are now, and with the traced values that it closes over among its `params`.
-
-        `shapes` takes the shape that it returns to the one that is meant, or to None if that is not what is `wanted`.
-        """
-        point, time = (np.ones(shape, float_type()) for shape in (() if dimension == 1 else (dimension,), ()))
-        try:
-            program = jax.make_jaxpr(lambda *given: jnp.asarray(self.fn(*given)))(point, time, self.params)
-        except (TypeError, ValueError, IndexError) as error:
-            cause = (str(error).splitlines() or [type(error).__name__])[0]
-            raise GameError(
-                f"{name} must be a function of (s, t), written with jax.numpy, where s has shape {point.shape}: {cause}"
-            ) from error
-        if (shape := shapes(returned := program.out_avals[0].shape)) is None:
-            raise GameError(f"{name} must return {wanted} for one point in d={dimension}, not shape {returned}")
-        own, held = self, len(program.consts)
-        names: list[str | int | None] = [*[None] * held, "s", "t", *range(len(jax.tree.leaves(self.params)))]
-        if moved := [place for place, each in enumerate(program.consts) if isinstance(each, jax.core.Tracer)]:
-            constants = [None if place in moved else each for place, each in enumerate(program.consts)]
-            closed_over, jaxpr = {place: program.consts[place] for place in moved}, program.jaxpr
-
-            def fn(s: Array, t: Array, both: PyTree) -> Array:
-                given = [both[1].get(place, each) for place, each in enumerate(constants)]
-                return jax.core.eval_jaxpr(jaxpr, given, s, t, *jax.tree.leaves(both[0]))[0]
-
-            for order, place in enumerate(moved):
-                names[place] = len(names) - held - 2 + order
-            own = dataclasses.replace(self, fn=fn, params=(self.params, closed_over))
-        reads, jumps, kinks = (
-            frozenset(name for name, flag in zip(names, flags, strict=True) if flag and name is not None)
-            for flags in dependence(program.jaxpr)
+    def _lowered(self) -> "Term":
+        point, time = np.ones(self._dimension, float_type()), np.ones((), float_type())
+        function = Function.of(Coefficient._at, self, s=point, t=time)
+        reads, jumps, kinks = function.program.dependence
+        return FunctionTerm(
+            function=function, dimension=self._dimension, shape=self._shape, reads=reads, jumps=jumps, kinks=kinks
         )
-        return dataclasses.replace(own, traits=Traits(dimension, shape, reads, jumps, kinks, digest_of([program])))
-
-    def _check_indexing(self, name: str) -> None:
-        """JAX clamps an index that is out of range, so s[2] would quietly read s[1]. NumPy arrays do not."""
-        try:
-            with np.errstate(all="ignore"):
-                jax.eval_shape(lambda: self.fn(np.ones(self.traits.dimension, float_type()), jnp.ones(()), self.params))
-        except IndexError as error:
-            raise GameError(f"{name} reads a coordinate that s lacks in d={self.traits.dimension}: {error}") from error
-        except (TypeError, AttributeError):
-            pass  # It uses more of a JAX array than NumPy has, which is its right.
-
-    def _checks(self, name: str = "a coefficient") -> Iterator[Check]:
-        for leaf in jax.tree.leaves(self.params):
-            yield from finite(**{f"each array of {name}": leaf})
 
 
-def as_coefficient(name: str, function: Varying, dimension: int) -> Coefficient:
-    """Convert the function that was given for this argument of a game."""
-    coefficient = traced(name, function, dimension)
-    if dimension > 1:
-        coefficient._check_indexing(name)
-    return coefficient
+@jax.tree_util.register_static
+class Adversary(str):
+    """The word "adversary", as a part of a game's structure and not as one of its leaves."""
 
 
-def traced(name: str, function: Varying, d: int) -> Coefficient:
-    def vector(shape: Shape) -> Shape | None:
-        return (d,) if shape == (d,) or (d == 1 and shape == ()) else None
-
-    def matrices(shape: Shape) -> Shape | None:
-        if d == 1 and shape == ():
-            return (1, 1)
-        return shape if len(shape) in (2, 3) and shape[-2:] == (d, d) and shape[0] else None
-
-    shapes, wanted = {
-        "drift": (vector, f"a vector of shape ({d},)"),
-        "diffusion": (matrices, f"a matrix of shape ({d}, {d}), or several of shape (k, {d}, {d}),"),
-    }.get(name, (lambda shape: () if shape == () else None, "a scalar"))
-    return Coefficient.of(function)._traced(name, d, shapes, wanted)
+Delta = Scalar | Schedule | Coefficient
+Stopping = Scalar | Adversary | None
+StoppingLike = ArrayLike | Literal["adversary"] | None
 
 
-def sampled(coefficient: Coefficient | Array, points: Float[Array, "*batch d"], time: Scalar) -> Float[Array, "..."]:
-    """The values at many points, after their axes. A coefficient that does not vary is repeated."""
-    if not isinstance(coefficient, Coefficient):
-        return jnp.broadcast_to(coefficient, points.shape[:-1] + coefficient.shape)
-    values = jax.vmap(coefficient._at, (0, None))(points.reshape(-1, points.shape[-1]), time)
-    return values.reshape(points.shape[:-1] + coefficient.traits.shape)
+def as_stopping(stopping: StoppingLike) -> Stopping:
+    if isinstance(stopping, str) and stopping == "adversary":
+        return Adversary(stopping)
+    if isinstance(stopping, str) or callable(stopping):
+        raise GameError(f"stopping must be a number or 'adversary', not {stopping!r}")
+    return None if stopping is None else as_float(stopping, "stopping", ndim=(0,))
 
 
-def per_round(coefficient: Coefficient, rounds: int | None) -> Coefficient:
-    return dataclasses.replace(coefficient, rounds=rounds)
+def as_scalar_term(name: str, given: Any, dimension: int) -> Any:
+    """Convert the argument "delta" or "running_cost" of a game."""
+    if callable(given):
+        return as_coefficient(name, given, dimension)
+    is_ready = isinstance(given, Schedule) if name == "delta" else given is None
+    return given if is_ready else as_float(given, name, ndim=(0,))
+
+
+def as_coefficient(name: str, function: Varying, d: int) -> Coefficient:
+    """Convert the function that was given for this argument of a game in d dimensions."""
+    own = Coefficient.of(function)
+    returned = returned_shape(name, lambda s, t: own.fn(s, t, own.params), () if d == 1 else (d,), ())
+    shape = returned
+    if name == "drift":
+        shape = (1,) if d == 1 and returned == () else returned
+        fits, wanted = shape == (d,), f"a vector of shape ({d},)"
+    elif name == "diffusion":
+        shape = (1, 1) if d == 1 and returned == () else returned
+        fits = len(shape) in (2, 3) and shape[-2:] == (d, d) and shape[0] > 0
+        wanted = f"a matrix of shape ({d}, {d}), or several of shape (k, {d}, {d}),"
+    else:
+        fits, wanted = shape == (), "a scalar"
+    if not fits:
+        raise GameError(f"{name} must return {wanted} for one point in d={d}, not shape {returned}")
+    return dataclasses.replace(own, _dimension=d, _shape=shape)
+
+
+def as_term(given: Array | Schedule | Coefficient) -> Term:
+    """Lower a coefficient. A function is traced here, and so reads what it closes over afresh."""
+    if isinstance(given, Coefficient):
+        return given._lowered()
+    return Scheduled(given.times, given.values) if isinstance(given, Schedule) else Constant(given)
+
+
+def batch_shape(delta: Delta) -> tuple[int, ...]:
+    """The leading axes that `vmap` has given δ, as far as it shows them."""
+    if isinstance(delta, Schedule):
+        return np.shape(delta.values)[:-1]
+    return () if callable(delta) else np.shape(delta)
+
+
+def without_drift(delta: Delta) -> Delta:
+    """A δ with the same structure that any steps can meet. A function is not checked until it is solved."""
+    if isinstance(delta, Schedule):
+        return changed(delta, values=np.zeros_like(delta.values))
+    return delta if callable(delta) else jax.tree.map(np.zeros_like, delta)
+
+
+def per_round(given: Delta, rounds: Any) -> Delta:
+    """The same in all, spread over this many rounds."""
+    if isinstance(given, Coefficient):
+        return dataclasses.replace(given, rounds=rounds)
+    if isinstance(given, Schedule):
+        return changed(given, times=given.times * rounds, values=given.values / rounds)
+    return given / rounds
+
+
+def chance_in_a_round(rate: Any, rounds: int) -> Any:
+    """The chance that a game which stops at this rate does so in a time of 1/rounds."""
+    return -namespace(rate).expm1(-rate / rounds)

@@ -1,43 +1,54 @@
-"""What the discrete and the continuous game share."""
+"""What every kind of game shares."""
 
 import abc
 from collections.abc import Iterator
-from typing import Self
+from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxdrift._numerics.arrays import Count, Numbers, Point, Scalar
+from jaxdrift._numerics.arrays import Numbers, Scalar, float_type
 from jaxdrift._numerics.checks import Check, GameError, as_float, finite, require
-from jaxdrift._numerics.modules import Printable, unchecked
-from jaxdrift.games._coefficients import Coefficient, Varying, as_coefficient
-from jaxdrift.games._schedule import Delta, Schedule, as_delta, batch_shape
-from jaxdrift.games._stakes import Stakes
-from jaxdrift.games._stopping import Adversary, Stopping, StoppingLike, as_stopping
-from jaxdrift.losses import _base as losses
-from jaxdrift.losses._base import LossLike
-from jaxdrift.losses._custom import as_loss
-from jaxdrift.norms import _base as norms
-from jaxdrift.norms._base import NormLike
+from jaxdrift._numerics.modules import as_constructed, changed, restore_fields
+from jaxdrift.games._coefficients import (
+    Coefficient,
+    Delta,
+    Schedule,
+    Stopping,
+    StoppingLike,
+    Varying,
+    as_coefficient,
+    as_scalar_term,
+    as_stopping,
+    batch_shape,
+)
+from jaxdrift.games._noise import Diffusions, LatticeSteps, Scores
+from jaxdrift.losses._base import Loss, LossLike
+from jaxdrift.losses._payoff import checked_loss
+from jaxdrift.norms._base import Norm, NormLike
 from jaxdrift.norms._gauges import as_norm
 
 UNIT_STEPS = [-1.0, 1.0]
+GameType = TypeVar("GameType", bound="AbstractGame")
 
 
-class AbstractGame(Printable):
-    """A loss, a drift δ in a norm, a start, and what may be paid before the deadline."""
+class AbstractGame(eqx.Module):
+    """A loss, a drift δ in a norm, a start, and what may be paid before the deadline.
 
-    loss: losses.Loss
-    delta: Delta | Coefficient
-    norm: norms.Norm
+    A game holds what the user stated. Solvers get the `Problem` that it is lowered into.
+    """
+
+    loss: Loss
+    delta: Delta
+    norm: Norm
     start: Float[Array, "*d"]
     running_cost: Scalar | Coefficient | None = eqx.field(default=None, kw_only=True)
     stopping: Stopping = eqx.field(default=None, kw_only=True)
-    # A digest of the user's own functions, for the keys of JAX's caches. Only the copy that a solver gets has one.
-    _code: str | None = eqx.field(static=True, default=None, kw_only=True)
+
+    __repr__ = as_constructed
+    __setstate__ = restore_fields
 
     def _convert(
         self,
@@ -49,12 +60,9 @@ class AbstractGame(Printable):
         running_cost: ArrayLike | Varying | None,
         stopping: StoppingLike,
     ) -> None:
-        self.loss, self._code = as_loss(loss, dimension), None
-        self.delta = as_coefficient("delta", delta, dimension) if callable(delta) else as_delta(delta)
-        if callable(running_cost):
-            self.running_cost = as_coefficient("running_cost", running_cost, dimension)
-        else:
-            self.running_cost = None if running_cost is None else as_float(running_cost, "running_cost", ndim=(0,))
+        self.loss = checked_loss(loss, dimension)
+        self.delta = as_scalar_term("delta", delta, dimension)
+        self.running_cost = as_scalar_term("running_cost", running_cost, dimension)
         self.stopping = as_stopping(stopping)
         self.norm = as_norm(norm, dimension)
         position = np.zeros(dimension) if start is None else start
@@ -66,92 +74,16 @@ class AbstractGame(Printable):
     def dimension(self) -> int:
         """The dimension d of the space that the sheep move in."""
         if isinstance(self.delta, Coefficient):
-            return self.delta.traits.dimension
+            return self.delta._dimension
         return 1 if self.start.ndim == len(batch_shape(self.delta)) else self.start.shape[-1]
 
     @property
-    def _origin(self) -> Point:
-        return self.start.reshape(-1)
-
-    @property
-    def _functions(self) -> dict[str, Coefficient]:
-        """The coefficients that vary, by the names of their arguments."""
-        return {name: value for name, value in sorted(vars(self).items()) if isinstance(value, Coefficient)}
-
-    @property
-    def _terms(self) -> list[str]:
-        """What the game has beyond a loss, δ and noise, as a refusal names it."""
-        given = [name for name in ("running_cost", "stopping", "drift") if getattr(self, name, None) is not None]
-        return given + [f"a {name} that is a function" for name in self._functions if name not in given]
-
-    @property
     def _rate(self) -> Scalar | None:
-        """The rate, or the chance in a round, at which the game ends early."""
         return None if isinstance(self.stopping, str) else self.stopping
 
     @property
-    def _constant_cost(self) -> Scalar | float:
-        return 0.0 if isinstance(self.running_cost, Coefficient | None) else self.running_cost
-
-    @property
-    def _adversary_stops(self) -> bool:
-        return isinstance(self.stopping, Adversary)
-
-    @property
-    def _is_limit(self) -> bool:
-        """Whether time runs from 0 to 1, and not in rounds."""
-        return False
-
-    @property
-    def _horizon(self) -> Count:
-        """The time of the deadline."""
-        return 1
-
-    @property
-    def _stakes(self) -> losses.StructuredLoss:
-        if not isinstance(self.running_cost, Coefficient):
-            return self._loss
-        horizon = jnp.asarray(self._horizon, float)
-        return unchecked(Stakes, loss=self._loss, cost=self.running_cost, origin=self._origin, horizon=horizon)
-
-    @property
     @abc.abstractmethod
-    def _noise(self) -> Float[Array, "..."]:
-        """The steps or the diffusion, as they were given."""
-
-    @property
-    def _loss(self) -> losses.StructuredLoss:
-        return losses.structured(self.loss)
-
-    def _near_start(self, loss: losses.StructuredLoss) -> tuple[losses.StructuredLoss, Point | None]:
-        """The loss as a function of s − origin, and that origin. It is the start if the loss can be moved there, so
-        that moving a game changes nothing. Otherwise it is None, and positions round as the start does."""
-        origin = jax.lax.stop_gradient(self._origin)
-        moved = loss._seen_from(origin)
-        return (loss, None) if moved is None else (moved, origin)
-
-    @property
-    def _scheduled_delta(self) -> Delta:
-        """δ, unless it is a function. Then it is its mean at the start, for what only needs its size."""
-        return self._at_start(self.delta) if isinstance(self.delta, Coefficient) else self.delta
-
-    def _at_start(self, coefficient: Coefficient) -> Float[Array, "*shape"]:
-        """Its mean over time."""
-        shares = np.arange(0.5, 16) / 16 if "t" in coefficient.traits.reads else np.array([0.5])
-        times = jnp.asarray(self._horizon, float) * shares
-        return jax.vmap(coefficient._at, (None, 0))(self._origin, times).mean(0)
-
-    @property
-    def _norm(self) -> norms.StructuredNorm:
-        return norms.structured(self.norm)
-
-    @property
-    def _has_derivative_in_delta(self) -> bool:
-        return True
-
-    def _with_delta(self, delta: Schedule | ArrayLike | Coefficient) -> Self:
-        """The same game with another δ, which is checked when the game is solved."""
-        return unchecked(type(self), **vars(self) | {"delta": delta})
+    def _noise(self) -> Diffusions | LatticeSteps | Scores: ...
 
     @abc.abstractmethod
     def _lasting(self, rounds: int, horizon: Scalar | None = None) -> "AbstractGame":
@@ -160,16 +92,43 @@ class AbstractGame(Printable):
     def _checks(self) -> Iterator[Check]:
         if isinstance(self.delta, Schedule):
             yield from self.delta._checks()
-        elif not isinstance(self.delta, Coefficient):
-            yield from finite(delta=self.delta)
-            yield require("delta", self.delta, lambda x: x >= 0, "at least 0")
-        for name, coefficient in self._functions.items():
-            yield from coefficient._checks(name)
-        if not isinstance(self.running_cost, Coefficient | None):
-            yield from finite(running_cost=self.running_cost)
-        if self._rate is not None:
-            yield from finite(stopping=self._rate)
-            yield require("stopping", self._rate, lambda x: x >= 0, "at least 0")
-        yield from finite(start=self.start)
+        for name in ("delta", "running_cost", "stopping", "drift", "diffusion"):
+            given: Any = getattr(self, name, None)
+            for leaf in jax.tree.leaves(given):
+                yield from finite(**{f"each array of {name}" if callable(given) else name: leaf})
+            if name in ("delta", "stopping") and eqx.is_array(given):
+                yield require(name, given, lambda x: x >= 0, "at least 0")
+        yield from finite(start=np.asarray(self.start) if isinstance(self.start, tuple) else self.start)
         yield from self.loss._checks()
-        yield from self._norm._checks_in(self.dimension)
+        yield from self.norm._checks()
+        yield from self.norm._lowered(self.dimension).checks(self.dimension)
+
+
+def rounds_of(game: AbstractGame) -> int | None:
+    """None in the limit, where time runs from 0 to 1."""
+    return getattr(game, "rounds", None)
+
+
+def as_game(game: GameType) -> GameType:
+    """The game in the working precision. It may have been edited with `eqx.tree_at`, which converts nothing."""
+    if not isinstance(game, AbstractGame):
+        raise ValueError(f"game must be a Game or a DiscreteGame, not {game!r}")
+    if shape := batch_shape(game.delta):
+        raise ValueError(f"game has delta of shape {shape}; solve a batch with jax.vmap or jaxdrift.sweep")
+    if isinstance(game.delta, Coefficient) and np.ndim(game.start) > (game.dimension > 1):
+        raise ValueError("this is a batch of games; solve it with jax.vmap or jaxdrift.sweep")
+    changes: dict[str, object] = {}
+    for name in ("delta", "running_cost", "drift", "diffusion"):
+        if callable(given := getattr(game, name, None)):
+            changes[name] = as_coefficient(name, given, game.dimension)
+    if type(game.stopping) is str:
+        changes["stopping"] = as_stopping(game.stopping)
+    if not isinstance(game.loss, Loss):
+        changes["loss"] = checked_loss(game.loss, game.dimension)
+    return jax.tree.map(_in_working_precision, changed(game, **changes))
+
+
+def _in_working_precision(leaf: ArrayLike) -> Array:
+    if isinstance(leaf, jax.Array) and leaf.dtype == float_type() and not leaf.weak_type:
+        return leaf
+    return as_float(leaf, "a parameter")

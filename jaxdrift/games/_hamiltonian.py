@@ -6,12 +6,10 @@ import dataclasses
 import equinox as eqx
 from jaxtyping import Array, Float
 
-from jaxdrift._numerics.arrays import Matrix, Point, Scalar
+from jaxdrift._numerics.arrays import Matrix, Point, Scalar, Values
 from jaxdrift._numerics.linear import combine
-from jaxdrift.norms._base import Components, StructuredNorm
+from jaxdrift.norms._base import Components, Gauge
 from jaxdrift.norms._gauges import PNorm
-
-Values = Float[Array, "*points"]
 
 
 class Hamiltonian(eqx.Module):
@@ -25,7 +23,7 @@ class Hamiltonian(eqx.Module):
 
     diffusivity: Float[Array, "bends *#points"]
     delta: Float[Array, "*#points"]
-    norm: StructuredNorm
+    norm: Gauge
     to_weights: Matrix | None = None
     drift: Float[Array, "d *#points"] | None = None
 
@@ -37,7 +35,7 @@ class Hamiltonian(eqx.Module):
         Where the adversary picks the variance, `widest` is the most that a choice adds to the spreading. A scheme that
         averages the kinks of ‖w‖ over a cell gives that as `mean_norm`.
         """
-        norm = self.norm._of(self._weights(slopes)) if mean_norm is None else mean_norm
+        norm = self.norm.of(self._weights(slopes)) if mean_norm is None else mean_norm
         rate = combine(self.diffusivity, bends) - self.delta * norm
         if widest is not None:
             rate += widest
@@ -53,12 +51,12 @@ class Hamiltonian(eqx.Module):
     def top_speed(self) -> Point:
         """The fastest that sheep can drift along each axis, which bounds H's derivative in the slope."""
         assert self.to_weights is not None
-        return self.delta * self.norm._either_way(self.to_weights.T)
+        return self.delta * self.norm.either_way(self.to_weights.T)
 
     def on_line(self) -> "Hamiltonian":
         """The same H in one dimension, where any norm comes down to a multiple of |φ′| and a drift."""
         assert self.to_weights is not None
-        odd, even = self.norm._on_line(self.to_weights[0, 0])
+        odd, even = self.norm.on_line(self.to_weights[0, 0])
         return Hamiltonian(self.diffusivity, self.delta * even, PNorm(1.0), drift=-(self.delta * odd)[None])
 
     def times(self, duration: Scalar) -> "Hamiltonian":

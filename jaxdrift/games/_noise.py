@@ -1,27 +1,142 @@
-"""The diffusion of a continuous game: one matrix, or several among which the adversary picks."""
+"""How the sheep are spread: by diffusions in the limit, by steps on a lattice, or by votes and gains on scores."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
 
+import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float, Int
 
-from jaxdrift._numerics.arrays import EitherArray, Matrix, Numbers, epsilon, known, namespace, peek, show
+from jaxdrift._numerics.arrays import (
+    Count,
+    EitherArray,
+    Matrix,
+    Numbers,
+    Point,
+    Scalar,
+    epsilon,
+    known,
+    namespace,
+    peek,
+    show,
+)
 from jaxdrift._numerics.checks import Check, GameError, Status, as_float, finite
-from jaxdrift._numerics.linear import dot, inverse
+from jaxdrift._numerics.failures import nan_gradient_unless, stop_gradient_unless, straight_through, unless_failed
+from jaxdrift._numerics.linear import cholesky, dot, inverse
+from jaxdrift.games._terms import Constant, FunctionTerm
 from jaxdrift.steps._draws import Choices, find_choices
-from jaxdrift.steps._frame import Steps
-from jaxdrift.steps._lattice import Lattice, find_lattice, simplex
-from jaxdrift.steps._sets import check_dimension, step_checks
+from jaxdrift.steps._lattice import Frame, Lattice, Steps, find_lattice, simplex
+from jaxdrift.steps._sets import check_dimension, regular, step_checks
 
-Diffusions = Float[Array, "choices d d"]
+Matrices = Float[Array, "choices d d"]
 
 # Input that passed through float32, or was typed to seven digits, is still meant to be symmetric or to sum to zero.
 TYPING_ERROR = 1e-6
 MOST_CHOICES = 1000
+
+
+class Diffusions(eqx.Module):
+    """The noise of a continuous game: one matrix D, or several among which the adversary picks.
+
+    Attributes:
+        given: The steps if they `are_steps`, and otherwise the matrices.
+        choices: What the adversary can make of more than d + 1 steps.
+        may_rest: Whether it is on a line, and had a least variance of 0 when its game was built.
+    """
+
+    given: Constant | FunctionTerm
+    start: Float[Array, "*d"]
+    are_steps: bool = eqx.field(static=True)
+    choices: Choices | None = eqx.field(static=True)
+    may_rest: bool = eqx.field(static=True)
+
+    @property
+    def typical(self) -> Float[Array, "..."]:
+        """What was given. A function's mean at the start only sets the scale of a grid, so it has no derivative."""
+        if isinstance(self.given, Constant):
+            return self.given.value
+        return jax.lax.stop_gradient(self.given.near(self.start.reshape(-1), 1).value)
+
+    @property
+    def picks_variance(self) -> bool:
+        dimension = self.given.shape[-1]
+        return math.prod(self.given.shape) > dimension * (dimension + self.are_steps)
+
+    @property
+    def matrices(self) -> Matrices:
+        """Those among which the adversary picks."""
+        return diffusions_of(self.typical, self.choices) if self.are_steps else as_choices(jnp.asarray(self.typical))
+
+    def at(self, point: Point, time: Scalar) -> Matrices:
+        return as_choices(self.given(point, time)) if self.given.is_function else self.matrices
+
+    @property
+    def spread(self) -> Matrix:
+        """The lower triangular matrix whose product with its transpose is D, or is the mean of several."""
+        return cholesky(self.matrices.mean(0) if self.picks_variance else self.matrices[0])
+
+    @property
+    def deviations(self) -> Point:
+        """The largest standard deviation of each coordinate of the final position."""
+        dimension = self.given.shape[-1]
+        variances = self.matrices.reshape(-1, dimension**2)[:, :: dimension + 1]
+        return jnp.sqrt(variances.max(0) if self.picks_variance else variances[0])
+
+
+class LatticeSteps(eqx.Module):
+    """The noise of a discrete game of these `rounds`."""
+
+    steps: Steps
+    lattice: Lattice = eqx.field(static=True)
+    rounds: int = eqx.field(static=True)
+
+    @property
+    def frame(self) -> Frame:
+        return Frame(self.lattice, self.steps)
+
+    @property
+    def deviations(self) -> Point:
+        """A bound on the standard deviation of each coordinate of the final position."""
+        return jnp.sqrt(self.rounds * abs(self.steps.min(0) * self.steps.max(0)))
+
+    def rounding(self, start: Point, moves: Float[Array, "*cells d"], rounds: Count) -> Float[Array, "*cells"]:
+        """How near to a jump a position must be to count as on it."""
+        return self.frame.rounding(start, moves, rounds)
+
+
+class Scores(eqx.Module):
+    """The noise of a symmetric game. A round gives `unit` to one class, or else to any set of experts."""
+
+    count: int = eqx.field(static=True)
+    unit: float = eqx.field(static=True)
+    are_experts: bool = eqx.field(static=True)
+
+    @property
+    def steps(self) -> Float[np.ndarray, "k d"]:
+        return self.unit * (gains(self.count).astype(float) if self.are_experts else np.eye(self.count))
+
+    @property
+    def picks_variance(self) -> bool:
+        return self.are_experts
+
+    def at(self, point: Point, time: Scalar) -> Matrices:
+        """In the limit. The adversary gives the gain to a set of experts or to the rest, with equal chances."""
+        if not self.are_experts:
+            return (jnp.eye(self.count) - 1 / self.count)[None] / self.count
+        sides = jnp.asarray(gains(self.count)[: 2 ** (self.count - 1)] - 0.5)
+        return sides[:, :, None] * sides[:, None]
+
+    def rounding(self, start: Point, moves: Float[Array, "*cells d"], rounds: Count) -> Float[Array, "*cells"] | float:
+        return 0.0 if self.unit == 1 else jnp.full(moves.shape[:-1], 1e-5 * self.unit)
+
+
+def gains(count: int) -> Int[np.ndarray, "outcomes count"]:
+    return np.array(list(itertools.product((0, 1), repeat=count)), np.int32)
 
 
 def as_diffusion(diffusion: Numbers) -> Float[Array, "*choices d d"]:
@@ -37,12 +152,12 @@ def as_diffusion(diffusion: Numbers) -> Float[Array, "*choices d d"]:
     return array
 
 
-def as_choices(diffusion: Float[Array, "*choices d d"]) -> Diffusions:
+def as_choices(diffusion: Float[Array, "*choices d d"]) -> Matrices:
     matrices = diffusion.reshape(-1, *diffusion.shape[-2:])
     return matrices if diffusion.shape[-1] == 1 else (matrices + matrices.mT) / 2
 
 
-def spreading(diffusions: Diffusions, hessian: Matrix) -> Float[Array, " choices"]:
+def spreading(diffusions: Matrices, hessian: Matrix) -> Float[Array, " choices"]:
     """½ tr(D·hessian), for each D."""
     return (diffusions * hessian[None]).sum((1, 2)) / 2
 
@@ -82,7 +197,7 @@ def lattice_for(steps: Steps | None, diffusion: Any) -> Lattice | None:
     return Lattice(((0,), (cells - 1,), (cells,)), origin) if cells else None
 
 
-def line_steps(diffusion: Diffusions, lattice: Lattice) -> Steps:
+def line_steps(diffusion: Matrices, lattice: Lattice) -> Steps:
     """Steps −a, D₋/a and D₊/a have the variances D₋ and D₊. This a puts them on the lattice."""
     least, most = diffusion.min(), diffusion.max()
     back = jnp.sqrt(float(lattice.span[0]) * (most - least) - most)
@@ -100,7 +215,7 @@ def step_basis(steps: EitherArray, choices: Choices) -> Matrix:
     return dot(np.linalg.pinv(choices.coordinates), steps)
 
 
-def diffusions_of(steps: Float[EitherArray, "k d"], choices: Choices | None) -> Diffusions:
+def diffusions_of(steps: Float[EitherArray, "k d"], choices: Choices | None) -> Matrices:
     """The second moments of the vertices of the distributions of mean zero."""
     if choices is not None:
         basis = step_basis(steps, choices)
@@ -161,3 +276,26 @@ def diffusion_checks(diffusion: Float[Array, "*choices d d"]) -> Iterator[Check]
     yield Check(least > 64 * epsilon(), not_definite)
     if diffusion.ndim == 3:
         yield Check(xp.linalg.eigvalsh(scaled).min() >= -TYPING_ERROR, not_definite)
+
+
+@jax.jit(static_argnums=(0, 1))
+def discrete_steps(
+    lattice: Lattice, is_steps: bool, noise_given: Array, sound: list[ArrayLike], root: float
+) -> tuple[Steps, Steps]:
+    """The steps, and the same divided by `root`. Unless all is `sound` they are NaN, so that no fault is hidden."""
+    ok = jnp.stack(sound).all()
+    nan_gradient = nan_gradient_unless(ok, noise_given)
+    given = stop_gradient_unless(ok, noise_given)
+    if is_steps:
+        made = straight_through(centred(given), given)
+    elif lattice.is_simplex:
+        made = dot(regular(d := lattice.dimension), cholesky(d * given.reshape(d, d)).T)
+    else:
+        made = line_steps(given, lattice)
+    return unless_failed(ok, made, nan_gradient), unless_failed(ok, made / root, nan_gradient)
+
+
+def centred(steps: Any) -> Any:
+    """A sum that is a typing error would grow to a drift of its own over many rounds."""
+    is_meant_zero = (abs(steps.sum(0)) <= TYPING_ERROR * abs(steps).sum(0)).all()
+    return namespace(steps).where(is_meant_zero, steps - steps.mean(0)[None], steps)

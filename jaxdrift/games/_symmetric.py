@@ -1,25 +1,23 @@
 """Games in which the rival classes, or the experts, are all alike."""
 
-import abc
-import itertools
 import math
 import warnings
 from collections.abc import Iterator
 from typing import ClassVar, Literal, Self
 
 import equinox as eqx
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import ArrayLike, Float
 
-from jaxdrift._numerics.arrays import Point, Scalar, known, namespace, peek, show
-from jaxdrift._numerics.checks import Check, GameError, Status, as_count, as_float, enforce, finite, require
-from jaxdrift._numerics.modules import unchecked
+from jaxdrift._numerics.arrays import Scalar, known, peek, plain, show
+from jaxdrift._numerics.checks import Check, GameError, Status, as_count, as_float, enforce, require
+from jaxdrift._numerics.modules import changed
+from jaxdrift.games._coefficients import chance_in_a_round
 from jaxdrift.games._common import AbstractGame
 from jaxdrift.games._discrete import within_limit
+from jaxdrift.games._noise import Scores
 from jaxdrift.losses._base import Loss, LossLike
-from jaxdrift.losses._custom import as_loss
+from jaxdrift.losses._payoff import checked_loss
 from jaxdrift.losses._scores import BestScore, NotLeading, symmetry_checks
 from jaxdrift.norms._gauges import PNorm
 from jaxdrift.norms._votes import VoteNorm, as_vote_norm
@@ -40,7 +38,7 @@ class SymmetricGame(AbstractGame):
 
     def _set(self, size: int, loss: Loss, rounds: int | None, unit: float) -> None:
         self.start, self.unit, self.loss = (0.0,) * size, unit, loss
-        self.running_cost = self.stopping = self._code = None
+        self.running_cost = self.stopping = None
         self.rounds = None if rounds is None else as_count(rounds, "rounds")
 
     @property
@@ -48,29 +46,18 @@ class SymmetricGame(AbstractGame):
         """The number of scores."""
         return len(self.start)
 
-    @property
-    @abc.abstractmethod
-    def steps(self) -> Float[np.ndarray, "k d"]:
-        """What a round can add to the scores, in the order of a solution's `probabilities`."""
-
     def discretize(self, rounds: int) -> Self:
         """The game of this many rounds that tends to this limit. A vote or a gain is 1/√T, δ is divided by √T, and a
         round ends the game with the chance that the rate `stopping` does in a time of 1/T."""
         if self.rounds is not None:
             raise GameError("this game has rounds already; discretize takes the limit, which is made without them")
         rounds, rate = as_count(rounds, "rounds"), self._rate
-        stopping = (
-            None if rate is None else as_float(-namespace(_plain(rate)).expm1(-_plain(rate) / rounds), "stopping")
-        )
-        delta = None if self.delta is None else as_float(_plain(self.delta) / math.sqrt(rounds), "delta")
+        stopping = None if rate is None else as_float(chance_in_a_round(plain(rate), rounds), "stopping")
+        delta = None if self.delta is None else as_float(plain(self.delta) / math.sqrt(rounds), "delta")
         changes = {"delta": delta, "stopping": stopping, "rounds": rounds, "unit": 1 / math.sqrt(rounds)}
-        game = unchecked(type(self), **vars(self) | changes)
+        game = changed(self, **changes)
         enforce(game._checks())
         return game
-
-    @property
-    def _is_limit(self) -> bool:
-        return self.rounds is None
 
     @property
     def _reach(self) -> float:
@@ -78,26 +65,18 @@ class SymmetricGame(AbstractGame):
         return 8.0 if self.rounds is None else self.rounds * self.unit
 
     @property
-    def _origin(self) -> Point:
-        return jnp.zeros(self.dimension)
+    def steps(self) -> Float[np.ndarray, "k d"]:
+        """What a round can add to the scores, in the order of a solution's `probabilities`."""
+        return self._noise.steps
 
     @property
-    def _noise(self) -> Float[np.ndarray, "..."]:  # type: ignore[override]
-        return np.zeros(0)
-
-    def _losses_at(self, scores: Float[Array, "*batch d"]) -> Float[Array, "*batch"]:
-        """Discretized scores that are within rounding of a threshold are on it."""
-        return self._loss._sample(scores, 0.0 if self.unit == 1 else jnp.full(scores.shape[:-1], 1e-5 * self.unit))
+    def _noise(self) -> Scores:
+        return Scores(self.dimension, self.unit, are_experts=self.delta is None)
 
     def _lasting(self, rounds: int, horizon: Scalar | None = None) -> Self:
         if self.rounds is None:
             return self.discretize(rounds)
-        return unchecked(type(self), **vars(self) | {"rounds": as_count(rounds, "rounds")})
-
-
-def _plain(array: Array) -> Array | np.ndarray:
-    """In NumPy unless it is traced, so that nothing compiles."""
-    return array if isinstance(array, jax.core.Tracer) else np.asarray(array)
+        return changed(self, rounds=as_count(rounds, "rounds"))
 
 
 def _as_size(size: int, name: str, most: int) -> int:
@@ -119,18 +98,12 @@ class Multiclass(SymmetricGame):
         self.classes = _as_size(classes, "classes", MOST_CLASSES)
         if callable(delta) or hasattr(delta, "times"):
             raise GameError("a game of many classes cannot take a delta that varies; give one number")
-        self._set(self.classes, as_loss(NotLeading() if loss is None else loss, self.classes), rounds, unit)
+        self._set(self.classes, checked_loss(NotLeading() if loss is None else loss, self.classes), rounds, unit)
         self.delta, self.norm = as_float(delta, "delta", ndim=(0,)), as_vote_norm(norm)
         enforce(self._checks())
 
-    @property
-    def steps(self) -> Float[np.ndarray, "k d"]:
-        return self.unit * np.eye(self.classes)
-
     def _checks(self) -> Iterator[Check]:
-        yield from finite(delta=self.delta)
-        yield require("delta", self.delta, lambda x: x >= 0, "at least 0")
-        yield from self.loss._checks()
+        yield from super()._checks()
         yield from symmetry_checks(self.loss, self.classes, fixed=1, rise=0, alike="rivals", reach=self._reach)
         if self.rounds is None:
             return
@@ -164,24 +137,15 @@ class Experts(SymmetricGame):
         self.count = _as_size(count, "count", MOST_EXPERTS)
         if isinstance(stopping, str) or callable(stopping):
             raise GameError(f"a game of experts takes a number for stopping, not {stopping!r}")
-        self._set(self.count, as_loss(BestScore() if loss is None else loss, self.count), rounds, unit)
+        self._set(self.count, checked_loss(BestScore() if loss is None else loss, self.count), rounds, unit)
         self.stopping = None if stopping is None else as_float(stopping, "stopping", ndim=(0,))
         self.delta, self.norm = None, PNorm(1.0)  # type: ignore[assignment]
         enforce(self._checks())
 
-    @property
-    def steps(self) -> Float[np.ndarray, "k d"]:
-        return self.unit * np.array(list(itertools.product((0.0, 1.0), repeat=self.count)))
-
-    def _with_delta(self, delta: object) -> Self:
-        return self
-
     def _checks(self) -> Iterator[Check]:
-        if self._rate is not None:
-            yield from finite(stopping=self._rate)
-            most, wanted = (np.inf, "at least 0") if self.rounds is None else (1, "a chance, from 0 to 1")
-            yield require("stopping", self._rate, lambda x: (x >= 0) & (x <= most), wanted)
-        yield from self.loss._checks()
+        yield from super()._checks()
+        if self._rate is not None and self.rounds is not None:
+            yield require("stopping", self._rate, lambda x: x <= 1, "a chance, from 0 to 1")
         yield from symmetry_checks(self.loss, self.count, fixed=0, rise=1, alike="experts", reach=self._reach)
 
 

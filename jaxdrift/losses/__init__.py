@@ -1,9 +1,7 @@
 """Losses L(s). Each is called on one point, a scalar for d = 1 and `(d,)` otherwise, and returns a scalar."""
 
-from jaxdrift.losses import _sums  # noqa: F401
-from jaxdrift.losses._base import Loss
+from jaxdrift.losses._base import Custom, Loss
 from jaxdrift.losses._curves import Absolute, ClippedSquare, Exponential, Hinge, Logistic, Pinball, Square
-from jaxdrift.losses._custom import Custom
 from jaxdrift.losses._families import ConvexMajorant, Lipschitz, Monotone
 from jaxdrift.losses._jumps import Interval, PiecewiseConstant, ZeroOne
 from jaxdrift.losses._level_sets import Region

@@ -1,30 +1,24 @@
-"""The interface of a loss, and the structure that a built-in loss declares beyond it.
-
-Solvers see a loss only as `structured(loss)`. That is the loss itself if its function is the declared one, and
-otherwise a wrapper that promises nothing, so no shortcut outlives a subclass that changes the function.
-"""
+"""Losses as users write and combine them: the base class, a function with parameters, and a sum."""
 
 import abc
-import enum
+import inspect
 from collections.abc import Callable, Iterator, Sequence
-from typing import ClassVar, Self
+from typing import Any, ClassVar
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from jaxdrift._numerics.arrays import Matrix, Numbers, Point, Scalar, epsilon, float_type
-from jaxdrift._numerics.checks import Check, as_float, enforce
-from jaxdrift._numerics.dependence import Dependence, dependence
-from jaxdrift._numerics.digests import jit_by_code
-from jaxdrift._numerics.failures import straight_through
-from jaxdrift._numerics.functions import evaluate
-from jaxdrift._numerics.modules import Printable, convert_fields, field_checks, unchecked
-
-Drifts = Float[Array, " 2"] | None
+from jaxdrift._numerics.arrays import Numbers, Point, Scalar, float_type, is_traced
+from jaxdrift._numerics.checks import Check, as_float, enforce, finite
+from jaxdrift._numerics.functions import ModuleSkeleton, Parametrised, PlainFunction, name_of
+from jaxdrift._numerics.linear import combine, total
+from jaxdrift._numerics.modules import as_constructed, as_parameters, convert_fields, field_checks, printed, unchecked
 
 
-class Loss(Printable):
+class Loss(eqx.Module):
     """The base class of losses. Declare array fields, and write `__call__(s)` with `jax.numpy` for one point: a scalar
     in d = 1, and `(d,)` otherwise. Fields are converted to floating arrays, and gradients are taken in them.
 
@@ -33,8 +27,7 @@ class Loss(Printable):
 
     # NumPy then leaves `number * loss` to the loss.
     __array_ufunc__: ClassVar[None] = None
-    # The sum of some terms times their factors. A sum is itself a loss, so _sums.py sets this.
-    _combined: ClassVar[Callable[[Sequence["Term"], Sequence[ArrayLike]], "Loss"]]
+    __repr__ = as_constructed
 
     def __check_init__(self) -> None:
         convert_fields(self)
@@ -48,20 +41,20 @@ class Loss(Printable):
         """In d = 1, the positions of the jumps and kinks. A jump has a gradient only if it is listed."""
         return ()
 
-    def __add__(self, other: "Term") -> "Loss":
-        return Loss._combined([self, other], [1, 1])
+    def __add__(self, other: "Summand") -> "Loss":
+        return _combined([self, other], [1, 1])
 
-    def __radd__(self, other: "Term") -> "Loss":
-        return Loss._combined([other, self], [1, 1])
+    def __radd__(self, other: "Summand") -> "Loss":
+        return _combined([other, self], [1, 1])
 
-    def __sub__(self, other: "Term") -> "Loss":
-        return Loss._combined([self, other], [1, -1])
+    def __sub__(self, other: "Summand") -> "Loss":
+        return _combined([self, other], [1, -1])
 
-    def __rsub__(self, other: "Term") -> "Loss":
-        return Loss._combined([other, self], [1, -1])
+    def __rsub__(self, other: "Summand") -> "Loss":
+        return _combined([other, self], [1, -1])
 
     def __mul__(self, factor: ArrayLike) -> "Loss":
-        return Loss._combined([self], [as_float(factor, "a loss's factor", ndim=(0,))])
+        return _combined([self], [as_float(factor, "a loss's factor", ndim=(0,))])
 
     __rmul__ = __mul__
 
@@ -79,179 +72,123 @@ class Loss(Printable):
     def _checks(self) -> Iterator[Check]:
         return field_checks(self)
 
-    def _with(self, **fields: PyTree) -> Self:
-        return unchecked(type(self), **vars(self) | fields)
-
-    def _without_closure(self, dimension: int) -> "Loss":
-        """The same loss, with the traced values that its functions close over moved into its fields."""
-        return self
-
 
 LossLike = Loss | Callable[[Array], ArrayLike]
-Term = LossLike | ArrayLike
+Summand = LossLike | ArrayLike
 
 
-class Shape(enum.Flag):
-    """What a loss's type shows about it, whatever its parameters. The first three hold in one dimension.
+class Custom(Loss):
+    """`fn(s, params)` for one point s. `params` is any pytree of numbers, and is what gradients are taken in.
 
-    The last three come with `_shape_parameters`: the half-width; the rate; and the inward normal and the offset.
+    In one dimension `breakpoints(params)` lists the jumps and kinks. Declaring them gives the gradient in their
+    positions; a grid solver that meets an undeclared jump refuses the gradient in `params`. New code compiles
+    again, and so does a change in anything else that it reads. A module of s alone is taken as `loss=module` would be.
     """
 
-    UNKNOWN = 0
-    MONOTONE = enum.auto()
-    RISES_WITH_DISTANCE = enum.auto()
-    INTERVAL = enum.auto()
-    EXPONENTIAL = enum.auto()
-    HALF_SPACE = enum.auto()
+    fn: Parametrised = eqx.field(static=True)
+    params: PyTree
+    breakpoints: Callable[[PyTree], Numbers] | None = eqx.field(static=True)  # type: ignore[assignment]
 
+    def __init__(self, fn: Parametrised, params: PyTree = None, breakpoints: Callable[[PyTree], Numbers] | None = None):
+        if not callable(fn):
+            raise ValueError(f"fn must be a function of (s, params), not {fn!r}")
+        if not (breakpoints is None or callable(breakpoints)):
+            raise ValueError(f"breakpoints must be a function of params, such as `lambda params: {breakpoints!r}`")
+        if isinstance(fn, eqx.Module) and params is None and not _takes_two(fn):
+            params, skeleton = eqx.partition(fn, eqx.is_inexact_array)
+            fn = ModuleSkeleton(skeleton)
+        self.fn = fn
+        self.params = as_parameters(params, "params")
+        self.breakpoints = breakpoints
 
-class StructuredLoss(Loss):
-    """A loss that declares its structure, so that solvers can take shortcuts. Here a point is always a vector.
-
-    Attributes:
-        _is_staircase: Whether it is constant between its jumps, so that `_blurred` serves in one dimension too.
-        _is_polyline: Whether it is straight between its breakpoints, and beyond them.
-        _may_hide_breaks: Whether it may have jumps or kinks that nothing here accounts for.
-        _may_be_thin: Whether its blur knows only the nearest edge, and so overstates a part thinner than a cell.
-    """
-
-    _shape: ClassVar[Shape] = Shape.UNKNOWN
-    _is_staircase: ClassVar[bool] = False
-    _is_polyline: ClassVar[bool] = False
-    _may_hide_breaks: ClassVar[bool] = False
-    _may_be_thin: ClassVar[bool] = False
+    def __repr__(self) -> str:
+        count = sum(np.size(leaf) for leaf in jax.tree.leaves(self.params))
+        return printed(f"Custom[{name_of(self.fn)}]", {"parameters": count or None})
 
     def __call__(self, s: Float[ArrayLike, "*d"]) -> Scalar:
-        return loss_at(self, one_point(self, s))
+        return evaluate(self._function, one_point(self, s))
+
+    def _function(self, s: Array) -> ArrayLike:
+        return self.fn(s, self.params)
+
+    def _declared(self) -> Numbers:
+        return () if self.breakpoints is None else self.breakpoints(self.params)
+
+
+def _takes_two(module: Any) -> bool:
+    kinds = [parameter.kind.name for parameter in inspect.signature(module.__call__).parameters.values()]
+    return "VAR_POSITIONAL" in kinds or sum(kind.startswith("POSITIONAL") for kind in kinds) > 1
+
+
+class Sum(Loss):
+    """`constant` plus the `terms` times their `weights`. Arithmetic on losses makes it."""
+
+    terms: tuple[Loss, ...]
+    weights: Float[Array, " terms"]
+    constant: Scalar
+
+    def __init__(self, terms: Sequence[Loss], weights: Numbers, constant: ArrayLike = 0.0):
+        self.terms = tuple(terms)
+        self.weights, self.constant = as_float(weights, "weights", ndim=(1,)), as_float(constant, "constant", ndim=(0,))
+        if len(self.weights) != len(self.terms) or not all(isinstance(term, Loss) for term in self.terms):
+            raise ValueError("a sum of losses needs a loss for each of its weights")
+        _check_dimensions(self.terms)
+
+    def __call__(self, s: Float[Array, "*d"]) -> Scalar:
+        point = one_point(self, s)
+        return self.constant + combine(self.weights, [evaluate(term, point) for term in self.terms])
 
     def breakpoints(self) -> Float[Array, " breaks"]:
         """In d = 1, the positions of the jumps and kinks."""
-        return self._breakpoints()
-
-    @abc.abstractmethod
-    def _at(self, point: Point, slack: Scalar | float) -> Scalar:
-        """The loss, where a point within `slack` of a jump is on it."""
+        return jnp.concatenate([declared_breakpoints(term) for term in self.terms])
 
     @property
     def _dimension(self) -> int | None:
-        return 1
-
-    def _breakpoints(self) -> Float[Array, " breaks"]:
-        return jnp.zeros(0)
-
-    def _flat_radius(self, dimension: int) -> Scalar | None:
-        """A distance from the origin beyond which the loss is locally constant, if its type shows one."""
-        return None
-
-    @property
-    def _is_flat_far_away(self) -> bool:
-        return type(self)._flat_radius is not StructuredLoss._flat_radius
-
-    def _tail_radius(self, dimension: int) -> Scalar:
-        """If it `_has_straight_tails`, a distance from the origin beyond which it is flat, or on a line straight."""
-        flat = self._flat_radius(dimension)
-        return abs(self._breakpoints()).max() if flat is None else flat
-
-    @property
-    def _has_straight_tails(self) -> bool:
-        return self._is_flat_far_away or self._is_polyline
-
-    def _rising(self) -> Scalar | float:
-        """For a monotone loss: positive if it rises with s, and negative if it falls."""
-        return -1.0
-
-    def _shape_parameters(self) -> tuple[Array, ...]:
-        return ()
-
-    def _seen_from(self, origin: Point) -> "StructuredLoss | None":
-        """The loss as a function of s − origin, if its fields can say that. It has no rounding of the origin's size."""
-        return None
-
-    @property
-    def _along_ray(self) -> "StructuredLoss | None":
-        """If the loss depends on ‖s‖₂ alone, the same function in one dimension."""
-        return None
-
-    def _parts(self) -> list["StructuredLoss"]:
-        """Losses that add up to this one, and are each averaged in their own way."""
-        return [self]
-
-    def _sides(self, point: Point) -> list[Float[Array, " sides"]]:
-        """For each region that the loss knows of, a level for each side. A point is outside if any is positive."""
-        return []
-
-    def _blurred(self, point: Point, spread: Matrix) -> Scalar:
-        """The mean of the loss at point + spread @ ξ for a standard normal ξ, to second order in `spread`.
-
-        A smooth loss can be its own mean. In one dimension, quadrature serves all but the piecewise constant losses.
-        """
-        return self._at(point, 0.0)
-
-    def _blurred_sample(
-        self, points: Float[Array, "count d"], spread: Matrix, drifts: Drifts = None
-    ) -> Float[Array, " count"]:
-        """`drifts` are how far a sheep on a line moves meanwhile, to the right and to the left, whichever is downhill.
-        A loss that knows its jumps moves them by that. Leaving it out is an error of second order too."""
-        return jax.vmap(self._blurred, (0, None))(points, spread)
-
-    def _dependence(self, dimension: int) -> Dependence:
-        """On each of its arrays, and last on the point."""
-        program = jax.make_jaxpr(lambda loss, point: loss._at(point, 0.0))(self, jnp.ones(dimension))
-        return Dependence(*(flags[len(program.consts) :] for flags in dependence(program.jaxpr)))
-
-    def _sample(self, points: Float[Array, "*batch d"], slack: Float[Array, "*batch"] | float = 0.0) -> Array:
-        """The loss at many points."""
-        flat = points.reshape(-1, points.shape[-1])
-        if isinstance(slack, float):
-            return jax.vmap(lambda point: self._at(point, slack))(flat).reshape(points.shape[:-1])
-        return jax.vmap(self._at)(flat, jax.lax.stop_gradient(slack).ravel()).reshape(points.shape[:-1])
+        return next((term._dimension for term in self.terms if term._dimension), None)
 
 
-class OpaqueLoss(StructuredLoss):
-    """Any loss, known only by its interface."""
-
-    loss: Loss
-    _may_hide_breaks: ClassVar[bool] = True
-
-    @property
-    def _dimension(self) -> int | None:
-        return self.loss._dimension
-
-    def _breakpoints(self) -> Float[Array, " breaks"]:
-        # `Custom` has a field of this name, which hides its method.
-        declared = getattr(self.loss, "_declared", self.loss.breakpoints)()
-        return jnp.asarray(declared, float_type()).ravel()
-
-    def _at(self, point: Point, slack: Scalar | float) -> Scalar:
-        if not isinstance(slack, float):
-            point = straight_through(self._snapped(point, slack), point)
-        return evaluate(self.loss, point[0] if len(point) == 1 else point)
-
-    def _snapped(self, point: Point, slack: Scalar) -> Point:
-        if len(point) > 1 or not len(declared := self._breakpoints()):
-            return snapped(point, slack)
-        nearest = declared[jnp.argmin(abs(declared - point))]
-        return jnp.where(abs(nearest - point) <= slack, nearest, snapped(point, slack))
+def _as_sum(term: Summand) -> Sum:
+    if type(term) is Sum:
+        return term
+    if callable(term):
+        return unchecked(Sum, terms=(as_loss(term),), weights=np.ones(1), constant=np.zeros(()))
+    return unchecked(Sum, terms=(), weights=np.ones(0), constant=as_float(term, "a constant", ndim=(0,)))
 
 
-def snapped(points: Float[Array, "*shape"], slack: Float[Array, "*#shape"]) -> Float[Array, "*shape"]:
-    """The simple fractions within `slack` of these numbers, where there are any."""
-    # A function compares with thresholds such as 0.3 or 1/3, and 3 * 0.1 > 0.3. Dividing whole numbers gives the very
-    # float that the user wrote: the denominator is 10⁴·lcm(1, …, 16), or in float32 10³·9. The barrier keeps the
-    # compiler from multiplying by a reciprocal.
-    denominator = jax.lax.optimization_barrier(jnp.asarray(7207200000.0 if epsilon() < 1e-10 else 9000.0))
-    fractions = jnp.round(points * denominator) / denominator
-    return jnp.where(abs(fractions - points) <= slack, fractions, points)
+def _combined(terms: Sequence[Summand], factors: Sequence[ArrayLike]) -> Sum:
+    """The sum of the terms times their factors.
+
+    The terms were checked when they were made, and known weights stay in NumPy. Otherwise each of the additions in a
+    long sum would check and compile anew.
+    """
+    sums = [_as_sum(term) for term in terms]
+    numbers = [(each.weights, each.constant, factor) for each, factor in zip(sums, factors, strict=True)]
+    xp = jnp if is_traced(numbers) else np
+    numbers = jax.tree.map(lambda leaf: xp.asarray(leaf, float_type()), numbers)
+    weights = as_float(xp.concatenate([factor * weights for weights, _, factor in numbers]), "weights")
+    constant = as_float(total(factor * constant for _, constant, factor in numbers), "constant")
+    enforce(finite(weights=weights, constant=constant))
+    _check_dimensions(sums)
+    return unchecked(Sum, terms=sum((each.terms for each in sums), ()), weights=weights, constant=constant)
 
 
-def structured(loss: Loss) -> StructuredLoss:
-    kind = type(loss)
-    if isinstance(loss, StructuredLoss) and (kind.__call__, kind.breakpoints) == _STRUCTURED_INTERFACE:
+def _check_dimensions(terms: Sequence[Loss]) -> None:
+    if len({term._dimension for term in terms} - {None}) > 1:
+        raise ValueError(f"losses for different dimensions cannot be added: {tuple(terms)}")
+
+
+def as_loss(loss: LossLike) -> Loss:
+    """Convert the argument `loss`."""
+    if isinstance(loss, type):
+        raise ValueError(f"loss must be an instance, not a class: call {loss.__name__}(...)")
+    if not callable(loss):
+        raise ValueError(f"loss must be one of jaxdrift.losses, a function of s, or an Equinox module, not {loss!r}")
+    if isinstance(loss, Loss):
         return loss
-    return unchecked(OpaqueLoss, loss=loss)
-
-
-_STRUCTURED_INTERFACE = StructuredLoss.__call__, StructuredLoss.breakpoints
+    if not isinstance(loss, eqx.Module):
+        return Custom(PlainFunction(loss))
+    params, skeleton = eqx.partition(loss, eqx.is_inexact_array)
+    return Custom(ModuleSkeleton(skeleton), params)
 
 
 def one_point(loss: Loss, s: Numbers) -> Point:
@@ -261,11 +198,11 @@ def one_point(loss: Loss, s: Numbers) -> Point:
     return point
 
 
-@jit_by_code
-def loss_at(loss: StructuredLoss, point: Point) -> Scalar:
-    """The loss at a point that is known to rounding."""
-    return loss._at(point, 2 * epsilon() * jax.lax.stop_gradient(abs(point).max()))
+def evaluate(function: Callable[[Array], ArrayLike], point: Point) -> Scalar:
+    """A user's function at a point, which it gets as a scalar on a line."""
+    return jnp.asarray(function(point[0] if len(point) == 1 else point), float_type())
 
 
-def indicator(condition: Array) -> Array:
-    return jnp.asarray(condition, float)
+def declared_breakpoints(loss: Loss) -> Float[Array, " breaks"]:
+    # `Custom` has a field of this name, which hides its method.
+    return jnp.asarray(getattr(loss, "_declared", loss.breakpoints)(), float_type()).ravel()

@@ -13,14 +13,15 @@ from jaxdrift._numerics.arrays import Matrix, Numbers, Point, Scalar
 from jaxdrift._numerics.checks import Check, as_float, require
 from jaxdrift._numerics.kinks import magnitude, root
 from jaxdrift._numerics.linear import dot
-from jaxdrift.losses._base import Shape, StructuredLoss
+from jaxdrift._numerics.modules import changed
+from jaxdrift.losses._payoff import Facts, StructuredLoss
 
 
 class Exponential(StructuredLoss):
     """exp(rate·s). `rate` is a vector for d ≥ 2; AdaBoost's loss has a negative rate."""
 
     rate: Float[Array, "*d"]
-    _shape: ClassVar[Shape] = Shape.MONOTONE | Shape.EXPONENTIAL
+    _facts: ClassVar[Facts] = Facts(is_monotone=True, is_exponential=True)
 
     def __init__(self, rate: Numbers):
         self.rate = as_float(rate, "rate", ndim=(0, 1))
@@ -35,18 +36,16 @@ class Exponential(StructuredLoss):
     def _rising(self) -> Scalar:
         return self.rate.sum()
 
-    def _shape_parameters(self) -> tuple[Array, ...]:
+    def _parameters(self) -> tuple[Array, ...]:
         return (self.rate.ravel(),)
 
 
 class Square(StructuredLoss):
     """The squared 2-norm of s, in any dimension."""
 
-    _shape: ClassVar[Shape] = Shape.RISES_WITH_DISTANCE
+    _facts: ClassVar[Facts] = Facts(rises_with_distance=True)
 
-    @property
-    def _dimension(self) -> None:
-        return None
+    _dimension: ClassVar[None] = None
 
     def _at(self, point: Point, slack: Scalar | float) -> Scalar:
         return (point * point).sum()
@@ -56,14 +55,12 @@ class ClippedSquare(StructuredLoss):
     """The smaller of the squared 2-norm of s and `cap`, in any dimension."""
 
     cap: Scalar
-    _shape: ClassVar[Shape] = Shape.RISES_WITH_DISTANCE
+    _facts: ClassVar[Facts] = Facts(rises_with_distance=True, is_flat_far_away=True, has_straight_tails=True)
 
     def __init__(self, cap: ArrayLike = 1.0):
         self.cap = as_float(cap, "cap", ndim=(0,))
 
-    @property
-    def _dimension(self) -> None:
-        return None
+    _dimension: ClassVar[None] = None
 
     def _checks(self) -> Iterator[Check]:
         yield from super()._checks()
@@ -75,10 +72,7 @@ class ClippedSquare(StructuredLoss):
     def _breakpoints(self) -> Float[Array, " breaks"]:
         return root(self.cap) * np.array([-1.0, 1.0])
 
-    def _flat_radius(self, dimension: int) -> Scalar:
-        return root(self.cap)
-
-    def _blurred(self, point: Point, spread: Matrix) -> Scalar:
+    def _blurred_at(self, point: Point, spread: Matrix) -> Scalar:
         # Near the rim the square is close to linear, so its blur is the mean of a ramp.
         # The second term under the root only keeps the width positive at the origin.
         width = 2 * root((dot(point, spread) ** 2).sum() + (spread * spread).sum() ** 2)
@@ -90,8 +84,7 @@ class ClippedSquare(StructuredLoss):
 class Absolute(StructuredLoss):
     """|s|."""
 
-    _shape: ClassVar[Shape] = Shape.RISES_WITH_DISTANCE
-    _is_polyline: ClassVar[bool] = True
+    _facts: ClassVar[Facts] = Facts(rises_with_distance=True, has_straight_tails=True)
 
     def _at(self, point: Point, slack: Scalar | float) -> Scalar:
         return magnitude(point[0])
@@ -104,8 +97,7 @@ class Hinge(StructuredLoss):
     """max(margin − s, 0)."""
 
     margin: Scalar
-    _shape: ClassVar[Shape] = Shape.MONOTONE
-    _is_polyline: ClassVar[bool] = True
+    _facts: ClassVar[Facts] = Facts(is_monotone=True, has_straight_tails=True)
 
     def __init__(self, margin: ArrayLike = 1.0):
         self.margin = as_float(margin, "margin", ndim=(0,))
@@ -117,14 +109,14 @@ class Hinge(StructuredLoss):
         return self.margin[None]
 
     def _seen_from(self, origin: Point) -> StructuredLoss:
-        return self._with(margin=self.margin - origin[0])
+        return changed(self, margin=self.margin - origin[0])
 
 
 class Logistic(StructuredLoss):
     """log(1 + exp(−rate·s))."""
 
     rate: Scalar
-    _shape: ClassVar[Shape] = Shape.MONOTONE
+    _facts: ClassVar[Facts] = Facts(is_monotone=True, has_straight_tails=True)
 
     def __init__(self, rate: ArrayLike = 1.0):
         self.rate = as_float(rate, "rate", ndim=(0,))
@@ -134,10 +126,6 @@ class Logistic(StructuredLoss):
 
     def _rising(self) -> Scalar:
         return -self.rate
-
-    @property
-    def _has_straight_tails(self) -> bool:
-        return True
 
     def _tail_radius(self, dimension: int) -> Scalar:
         """Beyond it, the loss is within 10⁻⁹ of its asymptotes."""
@@ -153,7 +141,7 @@ class Pinball(StructuredLoss):
     """max(quantile·s, (quantile − 1)·s), the loss of quantile regression."""
 
     quantile: Scalar
-    _is_polyline: ClassVar[bool] = True
+    _facts: ClassVar[Facts] = Facts(has_straight_tails=True)
 
     def __init__(self, quantile: ArrayLike):
         self.quantile = as_float(quantile, "quantile", ndim=(0,))

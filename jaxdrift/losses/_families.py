@@ -15,9 +15,11 @@ from jaxtyping import Array, ArrayLike, Float
 
 from jaxdrift._numerics.arrays import Numbers, Point, Scalar, eagerly, epsilon
 from jaxdrift._numerics.checks import as_float, enforce, require
-from jaxdrift.losses._base import Loss, Shape, StructuredLoss, structured
+from jaxdrift._numerics.modules import changed
+from jaxdrift.losses._base import Loss
 from jaxdrift.losses._curves import Absolute, Hinge, Pinball
 from jaxdrift.losses._jumps import Staircase
+from jaxdrift.losses._payoff import Facts, Payoff, StructuredLoss, is_structured
 from jaxdrift.losses._polylines import Knots, Polyline, as_knots, interpolate
 
 Params = Float[Array, " params"]
@@ -43,7 +45,7 @@ def _running_sum(terms: Float[Array, " count"]) -> Float[Array, " count+1"]:
     return jnp.concatenate([jnp.zeros(1), jnp.cumsum(terms)])
 
 
-class ConvexMajorant(Polyline):
+class ConvexMajorant(Polyline, StructuredLoss):
     """A convex loss, linear between its `knots`, that is at least `target` and touches it, whatever its `params`.
 
     `target` is piecewise constant or piecewise linear, and is bounded on both sides of a jump. It and the `knots` are
@@ -57,18 +59,15 @@ class ConvexMajorant(Polyline):
     params: Params
 
     def __init__(self, target: Loss, knots: Numbers, params: Numbers | None = None):
-        if (
-            not isinstance(target, Staircase | Polyline | Absolute | Hinge | Pinball)
-            or structured(target) is not target
-        ):
+        if not isinstance(target, Staircase | Polyline | Absolute | Hinge | Pinball) or not is_structured(target):
             raise ValueError(f"target must be a piecewise constant or linear loss, such as ZeroOne(), not {target!r}")
         self.target, self.knots = target, as_knots(knots, least=3)
         params = eagerly(_first_guess, target, self.knots) if params is None else params
-        self.params = _as_params(params, 1 + (len(self.knots) - 2) * (1 if self._shape is Shape.MONOTONE else 2))
+        self.params = _as_params(params, 1 + (len(self.knots) - 2) * (1 if self._facts.is_monotone else 2))
 
     @property
-    def _shape(self) -> Shape:  # type: ignore[override]
-        return self.target._shape & Shape.MONOTONE
+    def _facts(self) -> Facts:  # type: ignore[override]
+        return Facts(is_monotone=self.target._facts.is_monotone, has_straight_tails=True)
 
     def _rising(self) -> Scalar | float:
         return stop_gradient(self.target._rising())
@@ -80,7 +79,7 @@ class ConvexMajorant(Polyline):
         target, knots = stop_gradient((self.target, self.knots))
         points, excess, (floor, tilt), end_slopes = _above_a_line(target, knots)
         weights = _proportions(self.params)
-        if self._shape is Shape.MONOTONE:
+        if self._facts.is_monotone:
             falling, rising = (jnp.where(side, weights[1:], 0) for side in (self._rising() <= 0, self._rising() > 0))
         else:
             falling, rising = weights[1:].reshape(2, -1)
@@ -98,12 +97,12 @@ def _above_a_line(
     """The knots and the target's breakpoints; its height at them over a line beneath; the line's intercept and slope;
     and how steeply the target leaves the line, to the left and to the right."""
     points = jnp.concatenate([knots, target._breakpoints()])
-    highs = lows = target._sample(points[:, None])
+    highs = lows = Payoff((target,)).sample(points[:, None])
     if isinstance(target, Staircase):
         levels = target._levels()
         highs = highs.at[len(knots) :].max(jnp.maximum(levels[:-1], levels[1:]))
         lows = jnp.full_like(lows, levels.min())
-    beyond = target._sample(
+    beyond = Payoff((target,)).sample(
         jnp.stack([points.min() - np.array([2.0, 1]), points.max() + np.array([1.0, 2])])[..., None]
     )
     left, right = beyond[:, 1] - beyond[:, 0]
@@ -120,11 +119,11 @@ def _first_guess(target: StructuredLoss, knots: Knots) -> Params:
     higher = excess[None] > excess[inner, None]
     left = (higher & (points[None] < knots[inner, None])).any(1) | (end_slopes[0] > 0)
     right = (higher & (points[None] > knots[inner, None])).any(1) | (end_slopes[1] > 0)
-    wanted = [left | right] if Shape.MONOTONE in target._shape else [left, right]
+    wanted = [left | right] if target._facts.is_monotone else [left, right]
     return jnp.where(jnp.concatenate([jnp.zeros(1, bool), *wanted]), 1.0, 0.01)
 
 
-class Monotone(Polyline):
+class Monotone(Polyline, StructuredLoss):
     """A loss that goes from `left` at the first of its `knots` to `right` at the last, and never turns back.
 
     It is linear between the knots and flat beyond them. `params`, one for each gap, are the square roots of the gaps'
@@ -135,7 +134,7 @@ class Monotone(Polyline):
     left: Scalar = eqx.field(metadata=_FIXED)
     right: Scalar = eqx.field(metadata=_FIXED)
     params: Params
-    _shape: ClassVar[Shape] = Shape.MONOTONE
+    _facts: ClassVar[Facts] = Facts(is_monotone=True, is_flat_far_away=True, has_straight_tails=True)
 
     def __init__(self, knots: Numbers, left: ArrayLike = 1.0, right: ArrayLike = 0.0, params: Numbers | None = None):
         self.knots = as_knots(knots)
@@ -158,13 +157,10 @@ class Monotone(Polyline):
         return stop_gradient(self.right - self.left)
 
     def _seen_from(self, origin: Point) -> StructuredLoss:
-        return self._with(knots=self.knots - origin[0])
-
-    def _flat_radius(self, dimension: int) -> Scalar:
-        return abs(self._breakpoints()).max()
+        return changed(self, knots=self.knots - origin[0])
 
 
-class Lipschitz(Polyline):
+class Lipschitz(Polyline, StructuredLoss):
     """A loss whose slope never exceeds `constant` in size, and which equals `level` at s = 0.
 
     It is linear between its `knots`, and continues its end slopes. Each gap's slope is `constant` times the sine of
@@ -175,6 +171,7 @@ class Lipschitz(Polyline):
     constant: Scalar = eqx.field(metadata=_FIXED)
     level: Scalar = eqx.field(metadata=_FIXED)
     params: Params
+    _facts: ClassVar[Facts] = Facts(has_straight_tails=True)
 
     def __init__(
         self, knots: Numbers, constant: ArrayLike = 1.0, level: ArrayLike = 0.0, params: Numbers | None = None

@@ -4,30 +4,30 @@ import abc
 from collections.abc import Iterator
 from typing import ClassVar
 
+import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxdrift._numerics.arrays import Matrix, Numbers, Point, Scalar, peek, show
 from jaxdrift._numerics.checks import Check, as_float, require
 from jaxdrift._numerics.gaussian import normal_cdf
+from jaxdrift._numerics.modules import changed
 from jaxdrift._numerics.tables import count_below, short_sum, take
-from jaxdrift.losses._base import Drifts, Shape, StructuredLoss, indicator
+from jaxdrift.losses._payoff import Drifts, Facts, StructuredLoss, indicator
+
+_STAIRCASE = Facts(is_staircase=True, is_flat_far_away=True, has_straight_tails=True)
 
 
-class Staircase(StructuredLoss):
-    """A loss that is constant between its breakpoints."""
+class Staircase(eqx.Module):
+    """What the losses share that are constant between their breakpoints."""
 
-    _is_staircase: ClassVar[bool] = True
+    @abc.abstractmethod
+    def _breakpoints(self) -> Float[Array, " breaks"]: ...
 
     @abc.abstractmethod
     def _levels(self) -> Float[Array, " levels"]: ...
 
-    def _flat_radius(self, dimension: int) -> Scalar:
-        return abs(self._breakpoints()).max(initial=0)
-
-    def _blurred_sample(
-        self, points: Float[Array, "count 1"], spread: Matrix, drifts: Drifts = None
-    ) -> Float[Array, " count"]:
+    def _blurred(self, points: Float[Array, "count 1"], spread: Matrix, drifts: Drifts) -> Float[Array, " count"]:
         # With the points along the last axis, the compiler vectorises the costly tails.
         distances, levels = self._breakpoints()[:, None] - points.T, self._levels()
         jumps, passed = (levels[1:] - levels[:-1])[:, None], distances < 0
@@ -38,12 +38,12 @@ class Staircase(StructuredLoss):
         return take(levels, short_sum(passed.astype(int), 0)) + short_sum(jumps * tails, 0)
 
 
-class ZeroOne(Staircase):
+class ZeroOne(Staircase, StructuredLoss):
     """1 below the `threshold` and 0 above it: the loss of boost-by-majority. `tie` is the loss exactly on it."""
 
     threshold: Scalar
     tie: Scalar
-    _shape: ClassVar[Shape] = Shape.MONOTONE | Shape.HALF_SPACE
+    _facts: ClassVar[Facts] = _STAIRCASE._replace(is_monotone=True, is_half_space=True)
 
     def __init__(self, threshold: ArrayLike = 0.0, tie: ArrayLike = 0.0):
         self.threshold = as_float(threshold, "threshold", ndim=(0,))
@@ -57,21 +57,21 @@ class ZeroOne(Staircase):
         return self.threshold[None]
 
     def _seen_from(self, origin: Point) -> StructuredLoss:
-        return self._with(threshold=self.threshold - origin[0])
+        return changed(self, threshold=self.threshold - origin[0])
 
     def _levels(self) -> Float[Array, " levels"]:
         return jnp.array([1.0, 0.0])
 
-    def _shape_parameters(self) -> tuple[Array, ...]:
+    def _parameters(self) -> tuple[Array, ...]:
         return jnp.ones(1), self.threshold
 
 
-class Interval(Staircase):
+class Interval(Staircase, StructuredLoss):
     """1 where |s| exceeds the `half_width`, and 0 within it. `tie` is the loss exactly on an end."""
 
     half_width: Scalar
     tie: Scalar
-    _shape: ClassVar[Shape] = Shape.RISES_WITH_DISTANCE | Shape.INTERVAL
+    _facts: ClassVar[Facts] = _STAIRCASE._replace(rises_with_distance=True, is_interval=True)
 
     def __init__(self, half_width: ArrayLike, tie: ArrayLike = 0.0):
         self.half_width = as_float(half_width, "half_width", ndim=(0,))
@@ -91,15 +91,16 @@ class Interval(Staircase):
     def _levels(self) -> Float[Array, " levels"]:
         return jnp.array([1.0, 0.0, 1.0])
 
-    def _shape_parameters(self) -> tuple[Array, ...]:
+    def _parameters(self) -> tuple[Array, ...]:
         return (self.half_width,)
 
 
-class PiecewiseConstant(Staircase):
+class PiecewiseConstant(Staircase, StructuredLoss):
     """`values[i]` between `edges[i − 1]` and `edges[i]`; on an edge, the lower of the two values beside it."""
 
     edges: Float[Array, " breaks"]
     values: Float[Array, " levels"]
+    _facts: ClassVar[Facts] = _STAIRCASE
 
     def __init__(self, edges: Numbers, values: Numbers):
         self.edges = as_float(edges, "edges", ndim=(1,))
@@ -119,7 +120,7 @@ class PiecewiseConstant(Staircase):
         return self.edges
 
     def _seen_from(self, origin: Point) -> StructuredLoss:
-        return self._with(edges=self.edges - origin[0])
+        return changed(self, edges=self.edges - origin[0])
 
     def _levels(self) -> Float[Array, " levels"]:
         return self.values

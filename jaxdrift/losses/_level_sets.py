@@ -5,17 +5,19 @@ from typing import ClassVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from jaxdrift._numerics.arrays import Matrix, Point, Scalar
+from jaxdrift._numerics.arrays import Matrix, Point, Scalar, float_type
 from jaxdrift._numerics.failures import stop_gradient_unless
-from jaxdrift._numerics.functions import Function, evaluate, hoisted, name_of
+from jaxdrift._numerics.functions import Function, Parametrised, name_of
 from jaxdrift._numerics.gaussian import normal_cdf
 from jaxdrift._numerics.kinks import negligible, root
 from jaxdrift._numerics.linear import dot
-from jaxdrift._numerics.modules import as_parameters, printed
+from jaxdrift._numerics.modules import as_parameters, printed, unchecked
 from jaxdrift._numerics.tables import short_sum
-from jaxdrift.losses._base import Loss, StructuredLoss, indicator
+from jaxdrift.losses._base import evaluate
+from jaxdrift.losses._payoff import Facts, StructuredLoss, indicator
 
 _NEWTON_STEPS = 12
 # In deviations of the blur. A steep level would throw a longer step so far that the search could not return.
@@ -31,12 +33,11 @@ class Region(StructuredLoss):
     cells apart, and a region that is mostly thinner than a cell is refused.
     """
 
-    level: Function = eqx.field(static=True)
+    level: Parametrised = eqx.field(static=True)
     params: PyTree
-    _is_staircase: ClassVar[bool] = True
-    _may_be_thin: ClassVar[bool] = True
+    _facts: ClassVar[Facts] = Facts(is_staircase=True, may_be_thin=True)
 
-    def __init__(self, level: Function, params: PyTree = None):
+    def __init__(self, level: Parametrised, params: PyTree = None):
         if not callable(level):
             raise ValueError(f"level must be a function of (s, params), not {level!r}")
         self.level, self.params = level, as_parameters(params, "params")
@@ -44,19 +45,17 @@ class Region(StructuredLoss):
     def __repr__(self) -> str:
         return printed(f"Region[{name_of(self.level)}]", {"params": self.params})
 
-    @property
-    def _dimension(self) -> None:
-        return None
+    _dimension: ClassVar[None] = None
 
     def _function(self, s: Array) -> ArrayLike:
         return self.level(s, self.params)
 
     def _level(self, point: Point) -> Scalar:
-        return evaluate(self._function, point[0] if len(point) == 1 else point)
+        return evaluate(self._function, point)
 
-    def _without_closure(self, dimension: int) -> Loss:
-        level, params = hoisted(self.level, () if dimension == 1 else (dimension,), self.params)
-        return self if level is self.level else self._with(level=level, params=params)
+    def _lowered(self, dimension: int) -> StructuredLoss:
+        level = Function.of(Region._level, self, s=np.ones(dimension, float_type()))
+        return unchecked(Region, level=_traced_level, params=level)
 
     def _at(self, point: Point, slack: Scalar | float) -> Scalar:
         level, slope = jax.value_and_grad(self._level)(point)
@@ -66,7 +65,7 @@ class Region(StructuredLoss):
     def _sides(self, point: Point) -> list[Float[Array, " sides"]]:
         return [self._level(point)[None]]
 
-    def _blurred(self, point: Point, spread: Matrix) -> Scalar:
+    def _blurred_at(self, point: Point, spread: Matrix) -> Scalar:
         """Φ of the signed distance to the boundary, in deviations of the blur."""
         constant, fixed_point, fixed_spread = jax.lax.stop_gradient((self, point, spread))
         level = constant._level(fixed_point)
@@ -95,3 +94,7 @@ class Region(StructuredLoss):
         size = root(short_sum(slope * slope))
         size = jnp.where(size > negligible(size), size, jnp.nan)
         return -jnp.clip(level / size, -_LONGEST_STEP, _LONGEST_STEP) * (slope / size), slope / size
+
+
+def _traced_level(s: Array, level: Function) -> Scalar:
+    return level(s.reshape(-1))

@@ -4,14 +4,16 @@ import abc
 from collections.abc import Iterator
 from typing import ClassVar
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxdrift._numerics.arrays import Numbers, Point, Scalar
 from jaxdrift._numerics.checks import Check, as_float
-from jaxdrift.losses._base import StructuredLoss
+from jaxdrift._numerics.modules import changed, field_checks
 from jaxdrift.losses._jumps import ascending
+from jaxdrift.losses._payoff import Facts, StructuredLoss
 
 Knots = Float[Array, " knots"]
 
@@ -32,17 +34,16 @@ def interpolate(knots: Knots, values: Knots, s: Float[Array, "*shape"]) -> Float
     return values[near] + slopes[piece] * (s - knots[near])
 
 
-class Polyline(StructuredLoss):
-    """A loss that is linear between its `knots`."""
+class Polyline(eqx.Module):
+    """What the losses share that are linear between their `knots`."""
 
     knots: Knots
-    _is_polyline: ClassVar[bool] = True
 
     @abc.abstractmethod
     def _heights(self) -> Knots: ...
 
     def _checks(self) -> Iterator[Check]:
-        yield from super()._checks()
+        yield from field_checks(self)
         yield ascending("knots", self.knots)
 
     def _at(self, point: Point, slack: Scalar | float) -> Scalar:
@@ -52,10 +53,11 @@ class Polyline(StructuredLoss):
         return self.knots
 
 
-class PiecewiseLinear(Polyline):
+class PiecewiseLinear(Polyline, StructuredLoss):
     """The broken line through `values` at `knots`, with its end slopes continued."""
 
     values: Knots
+    _facts: ClassVar[Facts] = Facts(has_straight_tails=True)
 
     def __init__(self, knots: Numbers, values: Numbers):
         self.knots = as_knots(knots)
@@ -67,4 +69,4 @@ class PiecewiseLinear(Polyline):
         return self.values
 
     def _seen_from(self, origin: Point) -> StructuredLoss:
-        return self._with(knots=self.knots - origin[0])
+        return changed(self, knots=self.knots - origin[0])

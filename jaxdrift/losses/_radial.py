@@ -1,14 +1,17 @@
 """A loss of the distance from the origin."""
 
+from typing import ClassVar
+
+import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxdrift._numerics.arrays import Matrix, Point, Scalar
 from jaxdrift._numerics.kinks import root
-from jaxdrift._numerics.modules import unchecked
+from jaxdrift._numerics.modules import changed, unchecked
 from jaxdrift._numerics.tables import short_sum
-from jaxdrift.losses._base import Loss, LossLike, StructuredLoss, structured
-from jaxdrift.losses._custom import as_loss
+from jaxdrift.losses._base import Loss, LossLike
+from jaxdrift.losses._payoff import Facts, Payoff, StructuredLoss, as_payoff, checked_loss
 from jaxdrift.losses._regions import across_sphere
 
 
@@ -18,57 +21,49 @@ class Radial(StructuredLoss):
     profile: Loss
 
     def __init__(self, profile: LossLike):
-        self.profile = as_loss(profile, 1)
+        self.profile = checked_loss(profile, 1)
+
+    _dimension: ClassVar[None] = None
+
+    def _at(self, point: Point, slack: Scalar | float) -> Scalar:
+        return self._lowered(len(point))._at(point, slack)
+
+    def _lowered(self, dimension: int) -> StructuredLoss:
+        return unchecked(_OfRadius, profile=as_payoff(self.profile, 1), is_on_ray=False)
+
+
+class _OfRadius(StructuredLoss):
+    """A `Radial` loss as solvers see it. On the ray, its breakpoints account for all that the profile's do."""
+
+    profile: Payoff
+    is_on_ray: bool = eqx.field(static=True)
 
     @property
-    def _inner(self) -> StructuredLoss:
-        return structured(self.profile)
-
-    @property
-    def _dimension(self) -> None:
-        return None
-
-    @property
-    def _is_staircase(self) -> bool:  # type: ignore[override]
-        return self._inner._is_staircase
-
-    @property
-    def _may_hide_breaks(self) -> bool:  # type: ignore[override]
+    def _facts(self) -> Facts:  # type: ignore[override]
+        inner = self.profile.facts
         # On a grid in two or three dimensions, the profile's breakpoints are spheres that nothing follows.
-        return self._inner._may_hide_breaks or not self._is_staircase
+        return Facts(
+            is_staircase=inner.is_staircase,
+            is_flat_far_away=inner.is_flat_far_away,
+            has_straight_tails=inner.is_flat_far_away,
+            may_hide_breaks=inner.may_hide_breaks or not (inner.is_staircase or self.is_on_ray),
+        )
 
-    @property
-    def _is_flat_far_away(self) -> bool:
-        return self._inner._is_flat_far_away
-
-    def _flat_radius(self, dimension: int) -> Scalar | None:
-        return self._inner._flat_radius(1)
+    def _tail_radius(self, dimension: int) -> Scalar:
+        return self.profile.tail_radius(1)
 
     def _breakpoints(self) -> Float[Array, " breaks"]:
-        positions = self._inner._breakpoints()
+        positions = self.profile.breakpoints()
         # The profile is never asked below 0, so a break there must not land on one above.
         positions = jnp.where(positions > 0, positions, 0)
         return jnp.concatenate([-positions, jnp.zeros(1), positions])
 
     def _at(self, point: Point, slack: Scalar | float) -> Scalar:
-        return self._inner._at(root(short_sum(point * point))[None], slack)
+        return self.profile.at(root(short_sum(point * point))[None], slack)
 
-    def _blurred(self, point: Point, spread: Matrix) -> Scalar:
+    def _blurred_at(self, point: Point, spread: Matrix) -> Scalar:
         distance, width = across_sphere(point, spread)
-        return self._inner._blurred_sample(distance[None, None], width[None, None])[0]
+        return self.profile.blurred(distance[None, None], width[None, None])[0]
 
-    @property
     def _along_ray(self) -> StructuredLoss:
-        return unchecked(_OnLine, profile=self.profile)
-
-    def _without_closure(self, dimension: int) -> Loss:
-        profile = self.profile._without_closure(1)
-        return self if profile is self.profile else self._with(profile=profile)
-
-
-class _OnLine(Radial):
-    """The same in one dimension, where the breakpoints account for what the profile's do."""
-
-    @property
-    def _may_hide_breaks(self) -> bool:  # type: ignore[override]
-        return self._inner._may_hide_breaks
+        return changed(self, is_on_ray=True)

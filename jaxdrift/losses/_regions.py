@@ -8,15 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxdrift._numerics.arrays import Matrix, Numbers, Point, Scalar, epsilon, peek, show
+from jaxdrift._numerics.arrays import Matrix, Numbers, Point, Scalar, epsilon, float_type, peek, show
 from jaxdrift._numerics.checks import Check, as_float, as_rows, require
 from jaxdrift._numerics.gaussian import normal_cdf
 from jaxdrift._numerics.kinks import root
 from jaxdrift._numerics.linear import dot
-from jaxdrift._numerics.modules import unchecked
+from jaxdrift._numerics.modules import changed, unchecked
 from jaxdrift._numerics.tables import short_sum
-from jaxdrift.losses._base import Shape, StructuredLoss, indicator
 from jaxdrift.losses._jumps import Interval
+from jaxdrift.losses._payoff import Facts, StructuredLoss, indicator
 
 
 def _widths(normals: Float[Array, "*count d"], spread: Matrix) -> Float[Array, "*count"]:
@@ -49,14 +49,12 @@ class Ball(StructuredLoss):
     """1 where the 2-norm of s exceeds the `radius`, in any dimension."""
 
     radius: Scalar
-    _shape: ClassVar[Shape] = Shape.RISES_WITH_DISTANCE
+    _facts: ClassVar[Facts] = Facts(rises_with_distance=True, is_flat_far_away=True, has_straight_tails=True)
 
     def __init__(self, radius: ArrayLike):
         self.radius = as_float(radius, "radius", ndim=(0,))
 
-    @property
-    def _dimension(self) -> None:
-        return None
+    _dimension: ClassVar[None] = None
 
     def _checks(self) -> Iterator[Check]:
         yield from super()._checks()
@@ -68,33 +66,27 @@ class Ball(StructuredLoss):
     def _breakpoints(self) -> Float[Array, " breaks"]:
         return self.radius * np.array([-1.0, 1.0])
 
-    def _flat_radius(self, dimension: int) -> Scalar:
-        return self.radius
-
     def _sides(self, point: Point) -> list[Float[Array, " sides"]]:
         return [root(short_sum(point * point))[None] - self.radius]
 
-    def _blurred(self, point: Point, spread: Matrix) -> Scalar:
+    def _blurred_at(self, point: Point, spread: Matrix) -> Scalar:
         distance, width = across_sphere(point, spread)
         return _outside_slab(distance, self.radius, width)
 
-    @property
     def _along_ray(self) -> StructuredLoss:
-        return unchecked(Interval, half_width=self.radius, tie=jnp.zeros_like(self.radius))
+        return unchecked(Interval, half_width=self.radius, tie=np.zeros((), float_type()))
 
 
 class Box(StructuredLoss):
     """1 where any coordinate of s exceeds the `half_width` in size, in any dimension."""
 
     half_width: Scalar
-    _shape: ClassVar[Shape] = Shape.RISES_WITH_DISTANCE
+    _facts: ClassVar[Facts] = Facts(rises_with_distance=True, is_flat_far_away=True, has_straight_tails=True)
 
     def __init__(self, half_width: ArrayLike):
         self.half_width = as_float(half_width, "half_width", ndim=(0,))
 
-    @property
-    def _dimension(self) -> None:
-        return None
+    _dimension: ClassVar[None] = None
 
     def _checks(self) -> Iterator[Check]:
         yield from super()._checks()
@@ -106,13 +98,13 @@ class Box(StructuredLoss):
     def _breakpoints(self) -> Float[Array, " breaks"]:
         return self.half_width * np.array([-1.0, 1.0])
 
-    def _flat_radius(self, dimension: int) -> Scalar:
+    def _tail_radius(self, dimension: int) -> Scalar:
         return self.half_width * math.sqrt(dimension)
 
     def _sides(self, point: Point) -> list[Float[Array, " sides"]]:
         return [jnp.concatenate([point, -point]) - self.half_width]
 
-    def _blurred(self, point: Point, spread: Matrix) -> Scalar:
+    def _blurred_at(self, point: Point, spread: Matrix) -> Scalar:
         return _outside_any(_outside_slab(point, self.half_width, jnp.linalg.norm(spread, axis=1)))
 
 
@@ -121,7 +113,7 @@ class HalfSpace(StructuredLoss):
 
     normal: Float[Array, "*d"]
     offset: Scalar
-    _shape: ClassVar[Shape] = Shape.MONOTONE | Shape.HALF_SPACE
+    _facts: ClassVar[Facts] = Facts(is_monotone=True, is_half_space=True)
 
     def __init__(self, normal: Numbers, offset: ArrayLike = 0.0):
         self.normal = as_float(normal, "normal", ndim=(0, 1))
@@ -145,12 +137,12 @@ class HalfSpace(StructuredLoss):
         return -self.normal.sum()
 
     def _seen_from(self, origin: Point) -> StructuredLoss:
-        return self._with(offset=self.offset - (self.normal.ravel() * origin).sum())
+        return changed(self, offset=self.offset - (self.normal.ravel() * origin).sum())
 
-    def _shape_parameters(self) -> tuple[Array, ...]:
+    def _parameters(self) -> tuple[Array, ...]:
         return self.normal.ravel(), self.offset
 
-    def _blurred(self, point: Point, spread: Matrix) -> Scalar:
+    def _blurred_at(self, point: Point, spread: Matrix) -> Scalar:
         return normal_cdf((self.offset - (self.normal * point).sum()) / _widths(self.normal.ravel(), spread))
 
 
@@ -189,5 +181,5 @@ class Plurality(StructuredLoss):
     def _sides(self, point: Point) -> list[Float[Array, " sides"]]:
         return [-dot(self._normals, point)]
 
-    def _blurred(self, point: Point, spread: Matrix) -> Scalar:
+    def _blurred_at(self, point: Point, spread: Matrix) -> Scalar:
         return _outside_any(normal_cdf(-dot(self._normals, point) / _widths(self._normals, spread)))

@@ -1,26 +1,24 @@
 """Losses of a score for each class or expert."""
 
 from collections.abc import Iterator
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
-from jaxdrift._numerics.arrays import Point, Scalar, eagerly, epsilon, float_type, peek
+from jaxdrift._numerics.arrays import Flag, Point, Scalar, eagerly, epsilon, float_type, peek
 from jaxdrift._numerics.checks import Check
-from jaxdrift._numerics.digests import jit_by_code
-from jaxdrift.losses._base import Loss, StructuredLoss, indicator, structured
+from jaxdrift.losses._base import Loss
+from jaxdrift.losses._payoff import Facts, Payoff, StructuredLoss, as_payoff, indicator
 
 
-class OfScores(StructuredLoss):
-    @property
-    def _dimension(self) -> None:
-        return None
-
-
-class NotLeading(OfScores):
+class NotLeading(StructuredLoss):
     """1 unless the first score leads outright."""
+
+    _facts: ClassVar[Facts] = Facts(is_default=True)
+    _dimension: ClassVar[None] = None
 
     def _at(self, point: Point, slack: Scalar | float) -> Scalar:
         return indicator(point[0] <= point[1:].max() + slack)
@@ -29,7 +27,10 @@ class NotLeading(OfScores):
         return [point[1:] - point[0]]
 
 
-class BestScore(OfScores):
+class BestScore(StructuredLoss):
+    _facts: ClassVar[Facts] = Facts(is_default=True)
+    _dimension: ClassVar[None] = None
+
     def _at(self, point: Point, slack: Scalar | float) -> Scalar:
         return point.max()
 
@@ -47,7 +48,7 @@ def symmetry_checks(loss: Loss, count: int, *, fixed: int, rise: int, alike: str
     shuffled = np.hstack([scores[:, :fixed], random.permuted(scores[:, fixed:], axis=1)])
     shifts = np.broadcast_to(random.integers(1, 6, sizes.shape), scores.shape)
     probes = np.stack([scores, shuffled, scores + shifts]).astype(float_type())
-    losses = peek(eagerly(_sampled, jax.tree.map(peek, loss), probes))
+    losses = peek(eagerly(_sampled, jax.tree.map(peek, as_payoff(loss, count)), probes))
     rounding = 16 * epsilon() * abs(probes).max((0, 2))
     yield Check(
         _agree(losses[0], losses[1], rounding),
@@ -58,14 +59,14 @@ def symmetry_checks(loss: Loss, count: int, *, fixed: int, rise: int, alike: str
     yield Check(_agree(risen, losses[2], rounding), lambda: f"loss must {wanted}")
 
 
-@jit_by_code
-def _sampled(loss: Loss, probes: Float[Array, "3 count d"]) -> Float[Array, "3 count"]:
-    return structured(loss)._sample(probes)
+@jax.jit
+def _sampled(loss: Payoff, probes: Float[Array, "3 count d"]) -> Float[Array, "3 count"]:
+    return loss.sample(probes)
 
 
 def _agree(
     first: Float[Array, " count"], second: Float[Array, " count"], rounding: Float[np.ndarray, " count"]
-) -> Bool[Array, ""]:
+) -> Flag:
     """Where a loss overflows it shows nothing, and fails only if sheep get there."""
     with np.errstate(all="ignore"):
         sizes = abs(first) + abs(second)

@@ -6,8 +6,8 @@ from jaxtyping import Array, ArrayLike, PyTree
 
 from jaxdrift._numerics.arrays import Numbers, Scalar
 from jaxdrift._numerics.checks import as_float
-from jaxdrift._numerics.functions import Function, hoisted
-from jaxdrift._numerics.modules import as_parameters, printed, unchecked
+from jaxdrift._numerics.functions import Parametrised
+from jaxdrift._numerics.modules import as_parameters, printed
 from jaxdrift.norms._base import Norm
 
 
@@ -17,10 +17,10 @@ class Custom(Norm):
     It must be convex, and scale with w, as for any `Norm`.
     """
 
-    fn: Function = eqx.field(static=True)
+    fn: Parametrised = eqx.field(static=True)
     params: PyTree
 
-    def __init__(self, fn: Function, params: PyTree = None):
+    def __init__(self, fn: Parametrised, params: PyTree = None):
         if not callable(fn):
             raise ValueError(f"fn must be a function of (w, params), not {fn!r}")
         self.fn, self.params = fn, as_parameters(params, "params")
@@ -33,7 +33,3 @@ class Custom(Norm):
 
     def _function(self, w: Array) -> ArrayLike:
         return self.fn(w, self.params)
-
-    def _without_closure(self, dimension: int) -> Norm:
-        fn, params = hoisted(self.fn, (dimension,), self.params)
-        return self if fn is self.fn else unchecked(type(self), **vars(self) | {"fn": fn, "params": params})

@@ -10,29 +10,32 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
-from jaxdrift._numerics.arrays import EitherArray, Matrix, Numbers, Point, Scalar, epsilon
+from jaxdrift._numerics.arrays import EitherArray, Matrix, Numbers, Point, Scalar, epsilon, is_traced
 from jaxdrift._numerics.checks import GameError, as_rows
 from jaxdrift._numerics.functions import check_function
 from jaxdrift._numerics.kinks import largest, magnitude, negligible, root, softened, total_magnitude
 from jaxdrift._numerics.linear import combine, dot, total
-from jaxdrift.norms._base import Components, Norm, NormLike, StructuredNorm, structured
+from jaxdrift.norms._base import Components, Gauge, Norm, NormLike
 
 # Each vertex is a term of the compiled program.
 MOST_VERTICES = 2000
 
 
-class PNorm(StructuredNorm):
+class PNorm(Gauge, Norm):
     """The p-norm, for 1 ≤ p ≤ ∞."""
 
     p: float = eqx.field(static=True)
-    _is_unit_on_line: ClassVar[bool] = True
+    is_unit_on_line: ClassVar[bool] = True
 
     def __repr__(self) -> str:
         return f"{self.p:g}"
 
-    def _of(self, weights: Components) -> Float[Array, "*grid"]:
+    def _lowered(self, dimension: int) -> Gauge:
+        return self
+
+    def of(self, weights: Components) -> Float[Array, "*grid"]:
         if self.p == 2 and len(weights) > 1:
             return root(total(w * w for w in weights))
         if self.p == 1 or len(weights) == 1:
@@ -46,12 +49,12 @@ class PNorm(StructuredNorm):
         powers = total(jnp.maximum(size / jnp.maximum(scale, floor), floor) ** self.p for size in sizes)
         return scale * jnp.where(scale > floor, powers, 1) ** (1 / self.p)
 
-    def _of_rows(self, vectors: EitherArray) -> EitherArray:
-        if isinstance(vectors, np.ndarray) and self._kernel:
+    def of_rows(self, vectors: EitherArray) -> EitherArray:
+        if isinstance(vectors, np.ndarray) and self.kernel:
             return np.linalg.norm(vectors, self.p, axis=-1)
-        return super()._of_rows(vectors)
+        return super().of_rows(vectors)
 
-    def _gradient(self, weights: Point) -> Point:
+    def gradient(self, weights: Point) -> Point:
         if self.p == 1 or len(weights) == 1:
             return jnp.sign(weights)
         if self.p == 2:
@@ -60,39 +63,37 @@ class PNorm(StructuredNorm):
         powers = (shares >= 1).astype(weights.dtype) if self.p == math.inf else shares ** (self.p - 1)
         return jnp.sign(weights) * powers / jnp.maximum((powers * shares).sum(), 1) ** (1 - 1 / self.p)
 
-    def _on_line(self, unit: Scalar) -> tuple[Scalar, Scalar]:
+    def on_line(self, unit: Scalar) -> tuple[Scalar, Scalar]:
         return jnp.zeros_like(unit), magnitude(unit)
 
-    def _either_way(self, vectors: Float[Array, "*batch d"]) -> Float[Array, "*batch"]:
+    def either_way(self, vectors: Float[Array, "*batch d"]) -> Float[Array, "*batch"]:
         return self(vectors)
 
     @property
-    def _kernel(self) -> str | None:
+    def kernel(self) -> str | None:
         return repr(self) if self.p in (1, 2, math.inf) else None
 
     @property
-    def _is_euclidean(self) -> bool:
+    def is_euclidean(self) -> bool:
         return self.p == 2
 
-    def _longest_drift(self, dimension: int) -> float:
+    def longest_drift(self, dimension: int) -> float:
         return dimension ** max(0, 1 / self.p - 0.5)
 
-    def _cell_mean(
-        self, to_weights: Matrix, slopes: Components, hessian: Sequence[Components]
-    ) -> Float[Array, "*grid"]:
+    def cell_mean(self, to_weights: Matrix, slopes: Components, hessian: Sequence[Components]) -> Float[Array, "*grid"]:
         if self.p == math.inf:
             return _mean_of_maximum(jnp.concatenate([to_weights, -to_weights]), slopes, hessian)
         if self.p > 1:
             # The only kink is at w = 0.
             units = self(to_weights.T)
             width = _largest_magnitude([units[axis] * row[axis] for axis, row in enumerate(hessian)])
-            return softened(self._of([combine(row, slopes) for row in to_weights]), width)
+            return softened(self.of([combine(row, slopes) for row in to_weights]), width)
         floor = _rounding_floor(to_weights, slopes, hessian)
         forms = (_with_changes(form, slopes, hessian) for form in to_weights)
         return total(softened(value, _largest_magnitude([floor, *changes])) for value, *changes in forms)
 
 
-class Polytope(StructuredNorm):
+class Polytope(Norm):
     """The maximum of u·w over the `vertices` u, with w = −∇φ.
 
     The sheep's drift is then δ times a point of the polytope. It need not be even: `Polytope([0, 1])` is
@@ -106,17 +107,29 @@ class Polytope(StructuredNorm):
         if len(self.vertices) > MOST_VERTICES:
             raise GameError(f"a Polytope has at most {MOST_VERTICES:,} vertices; write a larger one as a norms.Custom")
 
-    def _of(self, weights: Components) -> Float[Array, "*grid"]:
+    def __call__(self, weights: Float[ArrayLike, "*batch d"]) -> Float[Array, "*batch"]:
+        """The norm along the last axis."""
+        return SupportFunction(self.vertices)(weights)
+
+    def _lowered(self, dimension: int) -> Gauge:
+        is_overridden = type(self).__call__ is not Polytope.__call__
+        return super()._lowered(dimension) if is_overridden else SupportFunction(self.vertices)
+
+
+class SupportFunction(Gauge):
+    """A `Polytope` as solvers see it."""
+
+    vertices: Float[Array, "count d"]
+
+    def of(self, weights: Components) -> Float[Array, "*grid"]:
         if len(weights) != self.vertices.shape[1]:
             raise GameError(f"the norm's vertices have dimension {self.vertices.shape[1]}, not {len(weights)}")
         return largest([combine(vertex, weights) for vertex in self.vertices])
 
-    def _gradient(self, weights: Point) -> Point:
-        return self.vertices[(self.vertices @ weights).argmax()]
+    def gradient(self, weights: Point) -> Point:
+        return self.vertices[dot(self.vertices, weights.astype(self.vertices.dtype)).argmax()]
 
-    def _cell_mean(
-        self, to_weights: Matrix, slopes: Components, hessian: Sequence[Components]
-    ) -> Float[Array, "*grid"]:
+    def cell_mean(self, to_weights: Matrix, slopes: Components, hessian: Sequence[Components]) -> Float[Array, "*grid"]:
         return _mean_of_maximum(dot(self.vertices, to_weights), slopes, hessian)
 
 
@@ -157,10 +170,10 @@ def as_norm(norm: NormLike, dimension: int) -> Norm:
     if isinstance(norm, Polytope) and norm.vertices.shape[1] != dimension:
         raise GameError(f"norm has vertices of dimension {norm.vertices.shape[1]}, but the game has d={dimension}")
     if isinstance(norm, Norm):
-        if structured(norm) is not norm:
+        if type(norm) not in (PNorm, Polytope):
             check_function("norm", getattr(norm, "_function", norm), (dimension,))
         return norm
-    if isinstance(norm, jax.core.Tracer):
+    if is_traced(norm):
         raise GameError("norm is static, so it cannot be traced; pass a Python number, or sweep over it")
     p: Any = math.inf if isinstance(norm, str) and norm == "inf" else norm
     p = p.item() if getattr(p, "shape", None) == () else p

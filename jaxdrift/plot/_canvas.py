@@ -11,10 +11,8 @@ from matplotlib.axes import Axes
 from matplotlib.cbook import normalize_kwargs
 from matplotlib.lines import Line2D
 
+from jaxdrift._core.problem import Problem
 from jaxdrift._core.solution import Solution
-from jaxdrift.games._common import AbstractGame
-from jaxdrift.games._discrete import DiscreteGame
-from jaxdrift.games._symmetric import SymmetricGame
 
 POTENTIAL = r"potential $\varphi$"
 
@@ -32,15 +30,15 @@ def styled(style: dict[str, Any], **defaults: Any) -> dict[str, Any]:
     return defaults | normalize_kwargs(style, Line2D)
 
 
-def check_plottable(game: AbstractGame) -> None:
-    if isinstance(game, SymmetricGame):
+def check_plottable(problem: Problem) -> None:
+    if problem.is_symmetric:
         raise ValueError("a game of many classes or experts cannot be plotted; plot a sweep, or what you query")
-    if game.dimension > 2:
-        raise ValueError(f"only d = 1 and 2 can be plotted, not d={game.dimension}")
+    if problem.dimension > 2:
+        raise ValueError(f"only d = 1 and 2 can be plotted, not d={problem.dimension}")
 
 
-def time_label(game: AbstractGame) -> str:
-    return "round" if isinstance(game, DiscreteGame) else r"time $\tau$"
+def time_label(problem: Problem) -> str:
+    return "round" if problem.rounds else r"time $\tau$"
 
 
 def label_plane(ax: Axes) -> Axes:
@@ -50,8 +48,8 @@ def label_plane(ax: Axes) -> Axes:
 
 def region_lines(solution: Solution, count: int) -> list[np.ndarray]:
     """For each axis of space, evenly spaced coordinates across the solution's region."""
-    check_plottable(solution._game)
-    low, high = np.asarray(solution._extent())
+    check_plottable(solution._solved.problem)
+    low, high = np.asarray(solution._solved.extent())
     if not (high > low).all():
         raise ValueError("the solution covers only its start; solve with a region above 0 to plot it")
     return list(np.linspace(low, high, count).T)
@@ -61,7 +59,7 @@ def region_lines(solution: Solution, count: int) -> list[np.ndarray]:
 def near(solution: Solution, question: str, points: Float[Array, "*points d"], time: ArrayLike) -> Array:
     """The answers at the nearest points that have any, and NaN outside the region."""
     time = jnp.broadcast_to(time, points.shape[:-1])
-    nearest = jax.vmap(solution._nearest)(points.reshape(-1, points.shape[-1]), time.ravel())
+    nearest = jax.vmap(solution._solved.nearest)(points.reshape(-1, points.shape[-1]), time.ravel())
     return getattr(solution, question)(solution._as_points(nearest.reshape(points.shape)), time)
 
 

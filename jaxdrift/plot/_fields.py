@@ -9,7 +9,6 @@ from matplotlib.patches import Patch
 
 from jaxdrift._core.solution import Solution
 from jaxdrift._numerics.arrays import Numbers
-from jaxdrift.games._discrete import DiscreteGame
 from jaxdrift.plot._canvas import POTENTIAL, axes_or_new, label_plane, near, region_lines, shade, styled, time_label
 
 _MOST_CURVES = 6
@@ -49,11 +48,11 @@ def stopping(solution: Solution, time: float | None = None, *, ax: Axes | None =
 
     Solve with `times="all"` to see all of it. `style` goes to matplotlib's `pcolormesh`.
     """
-    if not (game := solution._game)._adversary_stops:
+    if not (problem := solution._solved.problem).adversary_stops:
         raise ValueError("only a game with stopping='adversary' has a region where it stops")
     if solution._dimension == 1:
-        times = solution._spread_of_times(101) if time is None else _checked(solution, "stops", time)
-        x, y = np.meshgrid(times[times < game._horizon], *region_lines(solution, 301))
+        times = solution._solved.spread_of_times(101) if time is None else _checked(solution, "stops", time)
+        x, y = np.meshgrid(times[times < problem.deadline], *region_lines(solution, 301))
         stops = near(solution, "stops", y[..., None], x)
     else:
         x, y = np.meshgrid(*region_lines(solution, 161))
@@ -64,14 +63,16 @@ def stopping(solution: Solution, time: float | None = None, *, ax: Axes | None =
     ax.legend(handles=[Patch(color=_STOP_COLOUR, label="the adversary stops")], loc="upper right")
     if solution._dimension > 1:
         return label_plane(ax)
-    ax.set(xlabel=time_label(game), ylabel="position $s$")
+    ax.set(xlabel=time_label(problem), ylabel="position $s$")
     return ax
 
 
 def _checked(solution: Solution, question: str, times: Numbers | None) -> np.ndarray:
     times = np.atleast_1d(np.asarray(times, float))
     for time in times:
-        getattr(solution, question)(solution._as_points(solution._nearest(solution._game._origin, time)), time)
+        getattr(solution, question)(
+            solution._as_points(solution._solved.nearest(solution._solved.problem.origin, time)), time
+        )
     return times
 
 
@@ -84,14 +85,14 @@ def _one_time(solution: Solution, question: str, times: Numbers | None) -> float
 def _curves(
     solution: Solution, question: str, label: str, times: Numbers | None, ax: Axes | None, style: dict[str, Any]
 ) -> Axes:
-    game, (positions,) = solution._game, region_lines(solution, 1201)
+    problem, (positions,) = solution._solved.problem, region_lines(solution, 1201)
     if times is None:
-        times = solution._spread_of_times(_MOST_CURVES)
-        if isinstance(game, DiscreteGame) and question == "weights":
-            times = times[times < game.rounds]
+        times = solution._solved.spread_of_times(_MOST_CURVES)
+        if problem.rounds and question == "weights":
+            times = times[times < problem.rounds]
     ax = axes_or_new(ax)
     for time in _checked(solution, question, times):
-        name = f"round {time:g}" if isinstance(game, DiscreteGame) else rf"$\tau$ = {time:g}"
+        name = f"round {time:g}" if problem.rounds else rf"$\tau$ = {time:g}"
         ax.plot(positions, near(solution, question, positions[:, None], time), **styled(style, label=name))
     ax.set(xlabel="position $s$", ylabel=label)
     if ax.get_legend_handles_labels()[0]:

@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
+from jaxdrift._core.density import Density
 from jaxdrift._core.solution import Solution
-from jaxdrift._studies.playing import Play
+from jaxdrift._studies.rounds import Play
 from jaxdrift.plot._canvas import (
     axes_or_new,
     check_plottable,
@@ -18,7 +19,6 @@ from jaxdrift.plot._canvas import (
     time_label,
 )
 from jaxdrift.plot._fields import potential
-from jaxdrift.solvers._density import Density
 
 _BACKDROP: dict[str, Any] = {"cmap": "Blues", "alpha": 0.75}
 _SHARES = (0.5, 0.9, 0.99)
@@ -53,15 +53,15 @@ def density(density: Density, solution: Solution | None = None, *, ax: Axes | No
     For d = 1 they are quantiles through time, and both arguments need `times="all"`. For d = 2 they are the densest
     places at the end.
     """
-    check_plottable(game := density._flow.game)
+    check_plottable(problem := density._flow.problem)
     ax = _backdrop(solution, ax)
     styles = dict(zip(_SHARES, ("solid", "dashed", "dotted"), strict=True))
-    if game.dimension == 1:
+    if problem.dimension == 1:
         times = density.times[np.unique(np.linspace(0, len(density.times) - 1, 51).round().astype(int))]
         bands = np.array([_central_bands(*map(np.asarray, density.on_grid(time))) for time in times])
         for index, line in enumerate(styles.values()):
             ax.plot(times, bands[:, index], color=_INK, linestyle=line)
-        ax.set(xlabel=time_label(game), ylabel="position $s$")
+        ax.set(xlabel=time_label(problem), ylabel="position $s$")
     else:
         nodes, values = map(np.asarray, density.on_grid())
         ranked = np.sort(values, None)[::-1]
@@ -91,7 +91,7 @@ def _backdrop(solution: Solution | None, ax: Axes | None) -> Axes:
     if solution._dimension > 1:
         potential(solution, solution.times[-1], ax=ax, **_BACKDROP)
     else:
-        times, positions = np.meshgrid(solution._spread_of_times(201), *region_lines(solution, 301))
+        times, positions = np.meshgrid(solution._solved.spread_of_times(201), *region_lines(solution, 301))
         shade(ax, times, positions, near(solution, "potential", positions[..., None], times), **_BACKDROP)
     ax.autoscale_view()
     ax.autoscale(False)

@@ -3,11 +3,8 @@
 from jaxdrift._core.solver import Solver
 from jaxdrift.solvers._auto import Auto
 from jaxdrift.solvers._formulas import ClosedForm
-from jaxdrift.solvers._grid.explicit import ExplicitUpwind
-from jaxdrift.solvers._grid.high_order import HighOrder
-from jaxdrift.solvers._grid.implicit import ImplicitUpwind
 from jaxdrift.solvers._lattice.recursion import Recursion
-from jaxdrift.solvers._radial.solver import Radial
+from jaxdrift.solvers._on_grids import ExplicitUpwind, HighOrder, ImplicitUpwind, Radial
 from jaxdrift.solvers._sampled.solver import Sampled
 
 __all__ = [

@@ -4,7 +4,8 @@ The paper's table is corrected: its exponential row has an extra 2, and its inte
 """
 
 import dataclasses
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterable
 from typing import ClassVar
 
 import jax
@@ -12,173 +13,105 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import log_ndtr
 from jax.scipy.stats import norm as normal
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, Float
 
-from jaxdrift._core.function_plan import FunctionField, FunctionPlan, PointFunction
-from jaxdrift._core.plan import Batch, Plan
-from jaxdrift._core.potential import Field, Request
+from jaxdrift._core.plan import Batch, Cost, Plan
+from jaxdrift._core.potential import LimitPotential, Potential, finite_point
+from jaxdrift._core.problem import LimitProblem, Problem, Request, ScoresProblem
 from jaxdrift._core.rounding import position_rounding
-from jaxdrift._core.running import solve_by
-from jaxdrift._core.solver import Solver
-from jaxdrift._numerics.arrays import Point, Scalar, float_type
-from jaxdrift._numerics.checks import Check, GameError
+from jaxdrift._core.solver import Scheme
+from jaxdrift._numerics.arrays import Point, Scalar, epsilon
+from jaxdrift._numerics.checks import Check
 from jaxdrift._numerics.gaussian import normal_cdf
 from jaxdrift._numerics.linear import dot
 from jaxdrift._numerics.quadrature import gauss, split
-from jaxdrift.games._common import AbstractGame
-from jaxdrift.games._continuous import Game
-from jaxdrift.games._schedule import Schedule, drift_to_go
-from jaxdrift.games._symmetric import SymmetricGame
-from jaxdrift.losses._base import Shape, StructuredLoss
-from jaxdrift.solvers._symmetric.planning import has_formula
-from jaxdrift.solvers._symmetric.plurality import PluralityPlan
+from jaxdrift.losses._payoff import Payoff
+from jaxdrift.solvers._symmetric.limit_potential import score_nodes
 
-
-class ClosedForm(Solver):
-    """Formulas and quadrature, accurate to rounding.
-
-    They cover `Exponential` and `HalfSpace` in any dimension. In one dimension they also cover every loss whose type
-    shows it to be monotone, or symmetric and rising with |s| if δ is constant. The diffusion must be one
-    matrix. They cover the limit of `games.multiclass` with its default loss and norm. Any other game is refused.
-    """
-
-    _is_exact: ClassVar = True
-
-    def refusal(self, game: AbstractGame) -> str | None:
-        if isinstance(game, SymmetricGame):
-            return (
-                None
-                if has_formula(game)
-                else "ClosedForm has a formula only for many classes with the default loss and norm"
-            )
-        if game._terms:
-            return f"ClosedForm cannot take {game._terms[0]}; use solvers.HighOrder(), or leave the solver out"
-        if isinstance(game, Game) and formula_for(game) is not None:
-            return None
-        return (
-            f"ClosedForm has no formula for the loss {type(game.loss).__name__} in d={game.dimension} with this "
-            "norm, delta and diffusion; use solvers.HighOrder(), or leave the solver out"
-        )
-
-    def potential(self, game: AbstractGame) -> PointFunction:
-        if (refusal := self.refusal(game)) is not None:
-            raise GameError(refusal)
-        if isinstance(game, SymmetricGame):
-            return solve_by(game, PluralityPlan(Request("all")), throw=True).potential
-        return jax.tree_util.Partial(_potential, game)
-
-    def cost(self, game: AbstractGame) -> float:
-        """A node of the quadrature takes about 150 operations."""
-        return 150 * QUADRATURE_NODES
-
-    def _fit(self, game: AbstractGame, request: Request, batch: Batch) -> Plan:
-        return PluralityPlan(request) if isinstance(game, SymmetricGame) else FormulaPlan(self, request)
-
-    def _is_for(self, game: AbstractGame) -> bool:
-        return game._is_limit
-
-
-def _potential(game: Game, s: ArrayLike, t: ArrayLike) -> Scalar:
-    formula = formula_for(game)
-    assert formula is not None
-    return formula(game, jnp.asarray(s, float_type()).reshape(-1), 1 - jnp.asarray(t, float_type()))
-
-
-class FormulaField(FunctionField):
-    @property
-    def is_elementwise(self) -> bool:
-        return not uses_quadrature(self.game)
-
-
-@dataclasses.dataclass(frozen=True)
-class FormulaPlan(FunctionPlan):
-    def run(self, game: AbstractGame, survey: None) -> Field:
-        return FormulaField(**vars(super().run(game, survey)))
-
-    def checks(self, game: AbstractGame, survey: None) -> Iterator[Check]:
-        assert isinstance(game, Game)
-        if uses_quadrature(game):
-            nearby = game._loss._sample(game._origin[None] + np.array([[-3.0], [0], [3]]) * game._spread)
-            if (rounding := position_rounding(game, (nearby.min(), nearby.max()))) is not None:
-                yield rounding.check()
-
-
-Formula = Callable[[Game, Point, Scalar], Scalar]
+Formula = Callable[[Problem, Point, Scalar], Scalar]
 
 _DEVIATIONS = 12
 _PANELS = 16
 _ORDER = 10
-QUADRATURE_NODES = _PANELS * _ORDER
 
 
-def formula_for(game: Game) -> Formula | None:
+def formula_for(problem: Problem) -> Formula | None:
     """The formula that the game's types show to apply, if any."""
-    shape = game._loss._shape
-    if game._picks_variance or game._terms:
+    facts = problem.loss.facts
+    if problem.rounds is not None or problem.noise.picks_variance or problem.terms:
         return None
-    if Shape.EXPONENTIAL in shape:
+    if problem.is_symmetric:
+        return _plurality if facts.is_default and getattr(problem.norm, "is_edge", False) else None
+    if facts.is_exponential:
         return _exponential
-    if Shape.HALF_SPACE in shape:
+    if facts.is_half_space:
         return _half_space
-    if game.dimension == 1 and Shape.MONOTONE in shape:
+    if problem.dimension == 1 and facts.is_monotone:
         return _monotone
     # Where the weights keep their direction only the integral of δ matters. A reflected sheep feels its timing.
-    if isinstance(game.delta, Schedule):
-        return None
-    if game.dimension == 1 and Shape.RISES_WITH_DISTANCE in shape and game._norm._is_unit_on_line:
-        return _interval if Shape.INTERVAL in shape else _reflected
+    if (
+        problem.dimension == 1
+        and facts.rises_with_distance
+        and problem.norm.is_unit_on_line
+        and not problem.delta.switches
+    ):
+        return _interval if facts.is_interval else _reflected
     return None
 
 
-def uses_quadrature(game: Game) -> bool:
-    return formula_for(game) in (_monotone, _reflected)
+def _plurality(problem: ScoresProblem, point: Point, theta: Scalar) -> Scalar:
+    """Many classes. With the edge norm the drift is constant, so the scores are independent and normal."""
+    leads = (point[0] - point[1:] + problem.scheduled_delta.to_go(theta)) * jnp.sqrt(len(point) / theta)
+    # The sheep that lose from a long lead have an own score of about minus half of it.
+    centre = jax.lax.stop_gradient(-jnp.clip(leads.min(), 0, 80) / 2)
+    own = centre + np.linspace(-10, 10, 201)
+    losing = -jnp.expm1(log_ndtr(own[:, None] + leads[None]).sum(1))
+    return (losing * jnp.exp(-own * own / 2)).sum() * (0.1 / np.sqrt(2 * np.pi))
 
 
-def _exponential(game: Game, point: Point, theta: Scalar) -> Scalar:
-    (rate,) = game._loss._shape_parameters()
-    variance = (dot(rate, game._spread) ** 2).sum()
-    return jnp.exp(
-        dot(rate, point) + theta * variance / 2 - drift_to_go(game._scheduled_delta, theta) * game._norm(-rate)
-    )
+def _exponential(problem: LimitProblem, point: Point, theta: Scalar) -> Scalar:
+    (rate,) = problem.loss.parameters()
+    variance = (dot(rate, problem.noise.spread) ** 2).sum()
+    return jnp.exp(dot(rate, point) + theta * variance / 2 - problem.scheduled_delta.to_go(theta) * problem.norm(-rate))
 
 
-def _half_space(game: Game, point: Point, theta: Scalar) -> Scalar:
-    inward, offset = game._loss._shape_parameters()
-    deviation = jnp.sqrt(theta) * jnp.linalg.norm(dot(inward, game._spread))
+def _half_space(problem: LimitProblem, point: Point, theta: Scalar) -> Scalar:
+    inward, offset = problem.loss.parameters()
+    deviation = jnp.sqrt(theta) * jnp.linalg.norm(dot(inward, problem.noise.spread))
     return normal_cdf(
-        (offset - dot(inward, point) - drift_to_go(game._scheduled_delta, theta) * game._norm(inward)) / deviation
+        (offset - dot(inward, point) - problem.scheduled_delta.to_go(theta) * problem.norm(inward)) / deviation
     )
 
 
-def _monotone(game: Game, point: Point, theta: Scalar) -> Scalar:
+def _monotone(problem: LimitProblem, point: Point, theta: Scalar) -> Scalar:
     """The weights keep one sign, so the drift is constant and the final position is Gaussian."""
-    downhill = jnp.where(game._loss._rising() > 0, -1.0, 1.0)
-    loss, origin = game._near_start(game._loss)
-    mean = (point if origin is None else point - origin)[0] + drift_to_go(
-        game._scheduled_delta, theta
-    ) * downhill * game._norm(downhill)
-    deviation = jnp.sqrt(theta) * game._spread[0, 0]
+    downhill = jnp.where(problem.loss.rising() > 0, -1.0, 1.0)
+    loss, origin = problem.near_start(problem.loss)
+    mean = (point if origin is None else point - origin)[0] + problem.scheduled_delta.to_go(
+        theta
+    ) * downhill * problem.norm(downhill)
+    deviation = jnp.sqrt(theta) * problem.noise.spread[0, 0]
     reach = _DEVIATIONS * deviation
     return _expected_loss(loss, lambda r: normal.pdf(r, mean, deviation), mean - reach, mean + reach, jnp.zeros(0))
 
 
-def _in_deviations(game: Game, point: Point, theta: Scalar) -> tuple[Scalar, Scalar, Scalar]:
+def _in_deviations(problem: LimitProblem, point: Point, theta: Scalar) -> tuple[Scalar, Scalar, Scalar]:
     """The deviation of the motion to come, and in those units the distance from 0 and the drift to come."""
-    deviation = jnp.sqrt(theta) * game._spread[0, 0]
+    deviation = jnp.sqrt(theta) * problem.noise.spread[0, 0]
     # φ has zero slope at 0, so either branch gives its derivatives there. `abs` would lose the second.
     distance = jnp.where(point[0] < 0, -point[0], point[0])
-    return deviation, distance / deviation, drift_to_go(game._scheduled_delta, theta) / deviation
+    return deviation, distance / deviation, problem.scheduled_delta.to_go(theta) / deviation
 
 
-def _interval(game: Game, point: Point, theta: Scalar) -> Scalar:
-    deviation, distance, drift = _in_deviations(game, point, theta)
-    width = game._loss._shape_parameters()[0] / deviation
+def _interval(problem: LimitProblem, point: Point, theta: Scalar) -> Scalar:
+    deviation, distance, drift = _in_deviations(problem, point, theta)
+    width = problem.loss.parameters()[0] / deviation
     return normal_cdf(distance - width - drift) + jnp.exp(-2 * width * drift) * normal_cdf(drift - width - distance)
 
 
-def _reflected(game: Game, point: Point, theta: Scalar) -> Scalar:
+def _reflected(problem: LimitProblem, point: Point, theta: Scalar) -> Scalar:
     """Sheep drift towards 0, so |s| has the density (18) of a falling particle above a reflecting floor."""
-    deviation, distance, drift = _in_deviations(game, point, theta)
+    deviation, distance, drift = _in_deviations(problem, point, theta)
 
     def density(position: Array) -> Array:
         r = position / deviation
@@ -191,15 +124,77 @@ def _reflected(game: Game, point: Point, theta: Scalar) -> Scalar:
     low, high = jnp.maximum(centre - _DEVIATIONS, 0), centre + _DEVIATIONS
     # A strong drift packs the sheep into a thin layer on the floor, which needs panels of its own.
     layer = np.array([1.0, 2.5, 5, 10, 20]) / jnp.maximum(drift, 1)
-    return _expected_loss(game._loss, density, low * deviation, high * deviation, layer * deviation)
+    return _expected_loss(problem.loss, density, low * deviation, high * deviation, layer * deviation)
 
 
 def _expected_loss(
-    loss: StructuredLoss, density: Callable[[Array], Array], low: Scalar, high: Scalar, cuts: Float[Array, " cuts"]
+    loss: Payoff, density: Callable[[Array], Array], low: Scalar, high: Scalar, cuts: Float[Array, " cuts"]
 ) -> Scalar:
     low, high, cuts = jax.lax.stop_gradient((low, high, cuts))
-    panels = split((low + high) / 2, (high - low) / _PANELS, _PANELS // 2, jnp.concatenate([loss._breakpoints(), cuts]))
-    nodes, weights, losses = panels.sample(lambda s: loss._sample(s[..., None]), gauss(_ORDER))
+    panels = split((low + high) / 2, (high - low) / _PANELS, _PANELS // 2, jnp.concatenate([loss.breakpoints(), cuts]))
+    nodes, weights, losses = panels.sample(lambda s: loss.sample(s[..., None]), gauss(_ORDER))
     # The masses add up to 1, unless the nodes are so far from the origin that they round.
     masses = weights * density(nodes)
     return (masses * losses).sum() / masses.sum()
+
+
+class ClosedForm(Scheme):
+    """Formulas and quadrature, accurate to rounding.
+
+    They cover `Exponential` and `HalfSpace` in any dimension. In one dimension they also cover every loss whose type
+    shows it to be monotone, or symmetric and rising with |s| if δ is constant. The diffusion must be one
+    matrix. They cover the limit of `games.multiclass` with its default loss and norm. Any other game is refused.
+    """
+
+    _is_exact: ClassVar = True
+    _is_formula: ClassVar = True
+    _takes_scores: ClassVar = True
+
+    def _refusal(self, problem: Problem) -> str | None:
+        if formula_for(problem) is not None:
+            return None
+        if problem.is_symmetric:
+            return "ClosedForm has a formula only for many classes with the default loss and norm"
+        cause = f"cannot take {problem.terms[0]}" if problem.terms else "has no formula for this loss"
+        cause += "" if problem.terms else f" in d={problem.dimension} with this norm, delta and diffusion"
+        return f"ClosedForm {cause}; use solvers.HighOrder(), or leave the solver out"
+
+    def _plan(self, problem: Problem, request: Request, batch: Batch) -> Plan:
+        # A node of the quadrature takes about 150 operations.
+        updates = 1e4 * problem.dimension if problem.is_symmetric else 150 * _PANELS * _ORDER
+        return FormulaPlan(request, Cost(updates, 8 * epsilon()))
+
+
+@dataclasses.dataclass(frozen=True)
+class FormulaPlan(Plan):
+    request: Request
+    cost: Cost
+
+    def measure(self, problem: Problem) -> tuple[None, Iterable[Check]]:
+        if formula_for(problem) not in (_monotone, _reflected):
+            return None, ()
+        nearby = problem.loss.sample(problem.origin[None] + np.array([[-3.0], [0], [3]]) * problem.noise.spread)
+        rounding = position_rounding(problem, (nearby.min(), nearby.max()))
+        return None, () if rounding is None else [rounding.check()]
+
+    def run(self, problem: Problem, measured: None) -> tuple[Potential, Iterable[Check]]:
+        return FormulaPotential(problem, self.request), ()
+
+
+class FormulaPotential(LimitPotential):
+    def before_deadline(self, point: Point, theta: Scalar) -> Scalar:
+        formula = formula_for(self.problem)
+        assert formula is not None
+        return formula(self.problem, point, theta)
+
+    @property
+    def is_elementwise(self) -> bool:
+        return formula_for(self.problem) in (_exponential, _half_space, _interval)
+
+    def region_check(self, point: Point, time: Scalar) -> Check:
+        return finite_point(point) if self.problem.is_symmetric else super().region_check(point, time)
+
+    def nodes(self, time: Scalar) -> Float[Array, "*grid d"]:
+        if self.problem.is_symmetric:
+            return score_nodes(self.problem, self.request, math.sqrt(2 / self.problem.dimension))
+        return super().nodes(time)

@@ -3,20 +3,17 @@
 from collections.abc import Sequence
 from typing import Literal
 
-import jax
 import numpy as np
 from jaxtyping import ArrayLike
 
-from jaxdrift._core.potential import Request
+from jaxdrift._core.plan import Plan
+from jaxdrift._core.problem import Problem, Request, lower
 from jaxdrift._core.running import solve_by, value_by
 from jaxdrift._core.solution import Solution
-from jaxdrift._core.solver import Solver
-from jaxdrift._numerics.arrays import Scalar, show
+from jaxdrift._core.solver import Solver, plan_for, with_solver
+from jaxdrift._numerics.arrays import Scalar, is_traced, show
 from jaxdrift._numerics.checks import as_size
-from jaxdrift.games._common import AbstractGame
-from jaxdrift.games._conversion import as_game
-from jaxdrift.games._discrete import DiscreteGame
-from jaxdrift.games._symmetric import SymmetricGame
+from jaxdrift.games._common import AbstractGame, as_game, rounds_of
 from jaxdrift.solvers._auto import choose_solver
 
 MOST_TIMES = 10**6
@@ -45,7 +42,7 @@ def solve(
             failing `status` and NaN in its value and gradient, and the rest of its batch is untouched.
     """
     game = as_game(game)
-    return solve_by(game, choose_solver(game, solver)._plan(game, as_request(game, times, region)), throw=throw)
+    return solve_by(*_prepared(game, solver, as_request(game, times, region), throw=throw), throw=throw)
 
 
 def value(game: AbstractGame, solver: Solver | None = None) -> Scalar:
@@ -53,8 +50,15 @@ def value(game: AbstractGame, solver: Solver | None = None) -> Scalar:
 
     This is the function to hand to `jax.grad` and `jax.vmap`; the gradient is a game with the same structure.
     """
-    game = as_game(game)
-    return value_by(game, choose_solver(game, solver)._plan(game, Request(estimate=False)))
+    return value_by(*_prepared(as_game(game), solver, Request(estimate=False), throw=True))
+
+
+def _prepared(game: AbstractGame, solver: Solver | None, request: Request, *, throw: bool) -> tuple[Problem, Plan]:
+    """Lower the game, choose its solver, and size the work."""
+    problem = lower(game, throw=throw)
+    solver = choose_solver(problem, solver)
+    plan = plan_for(solver, game, problem, request)
+    return with_solver(problem, game, solver), plan
 
 
 def as_request(game: AbstractGame, times: TimesLike, region: float) -> Request:
@@ -63,14 +67,15 @@ def as_request(game: AbstractGame, times: TimesLike, region: float) -> Request:
         return Request("all", region)
     if (count := len(times) if isinstance(times, range | list) else getattr(times, "size", 0)) > MOST_TIMES:
         raise ValueError(f"times has {count:,} entries, over the limit of {MOST_TIMES:,}; pass times='all'")
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(times)):
+    if is_traced(times):
         raise ValueError("times is static, so it cannot be traced; pass Python numbers, or times='all'")
     values = np.asarray([] if times is None else list(times) if isinstance(times, range) else times).ravel()
     if values.dtype.kind not in "fiu":
         raise ValueError(f"times must be a list of numbers or 'all', not {times!r}")
-    if isinstance(game, DiscreteGame | SymmetricGame) and game.rounds is not None:
-        if not ((values >= 0) & (values <= game.rounds) & (abs(values - np.round(values)) < 1e-6)).all():
-            raise ValueError(f"times must be whole rounds from 0 to {game.rounds}, not {show(values)}")
+    rounds = rounds_of(game)
+    if rounds is not None:
+        if not ((values >= 0) & (values <= rounds) & (abs(values - np.round(values)) < 1e-6)).all():
+            raise ValueError(f"times must be whole rounds from 0 to {rounds}, not {show(values)}")
         return Request(tuple(sorted({0, *np.round(values).astype(int).tolist()})), region)
     if not ((values >= 0) & (values <= 1)).all():
         raise ValueError(f"times must lie in [0, 1], not {show(values)}")

@@ -7,10 +7,9 @@ import numpy as np
 
 from jaxdrift._numerics.arrays import EitherArray, Numbers, Scalar, epsilon, known, namespace, peek, show
 from jaxdrift._numerics.checks import Check, GameError, Status, as_count, as_float, as_rows, enforce, finite
-from jaxdrift.norms._base import NormLike, structured
+from jaxdrift.norms._base import NormLike
 from jaxdrift.norms._gauges import as_norm
-from jaxdrift.steps._frame import Frame, Steps
-from jaxdrift.steps._lattice import Lattice, find_lattice, simplex
+from jaxdrift.steps._lattice import Frame, Lattice, Steps, find_lattice, simplex
 
 MOST_DIMENSIONS = 1000
 
@@ -39,9 +38,9 @@ def max_delta(steps: Numbers, norm: NormLike = 2) -> Scalar:
     Above it the recursion (2) is −∞. A `Game` therefore needs at least (δ/δ₀)² rounds.
     """
     steps = as_steps(steps)
-    norm = structured(as_norm(norm, steps.shape[1]))
-    enforce(norm._checks_in(steps.shape[1]))
-    _, largest = Frame(lattice_of(steps), steps).drift_limits(norm)
+    gauge = as_norm(norm, steps.shape[1])._lowered(steps.shape[1])
+    enforce(gauge.checks(steps.shape[1]))
+    _, largest = Frame(lattice_of(steps), steps).drift_limits(gauge)
     enforce([Check(peek(largest) >= 0, lambda: surround_message(steps))])
     return largest
 

@@ -7,12 +7,13 @@ from jaxtyping import Array, Float
 
 from jaxdrift._core.everywhere import CLEAR, has_known_tails, last_bend
 from jaxdrift._core.plan import Batch
+from jaxdrift._core.problem import lower
 from jaxdrift._core.solution import Solution
 from jaxdrift._core.solver import Solver
 from jaxdrift._numerics.arrays import Scalar
 from jaxdrift.games._continuous import Game
 from jaxdrift.games._discrete import DiscreteGame
-from jaxdrift.losses._base import StructuredLoss
+from jaxdrift.losses._base import Loss
 from jaxdrift.solvers._solve import solve
 from jaxdrift.training._potentials import Labels, Losses, Potential, Scores, Times, between_rows, change_of_loss
 
@@ -27,7 +28,7 @@ class LineTable(Potential):
 
     potentials: Float[Array, "times positions"]
     ends: Float[Array, " 2"]
-    loss: StructuredLoss
+    loss: Loss
 
     def __call__(self, behind: Scores, is_label: Labels, times: Times) -> Losses:
         table, ends = self.potentials.astype(behind.dtype), self.ends.astype(behind.dtype)
@@ -47,27 +48,29 @@ def on_line(game: Game | DiscreteGame, solver: Solver | None) -> LineTable:
     times = 1 - np.linspace(0, 1, _TIMES) ** 2
     if isinstance(game, DiscreteGame):
         times = np.round(times * game.rounds)
-    region = last_bend(game, Batch.of(game)) + CLEAR if isinstance(game, Game) and has_known_tails(game) else _REGION
+    problem = lower(game)
+    has_tails = problem.rounds is None and has_known_tails(problem)
+    region = last_bend(problem, Batch.of(problem)) + CLEAR if has_tails else _REGION
     solution = solve(game, solver, times=times if isinstance(game, DiscreteGame) else "all", region=region)
     potentials, ends = _table_and_ends(solution, jnp.asarray(times, float))
-    return LineTable(2, potentials, ends, game._loss)
+    return LineTable(2, potentials, ends, game.loss)
 
 
 @jax.jit
 def _table_and_ends(
     solution: Solution, times: Float[Array, " times"]
 ) -> tuple[Float[Array, "times positions"], Float[Array, " 2"]]:
-    game, ends = solution._game, jax.lax.stop_gradient(solution._extent()[:, 0])
-    if not isinstance(game, DiscreteGame):
+    problem, ends = solution._solved.problem, jax.lax.stop_gradient(solution._solved.extent()[:, 0])
+    if problem.rounds is None:
         positions = jnp.linspace(ends[0], ends[1], _POSITIONS)
         return jax.lax.map(jax.checkpoint(lambda time: solution.potential(positions, time)), times), ends
-    cell = abs(game._frame.basis).reshape(())
+    cell = abs(problem.noise.frame.basis).reshape(())
     ends += np.array([1, -1.0]) * jax.lax.stop_gradient(jnp.minimum(2 * cell, (ends[1] - ends[0]) / 4))
     positions = jnp.linspace(ends[0], ends[1], _POSITIONS)
 
     def on_lattice(time: Scalar) -> Float[Array, " positions"]:
         """In straight lines between the round's points."""
-        below = jax.vmap(solution._nearest, (0, None))(positions[:, None] - cell / 2, time)[:, 0]
+        below = jax.vmap(solution._solved.nearest, (0, None))(positions[:, None] - cell / 2, time)[:, 0]
         low, high = solution.potential(jnp.stack([below, below + cell]), time)
         return low + (positions - below) / cell * (high - low)
 

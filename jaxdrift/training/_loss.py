@@ -6,17 +6,16 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
+from jaxdrift._core.problem import lower
 from jaxdrift._core.solver import Solver
 from jaxdrift._numerics.arrays import Scalar, known, show
 from jaxdrift._numerics.checks import as_float, enforce, finite, require
-from jaxdrift.games._common import AbstractGame
+from jaxdrift.games._common import AbstractGame, as_game
 from jaxdrift.games._continuous import Game
-from jaxdrift.games._conversion import as_game
 from jaxdrift.games._discrete import DiscreteGame
 from jaxdrift.games._symmetric import Multiclass
 from jaxdrift.solvers import ClosedForm, HighOrder
 from jaxdrift.solvers._auto import choose_solver
-from jaxdrift.solvers._symmetric.planning import has_formula
 from jaxdrift.training._line import on_line
 from jaxdrift.training._plurality import Plurality
 from jaxdrift.training._potentials import Potential
@@ -137,9 +136,9 @@ def _potential_of(game: AbstractGame, solver: Solver | None) -> Potential:
         raise ValueError(f"a training loss takes a game in one dimension, or games.multiclass, and not {game!r}")
     if game.rounds is not None:
         raise ValueError("logits are not whole votes, so a training loss takes games.multiclass without rounds")
-    if isinstance(solver := choose_solver(game, solver), HighOrder):
+    if isinstance(solver := choose_solver(lower(game), solver), HighOrder):
         return on_sorted_grid(game, solver)
-    if not (isinstance(solver, ClosedForm) and has_formula(game)):
+    if not (isinstance(solver, ClosedForm) and solver.refusal(game) is None):
         raise ValueError(f"a training loss cannot solve this game with {solver!r}; leave the solver out")
     per_deviation = math.sqrt(game.classes / 2)
     return Plurality(game.classes, game.delta * jnp.where(game.delta >= 0, per_deviation, jnp.nan), per_deviation)

@@ -9,7 +9,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxdrift._numerics.arrays import real
 from jaxdrift._numerics.failures import stop_gradient_unless
-from jaxdrift.losses._base import StructuredLoss
+from jaxdrift.losses._base import Loss
+from jaxdrift.losses._payoff import as_payoff
 from jaxdrift.solvers._symmetric.states import look_up
 
 Scores = Float[Array, "classes examples"]
@@ -39,11 +40,9 @@ def between_rows(table: Float[Array, "times entries"], times: Times, entries: In
     return later + (place - row.astype(place.dtype)) * (sooner - later)
 
 
-def change_of_loss(
-    loss: StructuredLoss, points: Points, nearest: Points, is_beyond: Bool[Array, " examples"]
-) -> Losses:
+def change_of_loss(loss: Loss, points: Points, nearest: Points, is_beyond: Bool[Array, " examples"]) -> Losses:
     """Beyond its table, φ changes from the `nearest` entry as the loss does. For a straight loss that is exact."""
     # Within the table the loss is not wanted, and its slope may be infinite.
     both = jax.vmap(stop_gradient_unless)(is_beyond, real(jnp.stack([points, nearest], 1)))
-    far, near = loss._sample(both).T
+    far, near = as_payoff(loss, both.shape[-1]).sample(both).T
     return jnp.where(is_beyond, far - near, 0).astype(points.dtype)

@@ -7,10 +7,10 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxdrift.games._symmetric import Multiclass
-from jaxdrift.losses._base import StructuredLoss
-from jaxdrift.solvers._grid.high_order import HighOrder
+from jaxdrift.losses._base import Loss
+from jaxdrift.solvers._on_grids import HighOrder
 from jaxdrift.solvers._solve import solve
-from jaxdrift.solvers._symmetric.limit_potential import Level, SortedGridField
+from jaxdrift.solvers._symmetric.limit_potential import Level, SortedGridPotential
 from jaxdrift.training._potentials import Labels, Losses, Potential, Scores, Times, between_rows, change_of_loss
 
 # In deviations. Further out, the grid's edge flattens the potential of a loss that has a slope.
@@ -22,7 +22,7 @@ class SortedGrid(Potential):
     class. It reads lags of at `most` so many cells."""
 
     level: Level
-    loss: StructuredLoss
+    loss: Loss
     most: int = eqx.field(static=True)
 
     def __call__(self, behind: Scores, is_label: Labels, times: Times) -> Losses:
@@ -53,9 +53,9 @@ def _simplex_around(
 
 def on_sorted_grid(game: Multiclass, solver: HighOrder) -> SortedGrid:
     solution = solve(game, solver, times="all", region=0)
-    assert isinstance(solution._field, SortedGridField)
-    level = solution._field.levels[-1]
+    assert isinstance(solution._solved, SortedGridPotential)
+    level = solution._solved.levels[-1]
     # A game that failed where it is traced gives NaN.
     snapshots = level.snapshots + 0 * solution.value
-    most = min(round(_READ_WITHIN * solution._field.resolutions[-1]), level.states.largest - 1)
-    return SortedGrid(game.classes, Level(snapshots, jnp.asarray(level.spacing, float), level.states), game._loss, most)
+    most = min(round(_READ_WITHIN * solution._solved.resolutions[-1]), level.states.largest - 1)
+    return SortedGrid(game.classes, Level(snapshots, jnp.asarray(level.spacing, float), level.states), game.loss, most)

@@ -2,6 +2,7 @@
 
 import shutil
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -182,7 +183,9 @@ def test_kernels_from_another_machine_give_way_to_jax(cause, monkeypatch, tmp_pa
 
 def test_export_needs_the_jax_back_end():
     game = TWO_SIDED.discretize(20)
-    exported = jax.export.export(jax.jit(lambda delta: jd.value(game._with_delta(delta), Recursion(backend="jax"))))
+    exported = jax.export.export(
+        jax.jit(lambda delta: jd.value(eqx.tree_at(lambda game: game.delta, game, delta), Recursion(backend="jax")))
+    )
     assert exported(game.delta).call(game.delta) == pytest.approx(float(jd.value(game)), rel=1e-13)
 
 

@@ -11,6 +11,8 @@ import pytest
 
 import jaxdrift as jd
 from jaxdrift._cli.check import CASES as KERNELS
+from jaxdrift._core.problem import lower
+from jaxdrift._core.rounds_potential import round_with
 from jaxdrift._native import cpu, cuda
 from jaxdrift._native.library import Launch
 from jaxdrift._native.primitive import Kernel, LoopBounds, native_march
@@ -104,7 +106,7 @@ def test_any_cone_stays_in_bounds_and_keeps_the_mass(dimension):
     game = jd.DiscreteGame(loss=jd.losses.Square(), delta=0.1, rounds=60 // dimension, steps=steps)
     layout, random = Layout(game._lattice, game.rounds, 2, 0), np.random.default_rng(0)
     cones = random.choice([np.nan, np.inf, -np.inf, -3, 0, 0.02, 0.3, 0.5, 0.99, 1, 2.5, 7, 1e30], (40, dimension, 4))
-    rules = jax.tree.map(lambda leaf: leaf[None], game._round(0).simplified())
+    rules = jax.tree.map(lambda leaf: leaf[None], round_with(lower(game), game.delta).simplified())
 
     def total(losses, cones, target):
         final, ends, keep = Window(losses, jnp.full(dimension, 5)), np.array([game.rounds]), np.array([game.rounds - 1])

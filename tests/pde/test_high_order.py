@@ -7,7 +7,7 @@ import jaxdrift as jd
 from jaxdrift import losses
 from jaxdrift._core import running
 from jaxdrift.solvers import HighOrder
-from jaxdrift.solvers._grid.stencil import softened_slope
+from jaxdrift.solvers._grid.euler import softened_slope
 from tests import oracles, random_games, reference
 
 

@@ -5,8 +5,9 @@ import pytest
 
 import jaxdrift as jd
 from jaxdrift import losses
+from jaxdrift._core.problem import lower
 from jaxdrift.solvers import ExplicitUpwind, ImplicitUpwind
-from jaxdrift.solvers._grid.stencil import upwind_stencil
+from jaxdrift.solvers._grid.euler import plain_hamiltonian, upwind_stencil
 from tests import oracles
 
 SKEW = np.array([[1, 0.6], [0.6, 0.5]])
@@ -35,7 +36,7 @@ def test_first_order_with_a_skew_diffusion(scheme, norm):
 
 def test_a_step_is_monotone_however_strong_the_drift():
     game = jd.Game(loss=TWO_SIDED, delta=50)
-    stencil = upwind_stencil(game._hamiltonian(jnp.ones(1), game.delta), 0.01)
+    stencil = upwind_stencil(plain_hamiltonian(lower(game), jnp.ones(1), game.delta), 0.01)
     slopes = jax.jacfwd(lambda potential: potential[1:-1] + stencil.change(potential))(np.cos(np.arange(12.0)))
     assert slopes.min() == 0
     np.testing.assert_allclose(slopes.sum(1), 1)
@@ -43,12 +44,12 @@ def test_a_step_is_monotone_however_strong_the_drift():
 
 def test_a_skew_diffusion_stays_monotone():
     game = jd.Game(loss=losses.Box(1), delta=3, diffusion=SKEW)
-    snapshots = jd.solve(game, ExplicitUpwind(41), times=[0.9])._field.snapshots
+    snapshots = jd.solve(game, ExplicitUpwind(41), times=[0.9])._solved.snapshots
     assert -1e-15 <= snapshots.min() <= snapshots.max() <= 1 + 1e-15
 
 
 def test_four_implicit_steps_stay_in_the_range_of_the_loss():
-    field = jd.solve(jd.Game(loss=TWO_SIDED, delta=5), ImplicitUpwind(2001, 4))._field
+    field = jd.solve(jd.Game(loss=TWO_SIDED, delta=5), ImplicitUpwind(2001, 4))._solved
     potential = field.loss.baseline.restore(field.snapshots)
     assert 0 <= potential.min() <= potential.max() <= 3 + 1e-10
 

@@ -115,8 +115,14 @@ def test_mistakes_are_named():
         jd.value(jd.Game(loss=losses.Ball(1), delta=0, diffusion=np.eye(2)), Quadrature())
     with pytest.raises(ValueError, match="is for a DiscreteGame"):
         jd.value(GAME, Binomial())
-    with pytest.raises(TypeError, match=r"subclass solvers\.Solver instead"):
-        type("Mine", (solvers.HighOrder,), {"potential": Quadrature.potential})
+
+
+def test_a_subclass_of_a_built_in_solver_is_solved_by_its_own_potential():
+    class Mine(solvers.HighOrder):
+        def potential(self, game):
+            return lambda s, t: 7.0
+
+    assert jd.value(GAME, Mine()) == 7
 
 
 def test_a_built_in_solver_has_the_same_interface():

@@ -80,7 +80,7 @@ print(jd.value(discrete, recursion), jd.value(game, high_order))
 def test_what_release_2_pickled():
     stored = pickle.loads((RELEASE_2 / "objects.pickle").read_bytes())
     (line, choice, ball, cross, discrete, _), solvers = stored["games"], stored["solvers"]
-    assert solvers[:3] == [HighOrder(81, backend="jax"), Radial(97, memory_limit=2), Recursion(9, fused=True)]
+    assert solvers[:3] == [HighOrder(81, backend="jax"), Radial(97, memory_limit=2), Recursion(9)]
     assert solvers[3:] == [ExplicitUpwind(41), ImplicitUpwind(41, 7), ClosedForm()]
     assert eqx.tree_equal(stored["games"], release_2_games())
     found = [jd.value(line, solvers[0]), jd.value(ball, solvers[1]), jd.value(discrete, solvers[2])]
@@ -114,7 +114,7 @@ def test_boosters_that_release_2_pickled():
 
 @pytest.mark.parametrize("name", ["sweep.nc", "sweep.csv", "journal"])
 def test_what_release_2_swept_is_not_solved_again(name, tmp_path, monkeypatch):
-    output, solvers = tmp_path / name, [Recursion(fused=True), HighOrder(81)]
+    output, solvers = tmp_path / name, [Recursion(), HighOrder(81)]
     if name == "journal":
         output, solvers = tmp_path / "cut.nc", solvers[:1]
         shutil.copytree(RELEASE_2 / name, tmp_path / "cut.nc.partial")

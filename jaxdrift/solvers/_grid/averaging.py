@@ -11,14 +11,14 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
-from jaxdrift._numerics.arrays import Point, Scalar, epsilon
+from jaxdrift._core.problem import LimitProblem
+from jaxdrift._numerics.arrays import Flag, Point, Scalar, epsilon
 from jaxdrift._numerics.linear import beside, combine, dot, inverse, shifted, total
 from jaxdrift._numerics.quadrature import Panels, Rule, gauss, simpson, split
 from jaxdrift._numerics.tables import add_rows, reduce_together
-from jaxdrift.games._continuous import Game
-from jaxdrift.losses._base import Drifts, StructuredLoss
+from jaxdrift.losses._payoff import Drifts, Payoff
 from jaxdrift.solvers._grid.grid import Grid
 
 # Breaks beyond the strongest few are not located, and count in the error estimate instead.
@@ -28,7 +28,7 @@ _ZOOM = 8
 
 class Breaks(NamedTuple):
     positions: Float[Array, "most d"]
-    has_jump: Bool[Array, ""]
+    has_jump: Flag
 
 
 def roughness(losses: Float[Array, "*grid"]) -> Float[Array, "d *grid"]:
@@ -41,15 +41,15 @@ def roughness(losses: Float[Array, "*grid"]) -> Float[Array, "d *grid"]:
     return jnp.where((excess > 0) & (excess < jnp.inf), excess, 0)
 
 
-def find_breaks(loss: StructuredLoss, grid: Grid) -> Breaks:
+def find_breaks(loss: Payoff, grid: Grid) -> Breaks:
     """Zoom in on the roughest places that the grid sees. A place that turns out to be smooth does no harm."""
     loss, grid = jax.lax.stop_gradient((loss, grid))
     nodes = grid.nodes()
-    losses = loss._sample(nodes)
+    losses = loss.sample(nodes)
     scores = roughness(losses)
     if losses.ndim == 1:
         # Declared breaks come last. They are still looked at, since a wrong declaration would hide the true jump.
-        declared = (abs(nodes - loss._breakpoints()[None]) < 3 * abs(grid.axes[0, 0])).any(1)
+        declared = (abs(nodes - loss.breakpoints()[None]) < 3 * abs(grid.axes[0, 0])).any(1)
         peak = (scores >= jnp.roll(scores, 1)) & (scores > jnp.roll(scores, -1))
         scores = jnp.where(peak, jnp.where(declared[None], 1e-6 * scores, scores), 0)
     strength, places = jax.lax.top_k(scores.ravel().astype(jnp.float32), _MOST)
@@ -61,20 +61,20 @@ def find_breaks(loss: StructuredLoss, grid: Grid) -> Breaks:
     least, most = reduce_together(("min", central), ("max", central))
     typical = jnp.maximum(most, -least)
     jumps = jax.vmap(lambda position, direction: _is_jump(loss, position, direction, typical))(positions, directions)
-    if losses.ndim == 1 and len(loss._breakpoints()):
+    if losses.ndim == 1 and len(loss.breakpoints()):
         # A second cut within rounding of a declared one would show its panel the wrong side of the jump.
-        known = (abs(positions - loss._breakpoints()[None]) <= 64 * abs(jax.vmap(_gap)(positions, directions))).any(1)
+        known = (abs(positions - loss.breakpoints()[None]) <= 64 * abs(jax.vmap(_gap)(positions, directions))).any(1)
         positions, jumps = jnp.where(known[:, None], nodes[:1], positions), jumps & ~known
     return Breaks(positions, (jumps & (strength > 0)).any())
 
 
-def _zoom(loss: StructuredLoss, node: Point, direction: Point) -> Point:
+def _zoom(loss: Payoff, node: Point, direction: Point) -> Point:
     offsets = jnp.arange(-_ZOOM - 1.0, _ZOOM + 2)[:, None]
 
     def narrow(state: tuple[Point, Point], _: None) -> tuple[tuple[Point, Point], None]:
         centre, half_length = state
         points = centre[None] + offsets * half_length[None] / _ZOOM
-        sharpest = jnp.argmax(abs(jnp.diff(loss._sample(points), 2)))
+        sharpest = jnp.argmax(abs(jnp.diff(loss.sample(points), 2)))
         return (centre + (sharpest.astype(centre.dtype) - _ZOOM) * half_length / _ZOOM, half_length / _ZOOM), None
 
     to_rounding = int(np.log(2 / epsilon()) / np.log(_ZOOM)) + 1
@@ -86,10 +86,10 @@ def _gap(position: Point, direction: Point) -> Point:
     return 8 * epsilon() * (1 + abs(position).max() / abs(direction).max()) * direction
 
 
-def _is_jump(loss: StructuredLoss, position: Point, direction: Point, typical: Scalar) -> Bool[Array, ""]:
+def _is_jump(loss: Payoff, position: Point, direction: Point, typical: Scalar) -> Flag:
     """A jump, unlike a steep slope, is as high across a narrow gap as across a wide one."""
     gap = _gap(position, direction)
-    far_before, before, after, far_after = loss._sample(
+    far_before, before, after, far_after = loss.sample(
         position[None] + np.array([[-64.0], [-1], [1], [64]]) * gap[None]
     )
     height = abs(after - before)
@@ -107,47 +107,47 @@ _KERNEL_CELLS = 6
 CELL_SAMPLES = ((np.arange(16)[:, None] + 0.5) * [1, 7, 5] / 16) % 1 - 0.5
 
 
-class Flaws(NamedTuple):
+class UnresolvedFeatures(NamedTuple):
     """Whether a loss has a jump that it does not declare, and a region that is too thin for the grid."""
 
-    has_jump: Bool[Array, ""]
-    is_thin: Bool[Array, ""]
+    has_jump: Flag
+    is_thin: Flag
 
 
 def averages(
-    game: Game,
-    loss: StructuredLoss,
+    problem: LimitProblem,
+    loss: Payoff,
     grids: Grid,
     *,
     perturb: bool = False,
     drifts: Float[Array, "levels 2"] | None = None,
-) -> tuple[Float[Array, "levels *grid"], Flaws]:
+) -> tuple[Float[Array, "levels *grid"], UnresolvedFeatures]:
     """The loss's local average at each node of a stack of grids, differentiable in the loss and in the grids.
 
     With `perturb`, those on the first grid are raised by a bound on the error from breaks that were not located.
     `drifts` are as for `_blurred_sample`.
     """
-    loss, grids = in_coordinates_of(game, loss, grids)
+    loss, grids = in_coordinates_of(problem, loss, grids)
     stacks, has_jump, is_thin = [], jnp.zeros((), bool), jnp.zeros((), bool)
-    for part in loss._parts():
-        breaks = find_breaks(part, grids.level(-1)) if part._may_hide_breaks else None
+    for part in loss.parts():
+        breaks = find_breaks(part, grids.level(-1)) if part.facts.may_hide_breaks else None
         stacks.append(_of_part(part, grids, breaks, perturb and breaks is not None, drifts))
         has_jump = has_jump if breaks is None else has_jump | breaks.has_jump
-        is_thin = is_thin | _is_thin(stacks[-1][-1]) if part._may_be_thin else is_thin
-    return total(stacks), Flaws(has_jump, is_thin)
+        is_thin = is_thin | _is_thin(stacks[-1][-1]) if part.facts.may_be_thin else is_thin
+    return total(stacks), UnresolvedFeatures(has_jump, is_thin)
 
 
-def in_coordinates_of(game: Game, loss: StructuredLoss, grids: Grid) -> tuple[StructuredLoss, Grid]:
+def in_coordinates_of(problem: LimitProblem, loss: Payoff, grids: Grid) -> tuple[Payoff, Grid]:
     """The loss as a function of the nodes of these grids, and the grids, which may have moved to the origin."""
     if grids.stretch is not None:
         stretch = grids.level(0).stretch
         assert stretch is not None
         return stretch.of_loss(loss), dataclasses.replace(grids, stretch=None)
-    loss, origin = game._near_start(loss)
+    loss, origin = problem.near_start(loss)
     return loss, grids if origin is None else dataclasses.replace(grids, centre=grids.centre - origin[None])
 
 
-def _is_thin(blurred: OnGrid) -> Bool[Array, ""]:
+def _is_thin(blurred: OnGrid) -> Flag:
     """Across one edge the second difference is at most 0.3 of the height, and across a ridge it is about twice that.
     Corners are as sharp, but they are few."""
     around = np.eye(blurred.ndim, dtype=int)
@@ -160,9 +160,9 @@ def _is_thin(blurred: OnGrid) -> Bool[Array, ""]:
     return (sharp > 4 * (blurred.ndim - 1)) & (5 * sharp > edges)
 
 
-def _of_part(loss: StructuredLoss, grids: Grid, breaks: Breaks | None, perturb: bool, drifts: Array | None) -> Array:
+def _of_part(loss: Payoff, grids: Grid, breaks: Breaks | None, perturb: bool, drifts: Array | None) -> Array:
     dimension = grids.centre.shape[1]
-    if dimension == 1 and not loss._is_staircase:
+    if dimension == 1 and not loss.facts.is_staircase:
         return _by_quadrature(loss, grids, breaks, perturb)
     if breaks is None:
         return jax.vmap(_blurred, (None, 0, 0))(loss, grids, drifts)
@@ -177,16 +177,14 @@ def _raise_first(stack: Array, amount: Array) -> Array:
     return stack + jnp.where(is_first, amount[None], 0)
 
 
-def _blurred(loss: StructuredLoss, grid: Grid, drifts: Drifts) -> OnGrid:
+def _blurred(loss: Payoff, grid: Grid, drifts: Drifts) -> OnGrid:
     nodes, blur = grid.nodes(), LINE_BLUR if len(grid.centre) == 1 else _BLUR
-    blurred = loss._blurred_sample(nodes.reshape(-1, nodes.shape[-1]), blur * grid.axes, drifts)
+    blurred = loss.blurred(nodes.reshape(-1, nodes.shape[-1]), blur * grid.axes, drifts)
     return blurred.reshape(nodes.shape[:-1])
 
 
-def _by_quadrature(
-    loss: StructuredLoss, grids: Grid, breaks: Breaks | None, perturb: bool
-) -> Float[Array, "levels cells"]:
-    cuts = jnp.concatenate([loss._breakpoints(), *([] if breaks is None else [breaks.positions[:, 0]])])
+def _by_quadrature(loss: Payoff, grids: Grid, breaks: Breaks | None, perturb: bool) -> Float[Array, "levels cells"]:
+    cuts = jnp.concatenate([loss.breakpoints(), *([] if breaks is None else [breaks.positions[:, 0]])])
 
     def panels_of(grid: Grid) -> Panels:
         panels = split(grid.centre[0], grid.axes[0, 0], grid.cells + _KERNEL_CELLS, cuts)
@@ -196,7 +194,7 @@ def _by_quadrature(
         return panels._replace(floor=floor, ceiling=ceiling)
 
     def sample(panels: Panels, rule: Rule) -> tuple[Samples, Samples, Samples]:
-        return panels.sample(lambda s: loss._sample(s[..., None]), rule)
+        return panels.sample(lambda s: loss.sample(s[..., None]), rule)
 
     panels = jax.vmap(panels_of)(grids)
     nodes, weights, losses = jax.vmap(functools.partial(sample, rule=gauss(4)))(panels)
@@ -224,7 +222,7 @@ def _smoothed(grid: Grid, cell: Int[Array, " panels"], points: Samples, weights:
     return sums[:, 0] / sums[:, 1]
 
 
-def _cell_means(loss: StructuredLoss, grid: Grid, breaks: Breaks) -> OnGrid:
+def _cell_means(loss: Payoff, grid: Grid, breaks: Breaks) -> OnGrid:
     """The mean of a user's function over each cell, in two or three dimensions."""
     # Samples of a jump do not change as the grid moves with the start or with D. So where there is one, the samples
     # stay put, and Taylor's theorem moves the means.
@@ -234,7 +232,7 @@ def _cell_means(loss: StructuredLoss, grid: Grid, breaks: Breaks) -> OnGrid:
 
     @jax.checkpoint
     def add_sample(sums: OnGrid, offset: Array) -> tuple[OnGrid, None]:
-        return sums + loss._sample(nodes + beside(dot(sampled.axes, offset), nodes)), None
+        return sums + loss.sample(nodes + beside(dot(sampled.axes, offset), nodes)), None
 
     offsets = jnp.asarray(CELL_SAMPLES[:, : len(grid.centre)])
     means = jax.lax.scan(add_sample, jnp.zeros_like(nodes[..., 0]), offsets)[0] / len(offsets)

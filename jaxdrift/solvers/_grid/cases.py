@@ -9,27 +9,28 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxdrift._core.timetable import timetable
+from jaxdrift._core.loop import timetable
+from jaxdrift._core.problem import lower
+from jaxdrift._core.stopping import Payments
 from jaxdrift._native.chain import Chain
 from jaxdrift._native.target import Case, Target, dimension_of, norm_of, waves_on
 from jaxdrift._numerics.arrays import Scalar
 from jaxdrift.games._continuous import Game
 from jaxdrift.games._hamiltonian import Hamiltonian
-from jaxdrift.games._stopping import Payments
 from jaxdrift.losses import Square
 from jaxdrift.norms import Polytope
 from jaxdrift.norms._base import NormLike
 from jaxdrift.norms._gauges import PNorm
-from jaxdrift.solvers._grid.choice_stencil import VaryingWidest, choice_stencil
-from jaxdrift.solvers._grid.directions import LONGEST
-from jaxdrift.solvers._grid.euler import euler_steps
-from jaxdrift.solvers._grid.stencil import (
+from jaxdrift.solvers._grid.choice_stencil import LONGEST, VaryingWidest, choice_stencil
+from jaxdrift.solvers._grid.euler import (
     Edges,
     Rule,
     Stencil,
     VaryingChoice,
     VaryingHamiltonian,
+    euler_steps,
     for_step,
+    plain_hamiltonian,
     softened_stencil,
     upwind_stencil,
 )
@@ -62,16 +63,16 @@ def _stencils(
 ) -> Case:
     """Two grids, whose first period is empty."""
     sizes, counts = (width // 6 + 1, width // 2), np.array([[0, count // 5, 1], [0, count - count // 3, count // 3]])
-    game = Game(loss=Square(), delta=0, diffusion=_SKEWED[:dimension, :dimension], norm=norm)
+    problem = lower(Game(loss=Square(), delta=0, diffusion=_SKEWED[:dimension, :dimension], norm=norm))
 
     def loop(target: Target | None, losses: Array, stencils: eqx.Module) -> Array:
         assert isinstance(stencils, Stencil | Chain)
-        times = timetable(jnp.zeros(()), jnp.ones(counts.shape), counts)
+        times = timetable(problem.scheduled_delta, jnp.ones(counts.shape), counts)
         return euler_steps(stencils, losses, sizes, times, target).ravel()
 
     def rules(deltas: Array) -> Rule:
         def stencil(spacing: Scalar, delta: Scalar) -> Rule:
-            return make(game._hamiltonian(jnp.full(dimension, spacing), 3 * delta), spacing**2 / 5)
+            return make(plain_hamiltonian(problem, jnp.full(dimension, spacing), 3 * delta), spacing**2 / 5)
 
         return jax.vmap(jax.vmap(stencil, (None, 0)), (0, None))(jnp.array([0.6, 0.3]), deltas)
 

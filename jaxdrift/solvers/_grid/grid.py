@@ -9,11 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxdrift._core.problem import LimitProblem
 from jaxdrift._core.reach import CLEARANCE, Reach, measure_reach
 from jaxdrift._numerics.arrays import Matrix, Point, Scalar, float_type
 from jaxdrift._numerics.linear import beside, dot, inverse, mesh, shifted
-from jaxdrift.games._continuous import Game
-from jaxdrift.games._schedule import peak
 from jaxdrift.solvers._grid.extent import VaryingReach, measure_varying
 from jaxdrift.solvers._grid.stretch import Stretch
 
@@ -122,22 +121,22 @@ class Domain:
             return max((self.deviations + self.region) / 2 + 0.6, self.region + CLEARANCE)
         return self.region + self.deviations + 1
 
-    def measure(self, game: Game, spread: Matrix) -> Reach:
-        if game._motion_varies:
-            region = self.region_along(game, spread)
-            return measure_varying(game, spread, region, self.deviations, holds_speed=self.holds_speed)
-        drift = peak(game._scheduled_delta)
+    def measure(self, problem: LimitProblem, spread: Matrix) -> Reach:
+        if problem.motion_varies:
+            region = self.region_along(problem, spread)
+            return measure_varying(problem, spread, region, self.deviations, holds_speed=self.holds_speed)
+        drift = problem.scheduled_delta.peak()
         reach = measure_reach(
-            game, to_axes=inverse(spread), rays=spread.T, total_drift=drift, deviations=self.deviations
+            problem, to_axes=inverse(spread), rays=spread.T, total_drift=drift, deviations=self.deviations
         )
         return reach if self.flat else dataclasses.replace(reach, features=None)
 
-    def half_width(self, game: Game, spread: Matrix, reach: Reach) -> Point:
-        return in_steps(reach.half_width(self.region_along(game, spread)), self.least_half_width)
+    def half_width(self, problem: LimitProblem, spread: Matrix, reach: Reach) -> Point:
+        return in_steps(reach.half_width(self.region_along(problem, spread)), self.least_half_width)
 
-    def region_along(self, game: Game, spread: Matrix) -> Point:
+    def region_along(self, problem: LimitProblem, spread: Matrix) -> Point:
         """The half-width of the region, in columns of `spread`."""
-        spread, deviations = jax.lax.stop_gradient((spread, game._deviations))
+        spread, deviations = jax.lax.stop_gradient((spread, problem.noise.deviations))
         return self.region * dot(abs(inverse(spread)), deviations)
 
 
@@ -150,3 +149,8 @@ def in_steps(width: Float[Array, "*axes"], least: float) -> Float[Array, "*axes"
     """Widths come in steps, so that a gradient is the exact derivative of the computed value almost everywhere."""
     eighths = jnp.ceil(8 / math.log(2) * jnp.log(width / least) - 0.01)
     return least * jnp.exp2(jnp.maximum(eighths, 0) / 8)
+
+
+def level_sizes(levels: tuple[int, ...], finest: int) -> tuple[int, ...]:
+    """The cells of each level from its centre to its edge."""
+    return tuple(level * finest // levels[-1] for level in levels)

@@ -10,20 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxdrift._core.loop import Timetable, period_bounds
+from jaxdrift._core.problem import LimitProblem
 from jaxdrift._core.rounding import Baseline
-from jaxdrift._core.timetable import Timetable, period_bounds
+from jaxdrift._core.stopping import Obstacle
 from jaxdrift._native.chain import Chain
 from jaxdrift._numerics.arrays import Point, Scalar, epsilon
 from jaxdrift._numerics.failures import straight_through
 from jaxdrift._numerics.linear import beside
-from jaxdrift._numerics.modules import unchecked
-from jaxdrift.games._continuous import Game
-from jaxdrift.games._schedule import drift_to_go
-from jaxdrift.games._stopping import Obstacle
-from jaxdrift.losses._base import StructuredLoss
+from jaxdrift.losses._payoff import Payoff, StructuredLoss
 from jaxdrift.solvers._grid.averaging import find_breaks, in_coordinates_of
+from jaxdrift.solvers._grid.euler import Edges, Stencil, chain_on
 from jaxdrift.solvers._grid.grid import Grid
-from jaxdrift.solvers._grid.stencil import Edges, Stencil, chain_on
 
 ByAxis = Float[Array, "d *grid"]
 # The halvings of a cell that find an edge in the plane or in space.
@@ -45,22 +43,22 @@ class Stops(NamedTuple):
         return edges, Obstacle(baseline.remove(self.losses))
 
 
-def stops_on(loss: StructuredLoss, grid: Grid) -> Stops:
+def stops_on(loss: Payoff, grid: Grid) -> Stops:
     nodes = grid.nodes()
-    losses = loss._sample(nodes)
+    losses = loss.sample(nodes)
     if len(grid.centre) == 1:
-        found = [find_breaks(part, grid).positions[:, 0] for part in loss._parts() if part._may_hide_breaks]
-        return Stops(losses, *_on_line(loss, grid, losses, jnp.concatenate([loss._breakpoints(), *found])))
+        found = [find_breaks(part, grid).positions[:, 0] for part in loss.parts() if part.facts.may_hide_breaks]
+        return Stops(losses, *_on_line(loss, grid, losses, jnp.concatenate([loss.breakpoints(), *found])))
     edges = [_along_axis(loss, grid, losses, axis) for axis in range(len(grid.centre))]
     return Stops(losses, *map(jnp.stack, zip(*edges, strict=True)))
 
 
-def _on_line(loss: StructuredLoss, grid: Grid, losses: Array, breaks: Array) -> tuple[Array, Array, Array]:
+def _on_line(loss: Payoff, grid: Grid, losses: Array, breaks: Array) -> tuple[Array, Array, Array]:
     nodes, width = grid.nodes()[:, 0], grid.axes[0, 0]
     if not len(breaks):
         return losses[None], 0 * losses[None], nodes[None, :, None]
     hair = jax.lax.stop_gradient(epsilon() ** 0.7 * width + 64 * epsilon() * abs(breaks))
-    left, right = loss._sample(jnp.stack([breaks - hair, breaks + hair])[..., None])
+    left, right = loss.sample(jnp.stack([breaks - hair, breaks + hair])[..., None])
     tops, places = jnp.where(left > right, left, right), jnp.where(left > right, breaks - hair, breaks + hair)
     # Each break is an edge for the node on either side. A node takes that which stands highest over its other side.
     sides = np.repeat([1.0, -1.0], len(breaks))[:, None]
@@ -81,7 +79,7 @@ def _on_line(loss: StructuredLoss, grid: Grid, losses: Array, breaks: Array) -> 
     )
 
 
-def _along_axis(loss: StructuredLoss, grid: Grid, losses: Array, axis: int) -> tuple[Array, Array, Array]:
+def _along_axis(loss: Payoff, grid: Grid, losses: Array, axis: int) -> tuple[Array, Array, Array]:
     """Towards the higher neighbour, if the loss jumps on the way."""
     nodes, padded = grid.nodes(), jnp.pad(losses, [(int(k == axis),) * 2 for k in range(losses.ndim)], mode="edge")
     before, after = (jax.lax.slice_in_dim(padded, k, k + losses.shape[axis], axis=axis) for k in (0, 2))
@@ -90,7 +88,7 @@ def _along_axis(loss: StructuredLoss, grid: Grid, losses: Array, axis: int) -> t
 
     def halve(_: int, state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
         near, length, low, high = state
-        middle = fixed._sample(fixed_nodes + (near + length / 2)[..., None] * fixed_step)
+        middle = fixed.sample(fixed_nodes + (near + length / 2)[..., None] * fixed_step)
         is_nearer = middle - low > high - middle
         return (
             jnp.where(is_nearer, near, near + length / 2),
@@ -106,12 +104,12 @@ def _along_axis(loss: StructuredLoss, grid: Grid, losses: Array, axis: int) -> t
     is_edge = (there > here) & (high - low > (there - here) / 8)
     # The sides are taken well clear of the jump, so that its motion does not reach them.
     middle, sides = near + length / 2, (near - length, near + 2 * length)
-    low, high = (loss._sample(nodes + side[..., None] * step) for side in sides)
+    low, high = (loss.sample(nodes + side[..., None] * step) for side in sides)
 
     def risen(gap: Array) -> Array:
         """The share of the jump that a slightly blurred loss has at this gap. It stays a half as the edge moves."""
         points = (nodes + gap[..., None] * step).reshape(-1, nodes.shape[-1])
-        blurred = loss._blurred_sample(points, jax.lax.stop_gradient(grid.axes) / 16).reshape(losses.shape)
+        blurred = loss.blurred(points, jax.lax.stop_gradient(grid.axes) / 16).reshape(losses.shape)
         return (blurred - low) / jnp.where(high > low, high - low, 1)
 
     share, slope = jax.jvp(risen, (middle,), (jnp.ones_like(middle),))
@@ -124,41 +122,40 @@ def _along_axis(loss: StructuredLoss, grid: Grid, losses: Array, axis: int) -> t
 class Eroded(StructuredLoss):
     """The least of a staircase on a line, from `moves[0]` to `moves[1]` beyond each point."""
 
-    loss: StructuredLoss
+    loss: Payoff
     moves: Float[Array, " 2"]
 
     def _at(self, point: Point, slack: Scalar | float) -> Scalar:
-        ends, breaks = point + self.moves, self.loss._breakpoints()
+        ends, breaks = point + self.moves, self.loss.breakpoints()
         hair = jax.lax.stop_gradient(64 * epsilon() * (abs(breaks) + abs(self.moves).max()))
-        lows = self.loss._sample(jnp.stack([breaks - hair, breaks + hair])[..., None]).min(0)
+        lows = self.loss.sample(jnp.stack([breaks - hair, breaks + hair])[..., None]).min(0)
         is_passed = (breaks > ends[0]) & (breaks < ends[1])
-        return jnp.minimum(self.loss._sample(ends[:, None]).min(), jnp.where(is_passed, lows, jnp.inf).min())
+        return jnp.minimum(self.loss.sample(ends[:, None]).min(), jnp.where(is_passed, lows, jnp.inf).min())
 
     def _breakpoints(self) -> Float[Array, " breaks"]:
-        return (self.loss._breakpoints()[None] - self.moves[:, None]).ravel()
-
-
-def eroded(loss: StructuredLoss, moves: Float[Array, " 2"]) -> StructuredLoss:
-    return unchecked(Eroded, loss=loss, moves=moves)
+        return (self.loss.breakpoints()[None] - self.moves[:, None]).ravel()
 
 
 def at_rest(
-    game: Game, grids: Grid, times: Timetable, baseline: Baseline, too_low: Scalar, stencils: Stencil
+    problem: LimitProblem, grids: Grid, times: Timetable, baseline: Baseline, too_low: Scalar, stencils: Stencil
 ) -> Chain[Stencil]:
     """The stencils with an obstacle for a least variance of 0, on a line. `too_low` is below every loss.
 
     The adversary can then leave a sheep at rest, where it gets the least loss within the drift that is still to come.
     The potential meets that in sharp kinks, which an upwind step would smear by √h.
     """
-    loss, grids = in_coordinates_of(game, game._loss, grids)
-    bounds, (odd, even) = period_bounds(times), game._norm._on_line(jnp.ones(()))
+    loss, grids = in_coordinates_of(problem, problem.loss, grids)
+    bounds, (odd, even) = period_bounds(times), problem.norm.on_line(jnp.ones(()))
 
     def rule(grid: Grid, stencil: Stencil, theta: Scalar) -> Chain[Stencil]:
         stops = stops_on(
-            eroded(loss, drift_to_go(game._scheduled_delta, theta) * jnp.stack([odd - even, odd + even])), grid
+            Payoff.of(
+                Eroded, loss=loss, moves=problem.scheduled_delta.to_go(theta) * jnp.stack([odd - even, odd + even])
+            ),
+            grid,
         )
         # The variance may have been changed since the game was built.
-        losses, at_edge = (jnp.where(game._diffusions.min() == 0, each, too_low) for each in stops[:2])
+        losses, at_edge = (jnp.where(problem.noise.matrices.min() == 0, each, too_low) for each in stops[:2])
         return chain_on(grid, stencil, stops._replace(losses=losses, at_edge=at_edge).stages(baseline))
 
     return jax.vmap(jax.vmap(rule, (None, 0, 0)))(grids, stencils, (bounds[:, 1:] + bounds[:, :-1]) / 2)

@@ -5,16 +5,15 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
-from jaxdrift._numerics.arrays import Scalar, epsilon
+from jaxdrift._numerics.arrays import Flag, Scalar, epsilon
 from jaxdrift._numerics.failures import nan_gradient_unless
 from jaxdrift._numerics.linear import beside, combine, dot
-from jaxdrift.games._coefficients import Coefficient, sampled
+from jaxdrift.games._terms import FunctionTerm
 from jaxdrift.solvers._grid.averaging import CELL_SAMPLES
 from jaxdrift.solvers._grid.grid import Grid
 
-Flag = Bool[Array, ""]
 Line = Float[Array, " count"]
 Table = Float[Array, "count entries"]
 
@@ -59,22 +58,22 @@ def are_jumps(before: Table, after: Table, values: Float[Array, "nodes entries"]
 
 
 def on_grid(
-    coefficient: Coefficient, grid: Grid, place: Callable[[Array], Array], time: Scalar, *, harmonic: bool = False
+    coefficient: FunctionTerm, grid: Grid, place: Callable[[Array], Array], time: Scalar, *, harmonic: bool = False
 ) -> tuple[Float[Array, "*grid_and_entries"], Flag]:
     """Its values at the nodes, and whether it jumps there. `place` takes the grid's coordinates to positions. A
     diffusion's mean is `harmonic` on a line, since φ″ jumps as its reciprocal does."""
-    if "s" not in coefficient.traits.kinks:
-        return sampled(coefficient, place(grid.nodes()), time), jnp.zeros((), bool)
+    if "s" not in coefficient.kinks:
+        return coefficient.sample(place(grid.nodes()), time), jnp.zeros((), bool)
     if (d := len(grid.centre)) > 1:
         has_jump = jnp.zeros((), bool)
-        if "s" in coefficient.traits.jumps:
-            has_jump = _rises_suddenly(sampled(coefficient, place(grid.nodes()), time), d)
+        if "s" in coefficient.jumps:
+            has_jump = _rises_suddenly(coefficient.sample(place(grid.nodes()), time), d)
         # These samples do not follow a jump as the grid moves with the start or the noise.
         untrusted = nan_gradient_unless(~has_jump, (grid.centre, grid.axes))
         return _cell_means(coefficient, grid, place, time) + untrusted, has_jump
 
     def along(coordinates: Line) -> Table:
-        return sampled(coefficient, place(coordinates[:, None]), time).reshape(len(coordinates), -1)
+        return coefficient.sample(place(coordinates[:, None]), time).reshape(len(coordinates), -1)
 
     fine = grid.finer(_SAMPLES_PER_CELL)
     values = along(nodes := fine.nodes(_SAMPLES_PER_CELL)[:, 0])
@@ -85,7 +84,7 @@ def on_grid(
         return jnp.where(is_mapped, 1 / jnp.where(is_mapped, values, 1), values) if harmonic else values
 
     samples, has_jump = mapped(values), jnp.zeros((), bool)
-    if "s" in coefficient.traits.jumps:
+    if "s" in coefficient.jumps:
         places, before, after = find_jumps(along, nodes, values)
         # With a triangular weight over the two cells beside it, a node gets this much more of a jump than its sample.
         beyond = (nodes[:, None] - places[None]) / fine.axes[0, 0]
@@ -95,7 +94,7 @@ def on_grid(
     offsets, count = np.arange(1 - _SAMPLES_PER_CELL, _SAMPLES_PER_CELL), 2 * grid.cells + 1
     around = [samples[_SAMPLES_PER_CELL + offset :: _SAMPLES_PER_CELL][:count] for offset in offsets]
     means = combine(((_SAMPLES_PER_CELL - abs(offsets)) / _SAMPLES_PER_CELL**2).tolist(), around)
-    return mapped(means).reshape(count, *coefficient.traits.shape), has_jump
+    return mapped(means).reshape(count, *coefficient.shape), has_jump
 
 
 def _rises_suddenly(values: Array, dimension: int) -> Flag:
@@ -107,18 +106,18 @@ def _rises_suddenly(values: Array, dimension: int) -> Flag:
     return found
 
 
-def _cell_means(coefficient: Coefficient, grid: Grid, place: Callable[[Array], Array], time: Scalar) -> Array:
+def _cell_means(coefficient: FunctionTerm, grid: Grid, place: Callable[[Array], Array], time: Scalar) -> Array:
     nodes = grid.nodes()
 
     @jax.checkpoint
     def add_sample(sums: Array, offset: Array) -> tuple[Array, None]:
-        return sums + sampled(coefficient, place(nodes + beside(dot(grid.axes, offset), nodes)), time), None
+        return sums + coefficient.sample(place(nodes + beside(dot(grid.axes, offset), nodes)), time), None
 
     offsets = jnp.asarray(CELL_SAMPLES[:, : nodes.shape[-1]])
-    return jax.lax.scan(add_sample, 0 * sampled(coefficient, place(nodes), time), offsets)[0] / len(offsets)
+    return jax.lax.scan(add_sample, 0 * coefficient.sample(place(nodes), time), offsets)[0] / len(offsets)
 
 
-def unless_it_moves_a_jump(coefficient: Coefficient, has_jump: Flag) -> Scalar:
+def unless_it_moves_a_jump(coefficient: FunctionTerm, has_jump: Flag) -> Scalar:
     """Zero. Samples miss the motion of a jump, so its derivative is NaN in each array that could move one."""
-    leaves = [leaf for place, leaf in enumerate(jax.tree.leaves(coefficient)) if place in coefficient.traits.jumps]
+    leaves = coefficient.arrays_that_move_jumps()
     return nan_gradient_unless(~has_jump, leaves) if leaves else jnp.zeros(())

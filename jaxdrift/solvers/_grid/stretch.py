@@ -1,7 +1,5 @@
 """A line whose cells are as wide as the noise, so that one time step suits them all."""
 
-from typing import ClassVar
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -10,8 +8,7 @@ from jaxtyping import Array, Float
 
 from jaxdrift._numerics.arrays import Point, Scalar
 from jaxdrift._numerics.interpolation import interpolate
-from jaxdrift._numerics.modules import unchecked
-from jaxdrift.losses._base import StructuredLoss
+from jaxdrift.losses._payoff import Facts, Payoff, StructuredLoss
 
 _KNOTS_PER_DEVIATION = 4
 _KNOTS = 120
@@ -50,8 +47,8 @@ class Stretch(eqx.Module):
             positions - self.centre, self.moves, jnp.arange(-_KNOTS, _KNOTS + 1.0)
         )
 
-    def of_loss(self, loss: StructuredLoss) -> StructuredLoss:
-        return unchecked(_Stretched, loss=loss, stretch=self)
+    def of_loss(self, loss: Payoff) -> Payoff:
+        return Payoff.of(_Stretched, loss=loss, stretch=self)
 
 
 def fit_stretch(
@@ -79,16 +76,15 @@ def fit_stretch(
 
 
 class _Stretched(StructuredLoss):
-    loss: StructuredLoss
+    loss: Payoff
     stretch: Stretch
-    _is_staircase: ClassVar[bool] = False
 
     @property
-    def _may_hide_breaks(self) -> bool:  # type: ignore[override]
-        return self.loss._may_hide_breaks
+    def _facts(self) -> Facts:  # type: ignore[override]
+        return Facts(may_hide_breaks=self.loss.facts.may_hide_breaks)
 
     def _at(self, point: Point, slack: Scalar | float) -> Scalar:
-        return self.loss._at(self.stretch.position(point), slack)
+        return self.loss.at(self.stretch.position(point), slack)
 
     def _breakpoints(self) -> Float[Array, " breaks"]:
-        return jax.vmap(self.stretch.coordinate)(self.loss._breakpoints()[:, None])[:, 0]
+        return jax.vmap(self.stretch.coordinate)(self.loss.breakpoints()[:, None])[:, 0]

@@ -7,34 +7,40 @@ and several grids are extrapolated.
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
 
-from jaxdrift._core.potential import Request
-from jaxdrift._core.reach import ROUNDING_DEVIATIONS, Reach
+from jaxdrift._core.problem import LimitProblem, Request
 from jaxdrift._native.backends import Backend
 from jaxdrift._numerics.arrays import Scalar, epsilon, float_type
 from jaxdrift._numerics.checks import Check
-from jaxdrift._numerics.interpolation import to_zero
 from jaxdrift._numerics.linear import inverse
-from jaxdrift.games._continuous import Game
 from jaxdrift.games._hamiltonian import Hamiltonian
-from jaxdrift.games._schedule import drift_to_go
 from jaxdrift.solvers._grid.averaging import averages
-from jaxdrift.solvers._grid.choice_stencil import choice_stencil, softening, widened
-from jaxdrift.solvers._grid.directions import LONGEST, Directions, find_directions, in_axes_of
-from jaxdrift.solvers._grid.error_estimate import RivalExtrapolations
-from jaxdrift.solvers._grid.euler import Snapshots, euler_steps
+from jaxdrift.solvers._grid.choice_stencil import (
+    LONGEST,
+    choice_stencil,
+    find_directions,
+    softening,
+    widened,
+)
+from jaxdrift.solvers._grid.euler import Rule, Snapshots, Stencil, euler_steps
 from jaxdrift.solvers._grid.grid import Domain, Grid, stacked_grids
 from jaxdrift.solvers._grid.obstacle import at_rest
-from jaxdrift.solvers._grid.potential import GridField, LossSummary
-from jaxdrift.solvers._grid.sizes import FullGridPlan, Stack, Tables, euler_target, summarise_loss
-from jaxdrift.solvers._grid.stencil import Rule, Stencil
+from jaxdrift.solvers._grid.potential import GridPotential, LossSummary, RivalExtrapolations
+from jaxdrift.solvers._grid.sizes import (
+    GridPlan,
+    GridSizes,
+    Stack,
+    euler_target,
+    periods_for,
+    pulse_checks,
+    summarise_loss,
+)
+from jaxdrift.solvers._grid.terms import TermChecks, payoffs_on, with_terms
+from jaxdrift.solvers._grid.variance_levels import Geometry, cones_of, extrapolation
 
 # By dimension: the proportions of the grids' cells, and the finest one's cells to a deviation.
 _LEVELS = {1: (1, 2, 4, 8, 16), 2: (2, 3, 4, 6), 3: (2, 3, 4, 6)}
@@ -46,170 +52,142 @@ _MOST_IN_FLOAT32, _MOST_IN_FLOAT32_IF_FLAT = 32, 96
 _DEVIATIONS = {1: 6.0, 2: 5.0, 3: 4.0}
 # The margin on the stable time step damps the sawtooth, which is neutral at that limit.
 _MARGIN = 1.08
-# The factors of the error estimate's three terms, fitted on the games of tests/random_games.py with the seeds below 10.
-_LOWER, _HIGHER, _UNRESOLVED = 2.0, 3.0, 1.0
 
 
 def plan_variances(
-    game: Game, request: Request, points: int | None, backend: Backend, memory_limit: float, *, extrapolates: bool
+    problem: LimitProblem,
+    request: Request,
+    points: int | None,
+    backend: Backend,
+    memory_limit: float,
+    *,
+    extrapolates: bool,
 ) -> "VariancePlan":
-    d = game.dimension
+    d = problem.dimension
     domain, levels = (
         Domain(request.region, _DEVIATIONS[d], flat=False, holds_speed=True),
         _LEVELS[d] if extrapolates else (1,),
     )
-    may_rest = extrapolates and game._may_rest and game._loss._is_staircase and not game._terms
+    may_rest = extrapolates and problem.noise.may_rest and problem.loss.facts.is_staircase and not problem.terms
     per_deviation = _PER_DEVIATION_AT_REST if may_rest else _PER_DEVIATION[d]
     if float_type() == np.float32:
         per_deviation = min(
-            per_deviation, _MOST_IN_FLOAT32_IF_FLAT if game._loss._is_flat_far_away else _MOST_IN_FLOAT32
+            per_deviation, _MOST_IN_FLOAT32_IF_FLAT if problem.loss.facts.is_flat_far_away else _MOST_IN_FLOAT32
         )
     wanted = points // 2 if points else domain.least_half_width * per_deviation
     cells = levels[-1] * max(math.ceil(wanted / levels[-1]), math.ceil(4 / levels[0]))
-    is_raised = extrapolates and request.estimate and game._loss._may_hide_breaks
-    raised, choices = levels[1:2] if is_raised else (), jax.eval_shape(lambda game: game._diffusions, game).shape[0]
-    target = euler_target(game, backend)
-    tables = Tables.of(game)._replace(per_cell=3, vary_in_time=True) if may_rest else Tables.of(game)
-    return VariancePlan(
-        request, d, raised + levels, cells, target, memory_limit, domain, tables, is_raised, choices, may_rest
-    )
+    has_raised_level = extrapolates and request.estimate and problem.loss.facts.may_hide_breaks
+    levels = levels[1:2] + levels if has_raised_level else levels
+    sizes = GridSizes.of(problem, request, levels, cells, domain, _time_steps(d, cells, domain))
+    if may_rest:
+        # The obstacle's edges move in a jump each period, and the error of that extrapolates poorly.
+        sizes = dataclasses.replace(sizes, pieces=4 * periods_for(cells, levels))
+    choices = jax.eval_shape(lambda noise: noise.matrices, problem.noise).shape[0]
+    per_step = 3 * choices / math.sqrt(sizes.time_steps)
+    cost = sizes.cost(problem, memory_limit, euler_target(problem, backend), tables=3 * may_rest, per_step=per_step)
+    return VariancePlan(request, cost, sizes, has_raised_level, may_rest)
 
 
-class Survey(NamedTuple):
-    directions: Directions
-    reach: Reach
+def _time_steps(dimension: int, cells: int, domain: Domain) -> int:
+    # Monotone needs dt·(Σc/h² + Σδ/h) ≤ 1, and Σc is at most d. The half-width exceeds the drift by the deviations, so
+    # the sum is greatest on the narrowest grid, or else as δ/h tends to the number of cells.
+    per_deviation = cells / domain.least_half_width
+    return math.ceil(_MARGIN * dimension * max(per_deviation**2 + per_deviation, cells))
 
 
 @dataclasses.dataclass(frozen=True)
-class VariancePlan(FullGridPlan[Survey]):
-    """If it `is_raised`, the first level begins from a loss that is raised by all that its averages may have missed.
+class VariancePlan(GridPlan):
+    """The plan for a choice of variance.
 
-    If the sheep `may_rest`, the least variance was 0 when the game was built, and its loss is a staircase on a line.
+    Attributes:
+        has_raised_level: As for `HighOrderPlan`.
+        may_rest: Whether the least variance was 0 when the game was built, and its loss is a staircase on a line.
     """
 
-    is_raised: bool
-    choices: int
+    has_raised_level: bool
     may_rest: bool
 
-    @property
-    def time_steps(self) -> int:
-        return self._steps(self.half_cells)
-
-    @property
-    def pieces(self) -> int:
-        """The obstacle's edges move in a jump each period, and the error of that extrapolates poorly."""
-        return super().pieces * (4 if self.may_rest else 1)
-
-    @property
-    def arrays_per_step(self) -> float:
-        return super().arrays_per_step + 3 * self.choices / math.sqrt(self.time_steps)
-
-    def _steps(self, cells: int) -> int:
-        # Monotone needs dt·(Σc/h² + Σδ/h) ≤ 1, and Σc is at most d. The half-width exceeds the drift by the deviations,
-        # so the sum is greatest on the narrowest grid, or else as δ/h tends to the number of cells.
-        per_deviation = cells / self.domain.least_half_width
-        return math.ceil(_MARGIN * self.dimension * max(per_deviation**2 + per_deviation, cells))
-
-    def survey(self, game: Game) -> Survey:
-        directions = find_directions(game)
-        if "diffusion" in game._functions:
+    def measure(self, problem: LimitProblem) -> tuple[Geometry, list[Check]]:
+        directions = find_directions(problem)
+        if "diffusion" in problem.functions:
             directions = directions._replace(
-                axes=game._deviations[None] if self.dimension == 1 else game._spread, found=jnp.ones((), bool)
+                axes=problem.noise.deviations[None] if problem.dimension == 1 else problem.noise.spread,
+                found=jnp.ones((), bool),
             )
-        return Survey(directions, dataclasses.replace(self.domain, flat=True).measure(game, directions.axes))
-
-    def checks(self, game: Game, survey: Survey) -> Iterator[Check]:
-        yield Check(
-            survey.directions.found,
-            lambda: (
-                f"diffusion has singular or nearly singular matrices whose directions fit no common grid, with at most "
-                f"{LONGEST} cells to a difference; round them to simple ratios, or add a multiple of the identity"
-            ),
+        measured = Geometry(
+            directions, dataclasses.replace(self.sizes.domain, flat=True).measure(problem, directions.axes)
         )
-        yield from survey.reach.checks()
-        yield from self.pulse_checks(game, survey.reach, self.grids(game, survey))
+        message = (
+            f"diffusion has singular or nearly singular matrices whose directions fit no common grid, with at most "
+            f"{LONGEST} cells to a difference; round them to simple ratios, or add a multiple of the identity"
+        )
+        of_pulses = pulse_checks(problem, measured.reach, self.grids(problem, measured))
+        return measured, [Check(directions.found, message), *measured.reach.checks(), *of_pulses]
 
-    def grids(self, game: Game, survey: Survey) -> Grid:
+    def grids(self, problem: LimitProblem, measured: Geometry) -> Grid:
         # Cells of unequal widths would turn whole directions into irrational ones.
-        reach = dataclasses.replace(survey.reach, features=None)
-        widest = self.domain.half_width(game, survey.directions.axes, reach).max()
-        return stacked_grids(game._origin, survey.directions.axes, jnp.full(self.dimension, widest), self.sizes, reach)
+        reach = dataclasses.replace(measured.reach, features=None)
+        widest = self.sizes.domain.half_width(problem, measured.directions.axes, reach).max()
+        return stacked_grids(
+            problem.origin, measured.directions.axes, jnp.full(problem.dimension, widest), self.sizes.of_levels, reach
+        )
 
-    def run(self, game: Game, survey: Survey) -> GridField:
-        grids = self.grids(game, survey)
-        losses, flaws = averages(game, game._loss, grids, perturb=self.is_raised)
-        loss = summarise_loss(game, losses, flaws, survey.reach)
-        snapshots, loss = self._evolve(game, survey, grids, loss, loss.baseline.remove(losses))
-        if len(self.levels) == 1:
-            return self.field(game, grids, snapshots, loss)
-        spacings = grids.spacing[self.is_raised :, 0]
-        weights, gaps, radius = _extrapolation(jax.lax.stop_gradient(game), survey, spacings, self.may_rest)
+    def run(self, problem: LimitProblem, measured: Geometry) -> tuple[GridPotential, list[Check]]:
+        grids = self.grids(problem, measured)
+        losses, unresolved = averages(problem, problem.loss, grids, perturb=self.has_raised_level)
+        loss = summarise_loss(problem, losses, unresolved, measured.reach)
+        snapshots, terms = self._evolve(problem, measured, grids, loss, loss.baseline.remove(losses))
+        parts = problem, self.request, grids, snapshots, self.sizes.thetas, loss
+        checks = terms.checks(self.sizes.points)
+        if len(self.sizes.levels) == 1:
+            return GridPotential(*parts).finished((1,), checks)
+        spacings = grids.spacing[self.has_raised_level :, 0]
+        weights, gaps, radius = extrapolation(jax.lax.stop_gradient(problem), measured, spacings, self.may_rest)
         # Where a step adds the same again and again, it rounds the same way too.
-        rounding = epsilon() * (self.time_steps**0.5 + self.time_steps / 10) * abs(weights).sum()
-        truncation = survey.reach.truncation(loss.range)
-        model = RivalExtrapolations(radius, truncation, rounding, self.levels, self.is_raised, gaps)
-        return self.field(game, grids, snapshots, loss, tuple(weights), model)
+        rounding = epsilon() * (self.sizes.time_steps**0.5 + self.sizes.time_steps / 10) * abs(weights).sum()
+        truncation = measured.reach.truncation(loss.range)
+        model = RivalExtrapolations(radius, truncation, rounding, self.sizes.levels, self.has_raised_level, gaps)
+        return GridPotential(*parts, tuple(weights), model).finished(self.sizes.levels, checks)
 
     def _evolve(
-        self, game: Game, survey: Survey, grids: Grid, loss: LossSummary, losses: Stack
-    ) -> tuple[Snapshots, LossSummary]:
-        finest = self.step_counts(self.time_steps / self.levels[-1] ** 2)
+        self, problem: LimitProblem, measured: Geometry, grids: Grid, loss: LossSummary, losses: Stack
+    ) -> tuple[Snapshots, TermChecks]:
+        finest = self.sizes.step_counts(self.sizes.time_steps / self.sizes.levels[-1] ** 2)
         # The drift's share of the stable rate falls only like h, so the coarsest grid sets the proportion.
-        finest = np.maximum(finest, self.step_counts(self._steps(min(self.sizes)) / min(self.levels) ** 2))
-        times = self.timetable(game, np.outer(np.square(self.levels), finest))
+        finest = np.maximum(
+            finest,
+            self.sizes.step_counts(
+                _time_steps(problem.dimension, min(self.sizes.of_levels), self.sizes.domain)
+                / min(self.sizes.levels) ** 2
+            ),
+        )
+        times = self.sizes.timetable(problem, np.outer(np.square(self.sizes.levels), finest))
         # Beside an obstacle's kink the switch would be averaged over a third difference that does not exist.
-        soften = self.dimension == 1 and len(self.levels) > 1 and not game._adversary_stops
-        rates = survey.directions.rates(game._diffusions)
-        if soften and game._loss._is_staircase:
+        soften = problem.dimension == 1 and len(self.sizes.levels) > 1 and not problem.adversary_stops
+        rates = measured.directions.rates(problem.noise.matrices)
+        if soften and problem.loss.facts.is_staircase:
             losses = jax.vmap(widened, (0, None))(losses, softening(rates))
 
         def stencil(grid: Grid, duration: Scalar, delta: Scalar) -> Rule:
-            drift = Hamiltonian(0 * grid.spacing, delta, game._norm, -inverse(grid.axes).T)
+            drift = Hamiltonian(0 * grid.spacing, delta, problem.norm, -inverse(grid.axes).T)
             scaled = rates / (2 * grid.spacing[0] ** 2)
             if self.may_rest:
                 # A choice with enough variance of its own is monotone without the viscosity that upwinding adds.
                 scaled = jnp.maximum(scaled - drift.upwind().diffusivity[0], 0)
-            return choice_stencil(drift, scaled, survey.directions.offsets(), duration, soften=soften)
+            return choice_stencil(drift, scaled, measured.directions.offsets(), duration, soften=soften)
 
-        rules, loss = self.rules(game, survey.reach, grids, times, loss, losses, stencil, upwind=True)
+        payoffs = payoffs_on(problem, grids, losses)
+        rules, terms = with_terms(
+            problem, measured.reach, grids, times, 0.0, stencil, loss.baseline, payoffs, upwind=True
+        )
         if self.may_rest:
             assert isinstance(rules, Stencil)
             rules = at_rest(
-                game, grids, times, loss.baseline, jax.lax.stop_gradient(2 * loss.range[0] - loss.range[1]), rules
+                problem, grids, times, loss.baseline, jax.lax.stop_gradient(2 * loss.range[0] - loss.range[1]), rules
             )
-        cones = jax.vmap(functools.partial(self._cones, game, survey))(grids, jnp.asarray(times.keep[:, -1], float))
-        return euler_steps(rules, losses, self.sizes, times, self.kernels, None if game._motion_varies else cones), loss
-
-    def _cones(self, game: Game, survey: Survey, grid: Grid, steps: Scalar) -> Float[Array, "d 4"]:
-        """The cells that the answers depend on by more than rounding, as `LoopBounds` describes them."""
-        reach = dataclasses.replace(survey.reach, deviations=ROUNDING_DEVIATIONS)
-        # The error estimate and the interpolation read a little way beyond the region.
-        margin = self.domain.region_along(game, survey.directions.axes) + 0.25 + 4 * grid.spacing
-        half_width = jnp.minimum(reach.half_width(margin) / grid.spacing + 1, grid.used)
-        # A step spreads a sheep by less than a cell. Later times are asked about all over the region, as the first is.
-        spread = reach.deviations + reach.growth + reach.drift / grid.spacing / jnp.sqrt(steps)
-        spread = spread if self.thetas == (1,) else jnp.full_like(spread, jnp.inf)
-        return jnp.stack([jnp.zeros_like(spread), margin / grid.spacing, half_width, spread], 1)
-
-
-def _extrapolation(
-    game: Game, survey: Survey, spacings: Float[Array, " levels"], may_rest: bool
-) -> tuple[Array, Array, Scalar]:
-    """The levels' weights in the answer, and the `gaps` and `radius` of its error estimate."""
-    axes = survey.directions.axes
-    least = jnp.maximum(jnp.linalg.eigvalsh(in_axes_of(axes, game._diffusions)).min(), 0)
-    added = drift_to_go(game._scheduled_delta, jnp.ones(())) * game._norm._either_way(inverse(axes)).max() * spacings
-    added = survey.reach.speed.max() * spacings if game._motion_varies else added
-    if may_rest:
-        # The obstacle keeps the kinks that the viscosity would smear, so all is as smooth as with one variance.
-        least, added = jnp.where(least == 0, jnp.inf, least), jnp.where(least == 0, 0, added)
-    # Upwinding adds δh to the least variance, and the value is smooth in the least deviation. So the error goes with
-    # this measure, which is of order h, but of order √h where that variance is 0.
-    measures = jnp.where(added > 0, jnp.sqrt(least + added) - jnp.sqrt(least), 0) + spacings
-    count = 4 if game.dimension == 1 and not (may_rest or game._adversary_stops) else 3
-    answer = jnp.asarray(to_zero(measures, count))
-    rivals = jnp.stack([to_zero(measures, order) for order in (count - 1, count + 1, 1)])
-    # Where most of the least variance is the grid's own, the potential can have jumps that no grid resolves.
-    smear = added[-1] + (4 * spacings[-1]) ** 2
-    factors = jnp.stack([_LOWER, _HIGHER, _UNRESOLVED * smear / (least + smear)])
-    return answer, factors[:, None] * (rivals - answer[None]), jnp.sqrt(smear) / spacings[-1]
+        cones = jax.vmap(functools.partial(cones_of, self.sizes, problem, measured))(
+            grids, jnp.asarray(times.keep[:, -1], float)
+        )
+        return euler_steps(
+            rules, losses, self.sizes.of_levels, times, self.cost.target, None if problem.motion_varies else cones
+        ), terms

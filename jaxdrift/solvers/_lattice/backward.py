@@ -10,12 +10,12 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxdrift._core.loop import march, rule_at, run_loop
+from jaxdrift._core.rounds import LineRound, Round
 from jaxdrift._native.chain import Chain
 from jaxdrift._native.primitive import LoopBounds
 from jaxdrift._native.target import Target
 from jaxdrift._numerics.arrays import EitherArray
 from jaxdrift._numerics.platforms import by_platform
-from jaxdrift.games._rounds import LineRound, Round
 from jaxdrift.solvers._lattice.window import Layout, Window, moved
 
 Rules = Round | LineRound | Chain[Round | LineRound]

@@ -8,17 +8,19 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxdrift._core.problem import lower
+from jaxdrift._core.rounds import LineRound, Round, VaryingRound
+from jaxdrift._core.rounds_potential import round_with
+from jaxdrift._core.stopping import Obstacle, Payments
 from jaxdrift._native.chain import Chain
 from jaxdrift._native.target import Case, Target, dimension_of, norm_of, waves_on
 from jaxdrift._numerics.arrays import Scalar
 from jaxdrift.games._discrete import DiscreteGame
-from jaxdrift.games._rounds import LineRound, Round, VaryingRound
-from jaxdrift.games._stopping import Obstacle, Payments
 from jaxdrift.losses import Square
 from jaxdrift.norms import Polytope
 from jaxdrift.norms._base import NormLike
 from jaxdrift.solvers._lattice.backward import play_back
-from jaxdrift.solvers._lattice.terms import Pages, chain_back
+from jaxdrift.solvers._lattice.terms import RoundTables, chain_back
 from jaxdrift.solvers._lattice.window import Layout, Window
 from jaxdrift.steps import regular
 
@@ -32,25 +34,27 @@ def case_of(kernel: str, width: int, count: int) -> Case:
 
 def _rounds(dimension: int, norm: NormLike, width: int, count: int) -> Case:
     steps = np.array([-1, 2] if dimension == 1 else [[1, 0], [0.5, 1.5], [-1.5, -1.4]])
-    game = DiscreteGame(loss=Square(), delta=0, rounds=count, steps=steps, norm=norm)
-    layout = Layout(game._lattice, count, math.inf, max(width - count, 1) / math.sqrt(count))
+    problem = lower(DiscreteGame(loss=Square(), delta=0, rounds=count, steps=steps, norm=norm))
+    layout = Layout(problem.noise.lattice, count, math.inf, max(width - count, 1) / math.sqrt(count))
     ends, keep = np.array([1, count // 3, count]), np.array([0, count // 5 + 1, count // 5 + 2, count - 1])
 
     def loop(target: Target | None, losses: Array, rules: eqx.Module) -> Array:
         assert isinstance(rules, Round | LineRound)
-        cones = jnp.stack([game._frame.zero_step, layout.margin.astype(float), *np.full((2, dimension), np.inf)], 1)
+        cones = jnp.stack(
+            [problem.noise.frame.zero_step, layout.margin.astype(float), *np.full((2, dimension), np.inf)], 1
+        )
         windows = play_back(layout, Window(losses, jnp.asarray(-layout.margin)), rules, ends, cones, keep, target)
         exact = (tuple(map(slice, layout.exact_shape(count - done))) for done in keep)
         return jnp.concatenate([windows.values[slot][cells].ravel() for slot, cells in enumerate(exact)])
 
-    return Case(loop, layout.shape, jax.vmap(lambda delta: game._round_with(delta).simplified()))
+    return Case(loop, layout.shape, jax.vmap(lambda delta: round_with(problem, delta).simplified()))
 
 
 def _rounds_with_terms(dimension: int, norm: NormLike, width: int, count: int) -> Case:
     """Every stage of a lattice at once, on pages that take turns."""
-    game = DiscreteGame(loss=Square(), delta=0, rounds=count, steps=regular(dimension), norm=norm)
-    layout = Layout(game._lattice, count, math.inf, max(width - count, 1) / math.sqrt(count))
-    pages, velocity = Pages(layout, dimension + 1), np.full(dimension, 1 / (dimension + 1))
+    problem = lower(DiscreteGame(loss=Square(), delta=0, rounds=count, steps=regular(dimension), norm=norm))
+    layout = Layout(problem.noise.lattice, count, math.inf, max(width - count, 1) / math.sqrt(count))
+    pages, velocity = RoundTables(layout, dimension + 1), np.full(dimension, 1 / (dimension + 1))
     ends, keep = np.array([1, count // 3, count]), np.array([0, count // 5 + 1, count - 1])
 
     def loop(target: Target | None, losses: Array, rules: eqx.Module) -> Array:
@@ -70,7 +74,11 @@ def _rounds_with_terms(dimension: int, norm: NormLike, width: int, count: int) -
         )
         corners = np.floor(np.arange(pages.count)[:, None] * velocity[None]) - np.array([pages.shape]) // 2
         return Chain(
-            VaryingRound.unit(game._round_with(delta)), stages, jnp.asarray(corners), jnp.ones(dimension), pages.shape
+            VaryingRound.unit(round_with(problem, delta)),
+            stages,
+            jnp.asarray(corners),
+            jnp.ones(dimension),
+            pages.shape,
         )
 
     return Case(loop, layout.shape, jax.vmap(rule))

@@ -11,60 +11,61 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
+from jaxdrift._core.problem import LatticeProblem
 from jaxdrift._core.reach import finite_loss
 from jaxdrift._core.rounding import Baseline
-from jaxdrift._core.rounds_potential import Cell
+from jaxdrift._core.rounds import LineRound, Round, VaryingRound
+from jaxdrift._core.rounds_potential import Cell, costs_at, losses_at, round_at, round_with, term_at
+from jaxdrift._core.stopping import Obstacle, Payments
 from jaxdrift._native.chain import Chain, Stage
-from jaxdrift._numerics.arrays import Count, Point, Scalar, epsilon, known, peek, real
+from jaxdrift._numerics.arrays import Count, Flag, Point, Scalar, epsilon, known, peek, real
 from jaxdrift._numerics.checks import Check
 from jaxdrift._numerics.linear import beside, dot
 from jaxdrift._numerics.tables import reduce_together
-from jaxdrift.games._coefficients import Coefficient
-from jaxdrift.games._discrete import DiscreteGame, measure_steps
-from jaxdrift.games._rounds import LineRound, Round, VaryingRound
-from jaxdrift.games._stopping import Obstacle, Payments
+from jaxdrift.games._discrete import drift_checks
+from jaxdrift.games._terms import Constant
 from jaxdrift.solvers._lattice.window import Layout, block_cells, displacements
-from jaxdrift.steps._frame import Frame
+from jaxdrift.steps._lattice import Frame
 
 _LONGEST_CYCLE = 12
 # A kernel's cells can lie this far outside the window.
 _SPARE_CELLS = 2
 
 
-def cycle_of(game: DiscreteGame) -> int | None:
+def cycle_of(problem: LatticeProblem) -> int | None:
     """After how many rounds the terms repeat, if they are known to."""
-    if (steps := known(game.steps)) is None or any("t" in each.traits.reads for each in game._functions.values()):
+    if (steps := known(problem.noise.steps)) is None or problem.varies_in("t"):
         return None
     with np.errstate(all="ignore"):
-        moves = np.arange(1, _LONGEST_CYCLE + 1)[:, None] * Frame(game._lattice, peek(steps)).zero_step[None]
+        moves = np.arange(1, _LONGEST_CYCLE + 1)[:, None] * Frame(problem.noise.lattice, peek(steps)).zero_step[None]
         is_whole = (abs(moves - moves.round()) <= 64 * epsilon()).all(1)
     return int(is_whole.argmax()) + 1 if is_whole.any() else None
 
 
 def payments(
-    game: DiscreteGame, baseline: Baseline, moves: Float[Array, "*block d"], played: Count
+    problem: LatticeProblem, baseline: Baseline, moves: Float[Array, "*block d"], played: Count
 ) -> tuple[Stage, ...]:
     """What comes before the round. Anything that is not finite fails the game if sheep get there."""
     stages: list[Stage] = []
-    if game.running_cost is not None or game._rate is not None:
-        costs = jnp.broadcast_to(game._costs_at(moves, played), moves.shape[:-1])
-        survival = jnp.ones(()) if game._rate is None else 1 - game._rate
+    if problem.running_cost is not None or problem.rate is not None:
+        costs = jnp.broadcast_to(costs_at(problem, moves, played), moves.shape[:-1])
+        survival = jnp.ones(()) if problem.rate is None else 1 - problem.rate
         paid = survival * jnp.where(jnp.isfinite(costs), costs, 0)
-        if game._rate is not None:
-            paid += game._rate * baseline.remove(game._losses_at(moves))
+        if problem.rate is not None:
+            paid += problem.rate * baseline.remove(losses_at(problem, moves))
         stages.append(Payments(survival, paid))
-    return (*stages, Obstacle(baseline.remove(game._losses_at(moves)))) if game._adversary_stops else tuple(stages)
+    return (*stages, Obstacle(baseline.remove(losses_at(problem, moves)))) if problem.adversary_stops else tuple(stages)
 
 
 def round_back(
-    game: DiscreteGame, baseline: Baseline, rule: Round | LineRound, later: Array, corner: Cell, played: Count
+    problem: LatticeProblem, baseline: Baseline, rule: Round | LineRound, later: Array, corner: Cell, played: Count
 ) -> Float[Array, "*block"]:
     """`rule.back` with the game's terms, for the block of round `played` that begins at `corner`."""
-    moves = displacements(game, corner, tuple(later.shape - game._lattice.span), played)
-    earlier = (game._round(played, moves).simplified() if isinstance(game.delta, Coefficient) else rule).back(later)
-    for stage in payments(game, baseline, moves, played):
+    moves = displacements(problem, corner, tuple(later.shape - problem.noise.lattice.span), played)
+    earlier = (round_at(problem, played, moves).simplified() if problem.delta.is_function else rule).back(later)
+    for stage in payments(problem, baseline, moves, played):
         earlier = stage.after(later, earlier)
     return earlier
 
@@ -74,22 +75,22 @@ class Extremes(NamedTuple):
 
     least_delta: Scalar
     largest_delta: Scalar
-    has_finite_costs: Bool[Array, ""]
-    has_finite_losses: Bool[Array, ""]
+    has_finite_costs: Flag
+    has_finite_losses: Flag
 
-    def checks(self, game: DiscreteGame) -> Iterator[Check]:
-        yield Check(self.has_finite_costs, lambda: "running_cost is NaN or infinite at a point that sheep can reach")
+    def checks(self, problem: LatticeProblem) -> Iterator[Check]:
+        yield Check(self.has_finite_costs, "running_cost is NaN or infinite at a point that sheep can reach")
         yield finite_loss(self.has_finite_losses)
-        if isinstance(game.delta, Coefficient):
+        if problem.delta.is_function:
             is_sound = (self.least_delta >= 0) & (self.largest_delta < np.inf)
-            yield Check(is_sound, lambda: "delta is negative, NaN or infinite at a point that sheep can reach")
-            least, largest, _ = measure_steps(game._lattice, *jax.lax.stop_gradient((game.steps, game._norm)))
-            yield from game._delta_checks(self.least_delta, self.largest_delta, least, largest)
+            yield Check(is_sound, "delta is negative, NaN or infinite at a point that sheep can reach")
+            limits = jax.lax.stop_gradient(problem.noise.frame.drift_limits(problem.norm))
+            yield from drift_checks(problem.noise.lattice, (self.least_delta, self.largest_delta), limits)
 
 
 @dataclasses.dataclass(frozen=True)
-class Pages:
-    """With no `cycle`, each round has a page of its own."""
+class RoundTables:
+    """The terms' tables, which have a page for each round of a `cycle`, or else for each round of the game."""
 
     layout: Layout
     cycle: int | None
@@ -103,24 +104,26 @@ class Pages:
         """In early rounds a window is pushed off the centre of the sheep, by up to half its width."""
         return tuple((1 + (self.count < self.layout.rounds)) * size + 2 * _SPARE_CELLS for size in self.layout.shape)
 
-    def tables(self, game: DiscreteGame) -> int:
-        pays = game.running_cost is not None or game._rate is not None
-        return pays + game._adversary_stops + isinstance(game.delta, Coefficient)
+    def tables(self, problem: LatticeProblem) -> int:
+        pays = problem.running_cost is not None or problem.rate is not None
+        return pays + problem.adversary_stops + problem.delta.is_function
 
     def _corner(self, velocity: Point, played: Count) -> Cell:
         if self.count == self.layout.rounds:
             return self.layout.corner(velocity, played) - _SPARE_CELLS
         return jnp.floor(real(played) * velocity + 0.01).astype(int) - np.array(self.shape) // 2
 
-    def chain(self, game: DiscreteGame, baseline: Baseline, velocity: Point, delta: Scalar) -> Chain[Round | LineRound]:
+    def chain(
+        self, problem: LatticeProblem, baseline: Baseline, velocity: Point, delta: Scalar
+    ) -> Chain[Round | LineRound]:
         """For a period in which a δ that is no function has this value."""
 
         def page(played: Count) -> tuple[Cell, tuple[Stage, ...]]:
-            moves = displacements(game, corner := self._corner(velocity, played), self.shape, played)
-            own = (VaryingRound(rule.zero_step, game._round(played, moves).delta),) if varies else ()
-            return corner, own + payments(game, baseline, moves, played)
+            moves = displacements(problem, corner := self._corner(velocity, played), self.shape, played)
+            own = (VaryingRound(rule.zero_step, round_at(problem, played, moves).delta),) if varies else ()
+            return corner, own + payments(problem, baseline, moves, played)
 
-        rule, varies = game._round_with(delta), isinstance(game.delta, Coefficient)
+        rule, varies = round_with(problem, delta), problem.delta.is_function
         corners, stages = jax.vmap(page)(jnp.arange(self.count))
         stages = tuple(
             dataclasses.replace(stage, **{name: getattr(stage, name)[0] for name in stage.scalars}) for stage in stages
@@ -128,17 +131,17 @@ class Pages:
         first = VaryingRound.unit(rule) if varies else rule.simplified()
         return Chain(first, stages, real(corners), jnp.round(self.count * velocity), self.shape)
 
-    def extremes(self, game: DiscreteGame, velocity: Point) -> Extremes:
-        game, layout, facets = jax.lax.stop_gradient(game), self.layout, self.layout.lattice.facets
+    def extremes(self, problem: LatticeProblem, velocity: Point) -> Extremes:
+        problem, layout, facets = jax.lax.stop_gradient(problem), self.layout, self.layout.lattice.facets
 
         def of_round(played: Count) -> tuple[Array, ...]:
             cells = block_cells(layout.corner(velocity, played), layout.shape)
-            moves, heights = game._frame.displacement(cells, played), dot(real(cells), facets[:, 1:].T)
+            moves, heights = problem.noise.frame.displacement(cells, played), dot(real(cells), facets[:, 1:].T)
             room = real(played) * facets[:, 0] + abs(facets[:, 1:]) @ layout.margin + 0.01
             reached = (heights + beside(room, heights) >= 0).all(-1)
-            deltas = game._sampled(game.delta if isinstance(game.delta, Coefficient) else jnp.zeros(()), moves, played)
-            early = 0.0 if game.stopping is None else game._losses_at(moves)
-            faults = (real(reached & ~jnp.isfinite(each)) for each in (game._costs_at(moves, played), early))
+            deltas = term_at(problem, problem.functions.get("delta", Constant(jnp.zeros(()))), moves, played)
+            early = 0.0 if not problem.may_stop else losses_at(problem, moves)
+            faults = (real(reached & ~jnp.isfinite(each)) for each in (costs_at(problem, moves, played), early))
             return reduce_together(
                 ("max", jnp.where(reached, -deltas, -jnp.inf)),
                 ("max", jnp.where(reached, jnp.where(jnp.isnan(deltas), jnp.inf, deltas), -jnp.inf)),

@@ -10,13 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from jaxdrift._core.problem import LatticeProblem
 from jaxdrift._core.reach import ROUNDING_DEVIATIONS, Reach, furthest_excursion, measure_reach
-from jaxdrift._core.rounds_potential import Cell
+from jaxdrift._core.rounds_potential import Cell, round_at
 from jaxdrift._numerics.arrays import Count, EitherArray, Matrix, Point, Scalar, epsilon, float_type, real
 from jaxdrift._numerics.checks import Check, Status
 from jaxdrift._numerics.linear import beside, dot, mesh
-from jaxdrift.games._coefficients import Coefficient
-from jaxdrift.games._discrete import DiscreteGame
 from jaxdrift.steps._lattice import Lattice
 
 
@@ -37,33 +36,36 @@ def rounded_up(band: float) -> float:
     return max(1.0, float(np.ceil(4 * band + 0.01)) / 4)
 
 
-def likeliest_rays(game: DiscreteGame) -> Matrix:
+def likeliest_rays(problem: LatticeProblem) -> Matrix:
     """Row k is the likeliest displacement that is one deviation along the lattice's axis k."""
-    unit, covariance = cells_per_deviation(game._lattice, game._horizon), np.atleast_2d(np.cov(game._lattice.offsets.T))
-    return dot(covariance * (unit / covariance.diagonal())[:, None], game._frame.basis.T)
+    unit, covariance = (
+        cells_per_deviation(problem.noise.lattice, problem.deadline),
+        np.atleast_2d(np.cov(problem.noise.lattice.offsets.T)),
+    )
+    return dot(covariance * (unit / covariance.diagonal())[:, None], problem.noise.frame.basis.T)
 
 
-def measure_lattice_reach(game: DiscreteGame) -> Reach:
-    to_axes = game._frame.inverse_basis / cells_per_deviation(game._lattice, game._horizon)[:, None]
-    total_drift = game._delta_range[1] * real(game._horizon)
-    if isinstance(game.delta, Coefficient):
-        total_drift = _total_drift(game, game._norm._either_way(to_axes).max())
-    rays, flat = likeliest_rays(game), not game._functions
+def measure_lattice_reach(problem: LatticeProblem) -> Reach:
+    to_axes = problem.noise.frame.inverse_basis / cells_per_deviation(problem.noise.lattice, problem.deadline)[:, None]
+    total_drift = problem.scheduled_delta.extremes(problem.deadline)[1] * real(problem.deadline)
+    if problem.delta.is_function:
+        total_drift = _total_drift(problem, problem.norm.either_way(to_axes).max())
+    rays, flat = likeliest_rays(problem), not problem.functions
     return measure_reach(
-        game, to_axes=to_axes, rays=rays, total_drift=total_drift, deviations=ROUNDING_DEVIATIONS, flat=flat
+        problem, to_axes=to_axes, rays=rays, total_drift=total_drift, deviations=ROUNDING_DEVIATIONS, flat=flat
     )
 
 
-def _total_drift(game: DiscreteGame, per_drift: Scalar) -> Scalar:
+def _total_drift(problem: LatticeProblem, per_drift: Scalar) -> Scalar:
     """The sum of a varying δ along the paths that go furthest. A drift of 1 is `per_drift` deviations."""
-    rounds, rays = float(game.rounds), likeliest_rays(game)
+    rounds, rays = float(problem.noise.rounds), likeliest_rays(problem)
     directions = np.array(
         [each for each in itertools.product([-1.0, 0, 1], repeat=len(rays)) if 0 < np.abs(each).sum() < 3]
     )
     rays = dot(directions / np.linalg.norm(directions, axis=1, keepdims=True), rays)
 
     def speed(distances: Array, time: Scalar) -> tuple[Array, Array]:
-        deltas = game._round(jnp.floor(time * rounds), distances[..., None] * rays[None]).delta
+        deltas = round_at(problem, jnp.floor(time * rounds), distances[..., None] * rays[None]).delta
         return deltas * rounds * per_drift, jnp.ones_like(deltas)
 
     furthest = furthest_excursion(speed, jnp.zeros(len(rays)), jnp.asarray(ROUNDING_DEVIATIONS)).max()
@@ -75,14 +77,14 @@ def block_cells(corner: Cell, shape: tuple[int, ...]) -> Int[Array, "*block d"]:
 
 
 def displacements(
-    game: DiscreteGame, corner: Cell, shape: tuple[int, ...], played: int | Array
+    problem: LatticeProblem, corner: Cell, shape: tuple[int, ...], played: int | Array
 ) -> Float[Array, "*block d"]:
     """How far a block's cells lie from the start after this many rounds."""
-    return game._frame.displacement(block_cells(corner, shape), played)
+    return problem.noise.frame.displacement(block_cells(corner, shape), played)
 
 
-def from_start(game: DiscreteGame, moves: Float[Array, "*block d"]) -> Float[Array, "*block d"]:
-    return moves + beside(game._origin, moves)
+def from_start(problem: LatticeProblem, moves: Float[Array, "*block d"]) -> Float[Array, "*block d"]:
+    return moves + beside(problem.origin, moves)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -127,11 +129,10 @@ class Layout:
         holds_all = (self.exact_shape(rounds) <= np.array(self.shape)).all()
         return Check(
             holds_all | (needed * (real(rounds) / self.rounds) ** 0.5 <= self.band),
-            lambda: (
-                f"this game needs a band of {needed:.3g} standard deviations, but the solver keeps {self.band:g}; "
-                f"pass solvers.Recursion(band={rounded_up(float(needed)):g})"
-            ),
+            f"this game needs a band of {{:.3g}} standard deviations, but the solver keeps {self.band:g}; "
+            "pass solvers.Recursion(band={:g})",
             Status.BAND_TOO_NARROW,
+            (needed, jnp.ceil(4 * needed + 0.01) / 4),
         )
 
     def corner(self, velocity: Point, played: int | Array, shape: tuple[int, ...] | None = None) -> Cell:
@@ -160,13 +161,13 @@ def underflow_deviations() -> float:
     return math.sqrt(-2 * math.log(np.finfo(float_type()).tiny))
 
 
-def tail_deviations(game: DiscreteGame, reach: Reach, region: float) -> Scalar:
+def tail_deviations(problem: LatticeProblem, reach: Reach, region: float) -> Scalar:
     """How many deviations sheep from the region must go, at most, to reach a change in the loss."""
     if reach.features is not None:
         return region + (reach.drift + reach.features).max()
-    distances, rays = np.arange(0, math.ceil(underflow_deviations()) + 1.0), likeliest_rays(game)
-    losses = game._stakes._sample(
-        game._origin[None, None] + distances[:, None, None] * jnp.concatenate([rays, -rays])[None]
+    distances, rays = np.arange(0, math.ceil(underflow_deviations()) + 1.0), likeliest_rays(problem)
+    losses = problem.payments.sample(
+        problem.origin[None, None] + distances[:, None, None] * jnp.concatenate([rays, -rays])[None]
     )
     return region + reach.drift.max() + jnp.where(losses != losses[0, 0], distances[:, None], distances[-1]).min()
 

@@ -10,12 +10,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
+from jaxdrift._core.stopping import Obstacle
 from jaxdrift._numerics.arrays import Scalar, epsilon, real
 from jaxdrift.games._hamiltonian import Hamiltonian
-from jaxdrift.games._stopping import Obstacle
-from jaxdrift.solvers._grid.stencil import Edges, softened_slope
+from jaxdrift.solvers._grid.euler import Edges, softened_slope
 
 Line = Float[Array, " cells"]
 
@@ -124,16 +124,3 @@ def _rises(potential: Line) -> tuple[Line, Line]:
     """Into each node and out of it."""
     rise = jnp.diff(potential)
     return jnp.pad(rise, (1, 0)), jnp.pad(rise, (0, 1))
-
-
-def graded_ends(thetas: tuple[float, ...], counts: Int[np.ndarray, " times"], level: int, finest: int) -> np.ndarray:
-    """The times to go after each step, evenly spaced in √θ: short steps smooth a jump, which long ones would not.
-
-    The level takes `level` × `counts` steps to each snapshot. Steps of no length pad that to the finest one's number.
-    """
-    roots = np.sqrt([0, *thetas])
-    fractions = [np.arange(1, finest * count + 1) * level // finest / (level * max(count, 1)) for count in counts]
-    runs = zip(roots[:-1], roots[1:], thetas, fractions, strict=True)
-    return np.concatenate(
-        [np.where(fraction == 1, end, (low + fraction * (high - low)) ** 2) for low, high, end, fraction in runs]
-    )

@@ -5,12 +5,13 @@ from collections.abc import Iterator
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
-from jaxdrift._numerics.arrays import Point, Scalar, epsilon, float_type
+from jaxdrift._core.problem import LimitProblem
+from jaxdrift._numerics.arrays import Flag, Point, Scalar, epsilon, float_type
 from jaxdrift._numerics.checks import Check
-from jaxdrift.games._coefficients import Coefficient, sampled
-from jaxdrift.games._continuous import Game
+from jaxdrift._numerics.modules import changed
+from jaxdrift.games._terms import FunctionTerm
 from jaxdrift.solvers._grid.extent import is_sound, soundness_checks
 from jaxdrift.solvers._grid.grid import Grid
 from jaxdrift.solvers._grid.sampling import on_grid, unless_it_moves_a_jump
@@ -26,50 +27,51 @@ def _directions(dimension: int) -> Float[np.ndarray, "count d"]:
     return np.vstack([rays, -rays]).astype(float_type())
 
 
-def along_ray(coefficient: Coefficient, radii: Radii, time: Scalar) -> Radii:
+def along_ray(coefficient: FunctionTerm, radii: Radii, time: Scalar) -> Radii:
     """Its value, or for a vector its part outwards."""
-    axis = np.eye(coefficient.traits.dimension, dtype=float_type())[0]
-    values = sampled(coefficient, radii[..., None] * axis.reshape((1,) * radii.ndim + (-1,)), time)
-    return values[..., 0] if coefficient.traits.shape else values
+    axis = np.eye(coefficient.dimension, dtype=float_type())[0]
+    values = coefficient.sample(radii[..., None] * axis.reshape((1,) * radii.ndim + (-1,)), time)
+    return values[..., 0] if coefficient.shape else values
 
 
-def as_profile(coefficient: Coefficient) -> Coefficient:
+def as_profile(coefficient: FunctionTerm) -> FunctionTerm:
     """The same as a function of the radius."""
-    traits = coefficient.traits._replace(dimension=1, shape=())
-    return Coefficient(lambda radius, t, own: along_ray(own, abs(radius), t), coefficient, traits=traits)
+    return changed(coefficient, function=jax.tree_util.Partial(_at_radius, coefficient), dimension=1, shape=())
 
 
-def on_ray(coefficient: Coefficient, grid: Grid, time: Scalar) -> Float[Array, " cells"]:
+def _at_radius(coefficient: FunctionTerm, radius: Point, time: Scalar) -> Scalar:
+    return along_ray(coefficient, abs(radius[0]), time)
+
+
+def on_ray(coefficient: FunctionTerm, grid: Grid, time: Scalar) -> Float[Array, " cells"]:
     """At the nodes of a grid along the ray. A step of the ray's is too long to be sure of a jump in time."""
     values, has_jump = on_grid(as_profile(coefficient), grid, lambda radii: radii, time)
-    return values + unless_it_moves_a_jump(coefficient, has_jump | ("t" in coefficient.traits.jumps))
+    return values + unless_it_moves_a_jump(coefficient, has_jump | ("t" in coefficient.jumps))
 
 
-def probe_functions(game: Game, radii: Float[Array, " radii"]) -> dict[str, tuple[Bool[Array, ""], Bool[Array, ""]]]:
+def probe_functions(problem: LimitProblem, radii: Float[Array, " radii"]) -> dict[str, tuple[Flag, Flag]]:
     """For each function, whether it is sound and whether it is symmetric."""
-    return {name: _probe(name, function, radii) for name, function in game._functions.items()}
+    return {name: _probe(name, function, radii) for name, function in problem.functions.items()}
 
 
-def _probe(name: str, function: Coefficient, radii: Float[Array, " radii"]) -> tuple[Bool[Array, ""], Bool[Array, ""]]:
-    times = jnp.asarray(np.arange(0.5, 16) / 16 if "t" in function.traits.reads else [0.5])
+def _probe(name: str, function: FunctionTerm, radii: Float[Array, " radii"]) -> tuple[Flag, Flag]:
+    times = jnp.asarray(np.arange(0.5, 16) / 16 if "t" in function.reads else [0.5])
     profile = jax.vmap(along_ray, (None, None, 0))(function, radii, times)
 
-    def along(ray: Point) -> tuple[Bool[Array, ""], Scalar]:
-        values = jax.vmap(sampled, (None, None, 0))(function, radii[:, None] * ray[None], times)
-        expected = profile[..., None] * ray[None, None] if function.traits.shape else profile
+    def along(ray: Point) -> tuple[Flag, Scalar]:
+        values = jax.vmap(function.sample, (None, 0))(radii[:, None] * ray[None], times)
+        expected = profile[..., None] * ray[None, None] if function.shape else profile
         return is_sound(name, values), abs(values - expected).max()
 
-    sound, gaps = jax.lax.map(along, _directions(function.traits.dimension))
+    sound, gaps = jax.lax.map(along, _directions(function.dimension))
     return sound.all(), gaps.max() <= epsilon() ** 0.6 * abs(profile).max()
 
 
-def function_checks(verdicts: dict[str, tuple[Bool[Array, ""], Bool[Array, ""]]]) -> Iterator[Check]:
+def function_checks(verdicts: dict[str, tuple[Flag, Flag]]) -> Iterator[Check]:
     yield from soundness_checks({name: sound for name, (sound, _) in verdicts.items()})
     for name, (_, is_symmetric) in verdicts.items():
         yield Check(
             is_symmetric,
-            lambda name=name: (  # type: ignore[misc]
-                f"Radial cannot take this {name}, which is not the same in every direction from the origin; in d = 2 "
-                "or 3 use solvers.HighOrder()"
-            ),
+            f"Radial cannot take this {name}, which is not the same in every direction from the origin; in d = 2 or 3 "
+            "use solvers.HighOrder()",
         )

@@ -14,13 +14,10 @@ import numpy as np
 from jaxtyping import Array, Float
 from scipy.linalg import helmert
 
+from jaxdrift._core.problem import Problem
 from jaxdrift._numerics.arrays import Scalar, float_type
-from jaxdrift.games._coefficients import Coefficient, sampled
-from jaxdrift.games._continuous import Game
-from jaxdrift.games._schedule import drift_to_go
-from jaxdrift.games._symmetric import Multiclass
+from jaxdrift.games._terms import Term
 
-ControlledGame = Game | Multiclass
 Vectors = Float[Array, "axes paths"]
 AlongPaths = Float[Array, "times axes paths"]
 PerStep = Float[Array, "steps paths"]
@@ -43,65 +40,67 @@ def ends_of_steps(times: Times) -> tuple[Float[Array, " steps"], Float[Array, " 
 class Control(eqx.Module):
     """A position is the start plus `spread` @ x. Functions of time are asked at the share `phase` of each step."""
 
-    game: ControlledGame
+    problem: Problem
     spread: Float[Array, "d axes"]
     inverse: Float[Array, "axes d"]
     phase: Scalar | float = 0.5
 
     @classmethod
-    def of(cls, game: ControlledGame) -> "Control":
-        if isinstance(game, Multiclass):
+    def of(cls, problem: Problem) -> "Control":
+        if problem.is_symmetric:
             # Only the differences of the scores count.
-            basis = as_float32(helmert(game.classes))
-            return cls(game, basis.T / math.sqrt(game.classes), basis * math.sqrt(game.classes))
-        return cls(game, as_float32(game._spread), as_float32(jnp.linalg.inv(game._spread)))
+            basis = as_float32(helmert(problem.dimension))
+            return cls(problem, basis.T / math.sqrt(problem.dimension), basis * math.sqrt(problem.dimension))
+        return cls(problem, as_float32(problem.noise.spread), as_float32(jnp.linalg.inv(problem.noise.spread)))
 
     def positions(self, places: Float[Array, "*times axes paths"]) -> Float[Array, "*times paths d"]:
         moves = jnp.einsum("da,...ap->...pd", self.spread, places).astype(float_type())
-        return moves + jnp.broadcast_to(self.game._origin, moves.shape)
+        return moves + jnp.broadcast_to(self.problem.origin, moves.shape)
 
     def sides(self, places: Vectors) -> list[Float[Array, "sides paths"]]:
-        return [as_float32(each) for each in jax.vmap(self.game._loss._sides, 0, 1)(self.positions(places))]
+        return [as_float32(each) for each in jax.vmap(self.problem.loss.sides, 0, 1)(self.positions(places))]
 
     def weights(self, slopes: Vectors) -> Float[Array, "d paths"]:
         return -self.inverse.T @ slopes
 
     def velocities(self, slopes: Vectors, positions: Float[Array, "paths d"], begin: Scalar, end: Scalar) -> Vectors:
         """The sheep's drift during a step, against these slopes. It is NaN where δ is negative."""
-        game, weights = self.game, jax.lax.stop_gradient(self.weights(slopes))
+        problem, weights = self.problem, jax.lax.stop_gradient(self.weights(slopes))
 
-        def at_each(coefficient: Coefficient | Array) -> Array:
-            return as_float32(sampled(coefficient, positions, begin + self.phase * (end - begin))).T
+        def at_each(coefficient: Term) -> Array:
+            return as_float32(coefficient.sample(positions, begin + self.phase * (end - begin))).T
 
-        if isinstance(game.delta, Coefficient):
-            delta = jnp.where((each := at_each(game.delta)[None]) >= 0, each, jnp.nan)
+        if problem.delta.is_function:
+            delta = jnp.where((each := at_each(problem.delta)[None]) >= 0, each, jnp.nan)
         else:
-            delta = as_float32((drift_to_go(game.delta, 1 - begin) - drift_to_go(game.delta, 1 - end)) / (end - begin))
-        drifts = delta * as_float32(jax.vmap(game._norm._gradient, 1, 1)(weights))
-        if isinstance(game, Game) and game.drift is not None:
-            drifts += at_each(game.drift).reshape(drifts.shape)
+            delta = as_float32(
+                (problem.scheduled_delta.to_go(1 - begin) - problem.scheduled_delta.to_go(1 - end)) / (end - begin)
+            )
+        drifts = delta * as_float32(jax.vmap(problem.norm.gradient, 1, 1)(weights))
+        if problem.drift is not None:
+            drifts += at_each(problem.drift).reshape(drifts.shape)
         return self.inverse @ drifts
 
     def survivals(self, times: Times) -> Float[Array, " times"]:
         """The chance that the game has not stopped."""
-        return jnp.ones(len(times)) if self.game._rate is None else jnp.exp(-self.game._rate * times)
+        return jnp.ones(len(times)) if self.problem.rate is None else jnp.exp(-self.problem.rate * times)
 
     def payments(self, positions: Float[Array, "times paths d"], times: Times, blur: float = 0.0) -> PerStep:
         """What each step adds to the payoff, by the trapezoid rule. The last includes the final loss. A `blur`, in
         deviations, gives a jump of the loss a derivative."""
-        game, survivals = self.game, self.survivals(times)[:, None]
+        problem, survivals = self.problem, self.survivals(times)[:, None]
 
         def losses(positions: Array) -> Array:
             if not blur:
-                return game._loss._sample(positions)
-            flat, spread = positions.reshape(-1, game.dimension), jax.lax.stop_gradient(self.spread)
-            return game._loss._blurred_sample(flat, blur * spread.astype(float_type())).reshape(positions.shape[:-1])
+                return problem.loss.sample(positions)
+            flat, spread = positions.reshape(-1, problem.dimension), jax.lax.stop_gradient(self.spread)
+            return problem.loss.blurred(flat, blur * spread.astype(float_type())).reshape(positions.shape[:-1])
 
         paid = jnp.zeros((len(times) - 1, positions.shape[1])).at[-1].set(survivals[-1] * losses(positions[-1]))
-        if game._rate is not None:
+        if problem.rate is not None:
             paid -= jnp.diff(survivals, axis=0) * ((each := losses(positions))[1:] + each[:-1]) / 2
-        if game.running_cost is not None:
-            costs, now = jax.vmap(sampled, (None, 0, 0)), self.phase * jnp.diff(times) + times[:-1]
-            both_ends = costs(game.running_cost, positions[:-1], now) + costs(game.running_cost, positions[1:], now)
+        if problem.running_cost is not None:
+            costs, now = jax.vmap(problem.running_cost.sample), self.phase * jnp.diff(times) + times[:-1]
+            both_ends = costs(positions[:-1], now) + costs(positions[1:], now)
             paid += (jnp.diff(times) * self.survivals(now))[:, None] * both_ends / 2
         return paid

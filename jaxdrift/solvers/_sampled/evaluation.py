@@ -6,9 +6,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from jaxdrift._numerics.arrays import Scalar, epsilon, real
+from jaxdrift._numerics.arrays import Flag, Scalar, epsilon, real
 from jaxdrift.solvers._sampled.control import Control, as_float32, ends_of_steps, times_of
 from jaxdrift.solvers._sampled.network import Fit
 from jaxdrift.solvers._sampled.paths import BATCH, Devices, Paths, VisitedRegion, noise, simulate, visited_by
@@ -42,8 +42,8 @@ class Evaluation(NamedTuple):
     error: Scalar
     residual: Scalar
     visited: VisitedRegion
-    is_varied: Bool[Array, ""]
-    is_finite: Bool[Array, ""]
+    is_varied: Flag
+    is_finite: Flag
 
 
 def batch_of(

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxdrift._numerics.arrays import Scalar, real
+from jaxdrift._numerics.arrays import Flag, Scalar, real
 from jaxdrift.solvers._sampled.control import AlongPaths, Control, PerStep, Times, Vectors, as_float32, ends_of_steps
 from jaxdrift.solvers._sampled.network import Fit, PerPath
 
@@ -86,7 +86,7 @@ class VisitedRegion(NamedTuple):
     def merged(self) -> "VisitedRegion":
         return VisitedRegion(self.centres.mean(0), self.deviations.mean(0), self.nearest.min(0), self.furthest.max(0))
 
-    def holds(self, place: Float[Array, " axes"], time: Scalar, times: Times) -> Bool[Array, ""]:
+    def holds(self, place: Float[Array, " axes"], time: Scalar, times: Times) -> Flag:
         centre, deviations, nearest, furthest = jax.tree.map(lambda each: each[abs(time - times).argmin()], self)
         distance = jnp.linalg.norm(offsets := (place - centre) / deviations)
         is_in_shell = (distance >= nearest - _MARGIN) & (distance <= furthest + _MARGIN)

@@ -3,21 +3,20 @@
 from collections.abc import Iterator
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
-from jaxdrift._core.potential import ContinuousField
-from jaxdrift._numerics.arrays import Matrix, Point, Scalar, real, show
+from jaxdrift._core.potential import LimitPotential
+from jaxdrift._numerics.arrays import Flag, Point, Scalar, real, show
 from jaxdrift._numerics.checks import Check, Status
 from jaxdrift._numerics.failures import without_derivative
 from jaxdrift._numerics.linear import dot
-from jaxdrift.games._continuous import Game
 from jaxdrift.solvers._sampled.control import Control, as_float32, times_of
 from jaxdrift.solvers._sampled.evaluation import STEPS, Evaluation
 from jaxdrift.solvers._sampled.network import Fit
 from jaxdrift.solvers._sampled.sensitivities import hidden_jumps
 
 
-class SampledField(ContinuousField):
+class NetworkPotential(LimitPotential):
     """Only the value has derivatives in the game, which are those of the zero `sensitivity`."""
 
     control: Control
@@ -29,7 +28,7 @@ class SampledField(ContinuousField):
         return self.evaluation.value + self.sensitivity
 
     def _place(self, point: Point) -> Float[Array, " axes"]:
-        return dot(self.control.inverse, as_float32(point - self.control.game._origin))
+        return dot(self.control.inverse, as_float32(point - self.control.problem.origin))
 
     def before_deadline(self, point: Point, theta: Scalar) -> Scalar:
         def fitted(place: Float[Array, " axes"], theta: Scalar) -> Scalar:
@@ -37,27 +36,20 @@ class SampledField(ContinuousField):
 
         place = self._place(point)
         correction = self.evaluation.value - fitted(jnp.zeros_like(place), jnp.ones(()))
-        return fitted(place, theta) + theta * correction + without_derivative(self.game)
+        return fitted(place, theta) + theta * correction + without_derivative(self.problem)
 
     def drift(self, point: Point, time: Scalar) -> Point:
-        delta = self.game._delta_at(point, time) if isinstance(self.game, Game) else self.game.delta
-        return delta * self.game._norm._gradient(self.weights(point, time))
-
-    def diffusion(self, point: Point, time: Scalar) -> Matrix:
-        return real(dot(self.control.spread, self.control.spread.T))
+        return self.problem.delta(point, time) * self.problem.norm.gradient(self.weights(point, time))
 
     def error(self, point: Point, time: Scalar) -> Scalar:
         """Away from the start there is only the network, whose error is within the residual."""
-        is_start = (point == self.game._origin).all() & (time == 0)
+        is_start = (point == self.problem.origin).all() & (time == 0)
         return self.evaluation.error + jnp.where(is_start, 0, self.evaluation.residual)
 
-    def region_check(self, point: Point) -> Check:
-        return Check(jnp.isfinite(point).all(), lambda: f"s must be finite, not {show(point.squeeze())}")
-
-    def query_checks(self, point: Point, time: Scalar, *, move: bool) -> Iterator[Check]:
-        yield from super().query_checks(point, time, move=move)
-        yield Check(
-            self.evaluation.visited.holds(self._place(point), time, times_of(STEPS)) | (time >= 1),
+    def region_check(self, point: Point, time: Scalar) -> Check:
+        is_visited = self.evaluation.visited.holds(self._place(point), time, times_of(STEPS))
+        return Check(
+            is_visited | ((time >= 1) & jnp.isfinite(point).all()),
             lambda: (
                 f"s = {show(point.squeeze())} is far from where the sheep went at t = {show(time)}, so Sampled knows "
                 "nothing of it; solve a game that starts there"
@@ -67,7 +59,7 @@ class SampledField(ContinuousField):
     def nodes(self, time: Scalar) -> Float[Array, "1 d"]:
         if self.request.region:
             raise ValueError("Sampled answers only where the sheep went, and not on a grid over a region")
-        return self.game._origin[None]
+        return self.problem.origin[None]
 
     def extent(self) -> Float[Array, "2 d"]:
         return jnp.tile(self.nodes(jnp.zeros(())), (2, 1))
@@ -75,17 +67,17 @@ class SampledField(ContinuousField):
     def checks(self) -> Iterator[Check]:
         yield Check(
             self.evaluation.is_finite | ~jnp.isfinite(self.fit.level + self.fit.scale),
-            lambda: "where the sheep go, delta is negative, or delta, the drift or the loss is not finite or too stiff",
+            "where the sheep go, delta is negative, or delta, the drift or the loss is not finite or too stiff",
         )
-        is_constant = not self.game._stakes._dependence(self.game.dimension).reads[-1]
+        is_constant = "s" not in self.problem.payments.traced(self.problem.dimension).reads
         yield Check(
             self.evaluation.is_varied | jnp.isnan(self.evaluation.value) | is_constant,
-            lambda: (
+            (
                 "every sampled path met the same loss, so Sampled cannot tell where a better drift would lead; start "
                 "nearer to where the loss changes, or give it a slope"
             ),
             Status.BAD_LOSS,
         )
 
-    def differentiable_in_loss(self) -> Bool[Array, ""]:
-        return jnp.asarray(not hidden_jumps(self.control.game)[1])
+    def differentiable_in_loss(self) -> Flag:
+        return jnp.asarray(not hidden_jumps(self.control.problem)[1])

@@ -2,31 +2,31 @@
 
 import dataclasses
 import math
+from collections.abc import Iterable
 from typing import ClassVar, Self
 
 import equinox as eqx
 import jax
 
-from jaxdrift._core.plan import Batch, Plan
-from jaxdrift._core.potential import Request
-from jaxdrift._core.solver import EstimatingScheme
+from jaxdrift._core.plan import Batch, Cost, Plan
+from jaxdrift._core.problem import Problem, Request
+from jaxdrift._core.solver import Scheme
 from jaxdrift._native.backends import default_devices
-from jaxdrift._numerics.checks import GameError, as_count
+from jaxdrift._numerics.arrays import epsilon, is_traced
+from jaxdrift._numerics.checks import Check, GameError, as_count
 from jaxdrift._numerics.failures import without_derivative
 from jaxdrift.games._common import AbstractGame
-from jaxdrift.games._continuous import Game
-from jaxdrift.games._symmetric import Multiclass
 from jaxdrift.solvers._sampled import fitting
-from jaxdrift.solvers._sampled.control import Control, ControlledGame
+from jaxdrift.solvers._sampled.control import Control
 from jaxdrift.solvers._sampled.evaluation import STEPS, evaluate
 from jaxdrift.solvers._sampled.paths import BATCH, Devices
-from jaxdrift.solvers._sampled.potential import SampledField
+from jaxdrift.solvers._sampled.potential import NetworkPotential
 from jaxdrift.solvers._sampled.sensitivities import moving_jumps, sensitivity
 
 MOST_DIMENSIONS = 100
 
 
-class Sampled(EstimatingScheme):
+class Sampled(Scheme):
     """A continuous game with one diffusion, in up to 100 dimensions, by simulation. It takes the limit of
     `games.multiclass` too.
 
@@ -44,6 +44,8 @@ class Sampled(EstimatingScheme):
     iterations: int = eqx.field(static=True)
     paths: int = eqx.field(static=True)
 
+    _takes_scores: ClassVar = True
+    _estimates: ClassVar = True
     _best_order: ClassVar = 1.0
     _remedy: ClassVar = "use a solver on a grid"
 
@@ -51,18 +53,18 @@ class Sampled(EstimatingScheme):
         self.seed, self.iterations = as_count(seed, "seed", least=0), as_count(iterations, "iterations")
         self.paths = as_count(paths, "paths", least=BATCH)
 
-    def refusal(self, game: AbstractGame) -> str | None:
-        if not game._is_limit:
+    def _refusal(self, problem: Problem) -> str | None:
+        if problem.rounds is not None:
             return "Sampled takes a continuous game; for one with rounds use solvers.Recursion()"
-        if not isinstance(game, Game | Multiclass):
+        if problem.is_symmetric and problem.noise.are_experts:
             return "Sampled cannot take a game of experts, whose adversary picks the variance; leave the solver out"
-        if isinstance(game, Game) and "diffusion" in game._functions:
+        if "diffusion" in problem.functions:
             return "Sampled cannot take a diffusion that is a function; give one matrix"
-        if isinstance(game, Game) and game._picks_variance:
+        if problem.noise.picks_variance:
             return "Sampled cannot take a choice of variance; give one diffusion, or d + 1 steps"
-        if game._adversary_stops:
+        if problem.adversary_stops:
             return "Sampled cannot take stopping='adversary'; give a rate"
-        if (dimension := game.dimension - isinstance(game, Multiclass)) > MOST_DIMENSIONS:
+        if (dimension := problem.dimension - problem.is_symmetric) > MOST_DIMENSIONS:
             return f"Sampled solves up to d={MOST_DIMENSIONS}, not d={dimension}"
         return None
 
@@ -71,55 +73,38 @@ class Sampled(EstimatingScheme):
             self, iterations=math.ceil(self.iterations * factor), paths=math.ceil(self.paths * factor**2)
         )
 
-    def _is_for(self, game: AbstractGame) -> bool:
-        return game._is_limit
-
-    def _plan(self, game: AbstractGame, request: Request, batch: Batch | None = None) -> Plan:
-        if request.region == math.inf:
+    def _plan(self, problem: Problem, request: Request, batch: Batch) -> Plan:
+        if request.region == math.inf or request.last_bend is not None:
             raise GameError("Sampled cannot take region=inf, since it answers only where the sheep went")
-        return super()._plan(game, request, batch)
-
-    def _fit(self, game: AbstractGame, request: Request, batch: Batch) -> Plan:
         # A sweep shards its games, and a game that is traced or placed on a device has been given its devices.
-        leaves = jax.tree.leaves(game)
-        is_placed = any(isinstance(leaf, jax.core.Tracer) or getattr(leaf, "committed", False) for leaf in leaves)
+        leaves = jax.tree.leaves(problem)
+        is_placed = any(is_traced(leaf) or getattr(leaf, "committed", False) for leaf in leaves)
         devices = default_devices()[: 1 if is_placed or batch.size > 1 else fitting.PATHS]
         # The numbers of paths are multiples of a power of 2.
         devices = devices[: 2 ** int(math.log2(len(devices)))]
         batches = math.ceil(self.paths / BATCH)
-        return SampledPlan(request, self.seed, self.iterations, batches, devices)
+        evaluations = 3 * fitting.STEPS * fitting.PATHS * self.iterations + 2 * STEPS * BATCH * batches
+        cost = Cost(float(evaluations) * (100 + problem.dimension), 8 * epsilon())
+        return SampledPlan(request, cost, self.seed, self.iterations, batches, devices)
 
 
 @dataclasses.dataclass(frozen=True)
-class SampledPlan(Plan[ControlledGame, None]):
+class SampledPlan(Plan):
     request: Request
+    cost: Cost
     seed: int
     iterations: int
     batches: int
     devices: Devices
 
-    def survey(self, game: ControlledGame) -> None:
-        return None
-
-    def updates(self, game: ControlledGame) -> float:
-        evaluations = 3 * fitting.STEPS * fitting.PATHS * self.iterations + 2 * STEPS * BATCH * self.batches
-        return float(evaluations) * (100 + game.dimension)
-
-    def run(self, game: ControlledGame, survey: None) -> SampledField:
+    def run(self, problem: Problem, measured: None) -> tuple[NetworkPotential, Iterable[Check]]:
         keys = jax.random.split(jax.random.key(self.seed))
         # A GPU's products would otherwise keep only three digits.
         with jax.default_matmul_precision("highest"):
-            control = Control.of(jax.lax.stop_gradient(game))
+            control = Control.of(jax.lax.stop_gradient(problem))
             fit = fitting.fit_potential(control, keys[0], self.iterations, self.devices)
             result = evaluate(control, fit, keys[1], self.batches, self.devices)
-            zero = sensitivity(game, fit, keys[1], self.batches, self.devices)
-        zero += without_derivative(moving_jumps(game))
-        return SampledField(
-            game=game,  # type: ignore[arg-type]
-            request=self.request,
-            points=1,
-            control=control,
-            fit=fit,
-            evaluation=result,
-            sensitivity=zero,
-        )
+            zero = sensitivity(problem, fit, keys[1], self.batches, self.devices)
+        zero += without_derivative(moving_jumps(problem))
+        solved = NetworkPotential(problem, self.request, control, fit, result, zero)
+        return solved, solved.checks()

@@ -6,30 +6,30 @@ from collections.abc import Callable
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
-from jaxdrift._numerics.arrays import Count, Point, Scalar, real
+from jaxdrift._core.problem import ScoresProblem
+from jaxdrift._core.rounds_potential import losses_at
+from jaxdrift._numerics.arrays import Count, Flag, Point, Scalar, Values, real
 from jaxdrift._numerics.failures import non_negative
 from jaxdrift._numerics.linear import combine, total
-from jaxdrift.games._symmetric import Multiclass
-from jaxdrift.solvers._symmetric.rounds import Potentials, Scores, SortedField, SortedPlan, Step
-from jaxdrift.solvers._symmetric.states import Ranks, Votes, in_blocks, look_up
-
-Values = Float[Array, "*states"]
+from jaxdrift.solvers._symmetric.rounds import SortedPlan, SortedPotential, Step, WholeScores
+from jaxdrift.solvers._symmetric.states import Potentials, Ranks, Votes, in_blocks, look_up
 
 
-def before_vote(game: Multiclass, own: Values, rises: list[Values], counts: list[int]) -> Values:
+def before_vote(problem: ScoresProblem, own: Values, rises: list[Values], counts: list[int]) -> Values:
     """The round (5). A vote for the true class leads to `own`, and one for `counts[j]` rivals to `rises[j]` more."""
-    return _round(game, own, combine(counts, rises), combine(counts, [rise * rise for rise in rises]))
+    return _round(problem, own, combine(counts, rises), combine(counts, [rise * rise for rise in rises]))
 
 
-def _round(game: Multiclass, own: Values, rises: Values, squares: Values) -> Values:
+def _round(problem: ScoresProblem, own: Values, rises: Values, squares: Values) -> Values:
     """From the sums over the rivals of the rises, and of their squares."""
-    return own + rises / game.classes - game.delta * game.norm._of_sums(-rises, squares, game.classes)
+    size = problem.norm.of_sums(-rises, squares, problem.dimension)  # type: ignore[attr-defined]
+    return own + rises / problem.dimension - problem.scheduled_delta.peak() * size
 
 
 @dataclasses.dataclass(frozen=True)
-class ClassesPlan(SortedPlan[Multiclass]):
+class ClassesPlan(SortedPlan):
     @functools.cached_property
     def states(self) -> Votes:
         """No more rivals than rounds can have a vote."""
@@ -50,10 +50,10 @@ class ClassesPlan(SortedPlan[Multiclass]):
         votes = self.states.entries(ranks)
         return jnp.pad(jnp.stack([played - total(votes), *votes], 1), ((0, 0), (0, self.dimension - 1 - len(votes))))
 
-    def prepare(self, game: Multiclass) -> tuple[Potentials, Callable[[int], Step], Bool[Array, ""]]:
+    def prepare(self, problem: ScoresProblem) -> tuple[Potentials, Callable[[int], Step], Flag]:
         def of_states(ranks: Ranks) -> tuple[Potentials, list[Ranks]]:
             scores = self.scores(ranks, self.rounds)
-            losses = game._losses_at(real(scores) * game.unit)
+            losses = losses_at(problem, real(scores) * problem.noise.unit)
             return losses, self.states.after_a_vote(list(scores.T[1 : 1 + self.neighbours]))
 
         losses, neighbours = in_blocks(of_states, int(self.states.count(self.rounds)), self.dimension)
@@ -62,29 +62,31 @@ class ClassesPlan(SortedPlan[Multiclass]):
 
         def step_for(size: int) -> Step:
             own = [ranks[:size] for ranks in neighbours]
-            return lambda later, _: before_vote(game, later, [look_up(later, ranks) - later for ranks in own], counts)
+            return lambda later, _: before_vote(
+                problem, later, [look_up(later, ranks) - later for ranks in own], counts
+            )
 
         return losses, step_for, jnp.isfinite(losses).all()
 
-    def field(self, game: Multiclass, potentials: Potentials, is_finite: Bool[Array, ""]) -> "ClassesField":
-        return ClassesField(game, potentials, is_finite, self)
+    def solved(self, problem: ScoresProblem, potentials: Potentials) -> "ClassesPotential":
+        return ClassesPotential(problem, self.request, potentials, self)
 
 
-class ClassesField(SortedField[Multiclass]):
+class ClassesPotential(SortedPotential):
     plan: ClassesPlan = eqx.field(static=True)
 
-    def _votes(self, scores: Scores, played: Count) -> Scores:
+    def _votes(self, scores: WholeScores, played: Count) -> WholeScores:
         """With the constant that makes them add up to the rounds played."""
         return scores + (played - scores.sum(dtype=jnp.int32)) // len(scores)
 
-    def is_solved(self, scores: Scores, played: Count) -> Bool[Array, ""]:
+    def is_solved(self, scores: WholeScores, played: Count) -> Flag:
         spare = played - scores.sum(dtype=jnp.int32)
         return (spare >= 0) & (spare % len(scores) == 0)
 
     def sorted_scores(self, played: int) -> Int[Array, "states d"]:
         return self.plan.scores(jnp.arange(int(self.plan.states.count(played)), dtype=jnp.int32), played)
 
-    def following(self, scores: Scores, played: Count) -> Float[Array, " classes"]:
+    def following(self, scores: WholeScores, played: Count) -> Float[Array, " classes"]:
         """The potential after a vote for each class."""
         states, rivals = self.plan.states, self._votes(scores, played)[1:]
         entries = list(jnp.sort(rivals, descending=True)[: states.length])
@@ -92,19 +94,19 @@ class ClassesField(SortedField[Multiclass]):
         ahead = (jnp.stack(entries)[None] > rivals[:, None]).sum(1, dtype=jnp.int32)
         return look_up(self.potentials, self.offset(played) + jnp.append(states.rank(entries), look_up(ranks, ahead)))
 
-    def before_round(self, scores: Scores, played: Count) -> Scalar:
+    def before_round(self, scores: WholeScores, played: Count) -> Scalar:
         rises = (following := self.following(scores, played))[1:] - following[0]
-        return _round(self.game, following[0], rises.sum(), (rises * rises).sum())
+        return _round(self.problem, following[0], rises.sum(), (rises * rises).sum())
 
     def weights(self, point: Point, time: Scalar) -> Point:
         rises = (following := self.following(*self.locate(point, time))) - following[0]
-        return (rises.mean() - rises) / self.game.unit
+        return (rises.mean() - rises) / self.problem.noise.unit
 
     def probabilities(self, point: Point, time: Scalar) -> Float[Array, " classes"]:
-        return chances_against(self.game, self.weights(point, time))
+        return chances_against(self.problem, self.weights(point, time))
 
 
-def chances_against(game: Multiclass, weights: Point) -> Float[Array, " classes"]:
+def chances_against(problem: ScoresProblem, weights: Point) -> Float[Array, " classes"]:
     """The chance of each vote with which the adversary just meets constraint (1)."""
-    chances = 1 / game.classes + game.delta * game.norm._gradient(weights)
+    chances = 1 / problem.dimension + problem.scheduled_delta.peak() * problem.norm.gradient(weights)
     return non_negative(chances)

@@ -9,19 +9,21 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
-from jaxdrift._numerics.arrays import Count, Point, Scalar, real
+from jaxdrift._core.envelope import Support, best_fair_draw, support_of_rows
+from jaxdrift._core.problem import ScoresProblem
+from jaxdrift._core.rounds_potential import losses_at, with_stopping
+from jaxdrift._numerics.arrays import Count, Flag, Point, Scalar, real
 from jaxdrift._numerics.failures import non_negative, without_derivative
-from jaxdrift.games._envelope import Support, best_fair_draw, support_of_rows
-from jaxdrift.games._symmetric import Experts
-from jaxdrift.solvers._symmetric.rounds import Potentials, Scores, SortedField, SortedPlan, Step
+from jaxdrift.games._noise import gains
+from jaxdrift.solvers._symmetric.rounds import SortedPlan, SortedPotential, Step, WholeScores
 from jaxdrift.solvers._symmetric.states import (
     Lags,
+    Potentials,
     after_gains,
     excess_losses,
     extended,
-    gains,
     in_blocks,
     look_up,
     scores_of,
@@ -67,12 +69,12 @@ def _best_mean_tangent(primals: tuple[Rows], tangents: tuple[Rows]) -> tuple[Pot
     return best_mean(*primals), (_best_law(*primals).chances * tangents[0]).sum(1)
 
 
-def _unless_stopped(game: Experts, losses: Array, going_on: Array) -> Array:
-    return going_on if game._rate is None else game._rate * losses + (1 - game._rate) * going_on
+def _unless_stopped(problem: ScoresProblem, losses: Array, going_on: Array) -> Array:
+    return going_on if problem.rate is None else problem.rate * losses + (1 - problem.rate) * going_on
 
 
 @dataclasses.dataclass(frozen=True)
-class ExpertsPlan(SortedPlan[Experts]):
+class ExpertsPlan(SortedPlan):
     """If it `prunes`, the loss is the best score, and experts who can no longer catch up are all alike."""
 
     prunes: bool
@@ -100,11 +102,11 @@ class ExpertsPlan(SortedPlan[Experts]):
     def work_per_state(self) -> float:
         return self.neighbours * self.dimension**2
 
-    def prepare(self, game: Experts) -> tuple[Potentials, Callable[[int], Step], Bool[Array, ""]]:
+    def prepare(self, problem: ScoresProblem) -> tuple[Potentials, Callable[[int], Step], Flag]:
         states, count = self.states, self.states.count(self.states.largest - 1)
         losses, neighbours = (
-            excess_losses(game._losses_at, states, count, game.unit),
-            after_gains(states, count, gains(game.count)[:-1]).T,
+            excess_losses(functools.partial(losses_at, problem), states, count, problem.noise.unit),
+            after_gains(states, count, gains(problem.dimension)[:-1]).T,
         )
         lags = in_blocks(states.entries, count, states.length)
 
@@ -116,52 +118,46 @@ class ExpertsPlan(SortedPlan[Experts]):
                 going_on = in_blocks(
                     lambda ranks: best_mean(look_up(later, look_up(neighbours, ranks))), size, self.neighbours
                 )
-                return _unless_stopped(game, losses[:size], going_on)
+                return _unless_stopped(problem, losses[:size], going_on)
 
             return step
 
         return losses, step_for, jnp.isfinite(losses).all()
 
-    def field(self, game: Experts, potentials: Potentials, is_finite: Bool[Array, ""]) -> "ExpertsField":
-        return ExpertsField(game, potentials, is_finite, self)
+    def solved(self, problem: ScoresProblem, potentials: Potentials) -> "ExpertsPotential":
+        return ExpertsPotential(problem, self.request, potentials, self)
 
 
-class ExpertsField(SortedField[Experts]):
+class ExpertsPotential(SortedPotential):
     plan: ExpertsPlan = eqx.field(static=True)
 
-    @property
-    def rise(self) -> int:
-        return 1
-
-    def is_solved(self, scores: Scores, played: Count) -> Bool[Array, ""]:
+    def is_solved(self, scores: WholeScores, played: Count) -> Flag:
         is_alike = self.plan.prunes & (self.plan.rounds - played <= played + self.plan.margin)
         return (scores.max() <= played + self.plan.margin) | is_alike
 
     def sorted_scores(self, played: int) -> Int[Array, "states d"]:
-        states = Lags(self.game.count - 1, played + self.plan.margin)
+        states = Lags(self.problem.dimension - 1, played + self.plan.margin)
         scores = jnp.stack(scores_of(states.entries(jnp.arange(states.count(states.largest), dtype=jnp.int32))), 1)
         return scores - scores[:, -1:]
 
-    def following(self, scores: Scores, played: Count) -> Rows:
+    def following(self, scores: WholeScores, played: Count) -> Rows:
         """The potential less the mean score, after each outcome but a gain for all."""
         states = self.plan.states
         lags = states.of_scores(list((scores[None] + gains(len(scores))[:-1]).T))
         if not self.plan.prunes:
             return look_up(self.potentials, self.offset(played) + states.rank(lags))[None]
         left = self.plan.rounds - 1 - played
-        beyond = real(jnp.maximum(jnp.stack(lags) - left, 0).sum(0)) * (self.game.unit / len(scores))
+        beyond = real(jnp.maximum(jnp.stack(lags) - left, 0).sum(0)) * (self.problem.noise.unit / len(scores))
         return (look_up(self.potentials, self.offset(played) + within(states, lags, left)) + beyond)[None]
 
-    def before_round(self, scores: Scores, played: Count) -> Scalar:
-        point = real(scores) * self.game.unit
-        return _unless_stopped(
-            self.game, self.game._losses_at(point), best_mean(self.following(scores, played))[0] + point.mean()
-        )
+    def before_round(self, scores: WholeScores, played: Count) -> Scalar:
+        point = real(scores) * self.problem.noise.unit
+        return with_stopping(self.problem, point, best_mean(self.following(scores, played))[0] + point.mean())
 
     def weights(self, point: Point, time: Scalar) -> Point:
         scores, played = self.locate(point, time)
         following = self.following(scores, played)
-        slopes = _best_law(following).slopes[0] / self.game.unit
+        slopes = _best_law(following).slopes[0] / self.problem.noise.unit
         chances = 1 / len(scores) + jnp.append(-slopes.sum(), slopes)
         # Many weights may be best. Their mean over experts that tie is one of them.
         ties = real(scores[None] == scores[:, None])

@@ -4,33 +4,32 @@ import abc
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator
-from typing import ClassVar, Generic
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxdrift._core.loop import march, rule_at
-from jaxdrift._core.plan import MOST_UPDATES, Plan, check_memory, too_large
-from jaxdrift._core.potential import Request
-from jaxdrift._core.timetable import snapshot_thetas
-from jaxdrift._numerics.arrays import Point, Scalar, float_type, gigabytes_of, real
-from jaxdrift._numerics.checks import Check, GameError, Status
+from jaxdrift._core.loop import march, rule_at, snapshot_thetas
+from jaxdrift._core.plan import Cost, Plan
+from jaxdrift._core.problem import Request, ScoresProblem
+from jaxdrift._core.reach import finite_loss
+from jaxdrift._native.backends import Backend, choose_target
+from jaxdrift._numerics.arrays import Point, Scalar, epsilon, float_type, gigabytes_of, real
+from jaxdrift._numerics.checks import Check, Status
 from jaxdrift._numerics.failures import without_derivative
 from jaxdrift._numerics.linear import total
-from jaxdrift.games._symmetric import Experts, Multiclass, SymmetricGame
-from jaxdrift.losses._scores import NotLeading
-from jaxdrift.solvers._symmetric.limit_potential import ANSWERING, Level, SortedGridField
-from jaxdrift.solvers._symmetric.rounds import GameType
+from jaxdrift.games._noise import gains
+from jaxdrift.solvers._symmetric.limit_potential import ANSWERING, Level, SortedGridPotential
 from jaxdrift.solvers._symmetric.states import (
+    NO_KERNEL,
     Lags,
     Ranks,
     after_gains,
     excess_losses,
     extended,
-    gains,
     in_blocks,
     look_up,
     scores_of,
@@ -42,10 +41,32 @@ Step = Callable[[Values, Scalar], Values]
 
 # The levels' cells, in proportion to the finest one's.
 _LEVELS = (0.45, 0.6, 0.8, 1.0)
+# By the number of scores: the finest grid's cells to a deviation.
+_FOR_EXPERTS = {2: 24, 3: 20, 4: 14, 5: 10, 6: 6.5, 7: 5, 8: 4}
+_FOR_CLASSES = {2: 48, 3: 24, 4: 12, 5: 8, 6: 5.5}
+_COARSEST = 3.2
+# A game that stops at a rate is all but over after this many of its mean lifetimes.
+_LIFETIMES = 10.0
+
+
+def plan_limit(
+    problem: ScoresProblem, request: Request, points: int | None, backend: Backend, memory_limit: float
+) -> "LimitPlan":
+    """`points` are the finest grid's along the lags."""
+    choose_target(backend, NO_KERNEL)
+    are_experts, reach = problem.noise.are_experts, _reach(problem) + request.region / 2
+    default = (_FOR_EXPERTS if are_experts else _FOR_CLASSES).get(problem.dimension, _COARSEST)
+    resolution = default if points is None else max((points - 1) / reach, _COARSEST)
+    kind, lifetimes = ExpertsLimit if are_experts else ClassesLimit, 0.0 if problem.rate is None else _LIFETIMES
+    plan = kind(request, problem.dimension, resolution, reach, lifetimes, memory_limit)
+    plan.cost.check(
+        "use fewer points, times or scores, or a smaller region" + ("" if are_experts else ", or solvers.Sampled()")
+    )
+    return plan
 
 
 @dataclasses.dataclass(frozen=True)
-class LimitPlan(Plan[GameType, None], Generic[GameType]):
+class LimitPlan(Plan):
     """Lengths are in deviations of the difference of two scores. The finest grid has `resolution` cells to one, and
     lags run up to `reach` of them."""
 
@@ -68,14 +89,14 @@ class LimitPlan(Plan[GameType, None], Generic[GameType]):
         """The states, the leads and the neighbours of a grid with lags up to this."""
 
     @abc.abstractmethod
-    def deviation(self, game: GameType) -> Scalar | float: ...
+    def deviation(self, problem: ScoresProblem) -> Scalar | float: ...
 
     @abc.abstractmethod
-    def prepare(self, game: GameType, largest: int, spacing: Scalar | float) -> tuple[Values, Step, Lags]:
+    def prepare(self, problem: ScoresProblem, largest: int, spacing: Scalar | float) -> tuple[Values, Step, Lags]:
         """The loss, the step that takes a duration, and the states."""
 
     @abc.abstractmethod
-    def boundary_error(self, game: GameType) -> Scalar | float:
+    def boundary_error(self, problem: ScoresProblem) -> Scalar | float:
         """As a share of the loss's range. No comparison of levels shows it."""
 
     @functools.cached_property
@@ -101,51 +122,28 @@ class LimitPlan(Plan[GameType, None], Generic[GameType]):
         """A query reads a few cells beyond its own."""
         return math.ceil(max(self.reach * resolution, self.request.region * resolution + 4 * bool(self.request.region)))
 
-    def survey(self, game: GameType) -> None:
-        return None
-
-    def _work(self) -> Float[np.ndarray, " levels"]:
-        return np.array(
-            [
-                float(min(math.prod(self.shape(self.largest(each))), 1e200)) * self.counts(each).sum()
-                for each in self.resolutions
-            ]
-        )
-
-    def updates(self, game: GameType) -> float:
-        return self._work().sum()
-
-    @property
-    def gigabytes(self) -> float:
+    @functools.cached_property
+    def cost(self) -> Cost:  # type: ignore[override]
+        work = [
+            min(math.prod(self.shape(self.largest(each))), 1e200) * float(self.counts(each).sum())
+            for each in self.resolutions
+        ]
         states, leads, neighbours = (min(size, 1e100) for size in self.shape(self.largest(self.resolution) + 1))
-        return 1.5 * (gigabytes_of(states * leads * (8 + 2 * len(self.thetas))) + 4e-9 * states * neighbours)
+        cells, steps = states * leads, int(self.counts(self.resolution).sum())
+        gigabytes = 1.5 * (gigabytes_of(cells * (8 + 2 * len(self.thetas))) + 4e-9 * states * neighbours)
+        of_gradient = gigabytes + gigabytes_of(cells * (2 * math.sqrt(steps) + neighbours))
+        return Cost(sum(work), 8 * epsilon(), gigabytes, of_gradient, self.memory_limit, cells, steps)
 
     @property
-    def reverse_mode_refusal(self) -> GameError | None:
-        states, leads, neighbours = self.shape(self.largest(self.resolution))
-        needed = self.gigabytes + gigabytes_of(
-            states * leads * (2 * math.sqrt(self.counts(self.resolution).sum()) + neighbours)
-        )
-        remedy = "use fewer points, or forward mode"
-        return (
-            None
-            if needed <= self.memory_limit
-            else too_large("this game's gradient", needed, self.memory_limit, remedy)
-        )
+    def settings(self) -> dict[str, Any]:
+        return {"points": math.ceil(self.resolution * self.reach) + 1}
 
-    def check_size(self, game: GameType) -> None:
-        remedy = "use fewer points, times or scores, or a smaller region"
-        remedy += ", or solvers.Sampled()" if isinstance(game, Multiclass) else ""
-        check_memory(self.gigabytes, self.memory_limit, remedy)
-        if self.updates(game) > MOST_UPDATES:
-            raise GameError(f"this game needs over {MOST_UPDATES:.0e} updates; {remedy}", Status.TOO_LARGE)
-
-    def run(self, game: GameType, survey: None) -> SortedGridField:
-        thetas, deviation, levels = jnp.asarray(self.thetas, float), self.deviation(game), []
-        if game._rate is not None:
-            thetas = jnp.minimum(thetas, jax.lax.stop_gradient(self.lifetimes / jnp.maximum(game._rate, 1)))
+    def run(self, problem: ScoresProblem, measured: None) -> tuple[SortedGridPotential, Iterable[Check]]:
+        thetas, deviation, levels = jnp.asarray(self.thetas, float), self.deviation(problem), []
+        if problem.rate is not None:
+            thetas = jnp.minimum(thetas, jax.lax.stop_gradient(self.lifetimes / jnp.maximum(problem.rate, 1)))
         for resolution in self.resolutions:
-            losses, step, states = self.prepare(game, self.largest(resolution), deviation / resolution)
+            losses, step, states = self.prepare(problem, self.largest(resolution), deviation / resolution)
             keep = np.cumsum(counts := self.counts(resolution))
             durations = jnp.diff(thetas, prepend=0.0) / np.maximum(counts, 1.0)
 
@@ -156,23 +154,17 @@ class LimitPlan(Plan[GameType, None], Generic[GameType]):
         central = jax.lax.stop_gradient(losses[: states.count(math.ceil(self.resolution))])
         size = central.max() - central.min()
         of_jumps = (
-            self.jump_shift / self.resolution * jnp.ptp(jax.lax.stop_gradient(losses)) if may_hide_jump(game) else 0
+            self.jump_shift / self.resolution * jnp.ptp(jax.lax.stop_gradient(losses)) if may_hide_jump(problem) else 0
         )
-        return SortedGridField(
-            game=game,
-            request=self.request,
-            points=self.largest(self.resolution) + 1,
-            deviation=deviation,
-            levels=tuple(levels),
-            thetas=self.thetas,
-            resolutions=self.resolutions,
-            is_finite=jnp.isfinite(losses).all(),
-            unseen_error=(1e-6 + self.boundary_error(game)) * size + of_jumps,
+        unseen_error = (1e-6 + self.boundary_error(problem)) * size + of_jumps
+        solved = SortedGridPotential(
+            problem, self.request, deviation, tuple(levels), self.thetas, self.resolutions, unseen_error
         )
+        return solved, [finite_loss(jnp.isfinite(losses).all())]
 
 
 @dataclasses.dataclass(frozen=True)
-class ExpertsLimit(LimitPlan[Experts]):
+class ExpertsLimit(LimitPlan):
     """∂φ/∂θ = ½ max over sets S of vᵀ∇²φ v, for v = 1_S − ½."""
 
     # The adversary stops sheep just beyond a jump, and the grid has them cross all of its cell first.
@@ -186,18 +178,22 @@ class ExpertsLimit(LimitPlan[Experts]):
     def shape(self, largest: int) -> tuple[int, int, int]:
         return math.comb(largest + self.dimension - 1, self.dimension - 1), 1, 2**self.dimension - 2
 
-    def deviation(self, game: Experts) -> Scalar | float:
-        return 1.0 if game._rate is None else jax.lax.stop_gradient(jnp.maximum(game._rate, 1) ** -0.5)
+    def deviation(self, problem: ScoresProblem) -> Scalar | float:
+        return 1.0 if problem.rate is None else jax.lax.stop_gradient(jnp.maximum(problem.rate, 1) ** -0.5)
 
-    def boundary_error(self, game: Experts) -> float:
+    def boundary_error(self, problem: ScoresProblem) -> float:
         """With stopping, it falls only exponentially."""
         return math.exp(-self.lifetimes) / 4 + 2 * math.exp(-(8**0.5) * self.reach) if self.lifetimes else 0.0
 
-    def prepare(self, game: Experts, largest: int, spacing: Scalar | float) -> tuple[Values, Step, Lags]:
-        states, outcomes = Lags(game.count - 1, largest + 1), gains(game.count)
+    def prepare(self, problem: ScoresProblem, largest: int, spacing: Scalar | float) -> tuple[Values, Step, Lags]:
+        states, outcomes = Lags(problem.dimension - 1, largest + 1), gains(problem.dimension)
         count, sets = states.count(largest), outcomes[1 : len(outcomes) // 2]
-        losses = excess_losses(functools.partial(cell_means, game, spacing), states, states.count(largest + 1), spacing)
-        nearest = in_blocks(lambda ranks: within(states, states.entries(ranks), largest), len(losses), game.count)
+        losses = excess_losses(
+            functools.partial(cell_means, problem, spacing), states, states.count(largest + 1), spacing
+        )
+        nearest = in_blocks(
+            lambda ranks: within(states, states.entries(ranks), largest), len(losses), problem.dimension
+        )
         pairs = after_gains(states, count, sets), after_gains(states, count, 1 - sets)
 
         def step(values: Values, duration: Scalar) -> Values:
@@ -208,15 +204,15 @@ class ExpertsLimit(LimitPlan[Experts]):
 
             most = jax.lax.scan(widest, 2 * here, pairs, unroll=min(len(sets), 8))[0]
             here += duration / spacing**2 * (most / 2 - here)
-            if game._rate is not None:
-                here -= jnp.expm1(-game._rate * duration) * (losses[:count] - here)
+            if problem.rate is not None:
+                here -= jnp.expm1(-problem.rate * duration) * (losses[:count] - here)
             return here[:, None]
 
         return losses[:count, None], step, states
 
 
 @dataclasses.dataclass(frozen=True)
-class ClassesLimit(LimitPlan[Multiclass]):
+class ClassesLimit(LimitPlan):
     """∂φ/∂θ = Σⱼ ∂ⱼ²φ/2k − δ‖−∇φ‖."""
 
     jump_shift: ClassVar = 0.02
@@ -230,44 +226,39 @@ class ClassesLimit(LimitPlan[Multiclass]):
         rows = math.comb(largest + self.dimension - 2, self.dimension - 2)
         return rows, 2 * largest + 1, 2 * self.dimension
 
-    def deviation(self, game: Multiclass) -> float:
+    def deviation(self, problem: ScoresProblem) -> float:
         return math.sqrt(2 / self.dimension)
 
-    def checks(self, game: Multiclass, survey: None) -> Iterator[Check]:
+    def measure(self, problem: ScoresProblem) -> tuple[None, Iterable[Check]]:
         # The Péclet number of the answer's coarsest grid is at most 1.
-        excess = 2 * game.delta / self.deviation(game) / self.resolutions[-ANSWERING]
-        yield Check(
-            excess <= 1,
-            lambda: (
-                f"delta is too large for this grid; pass solvers.HighOrder(points="
-                f"{math.ceil(1.1 * float(excess) * self.resolution * self.reach) + 1}) or more"
-            ),
-            Status.GRID_TOO_COARSE,
-        )
-        yield Check(
-            self._clearance(game) >= 2.5,
-            lambda: "delta takes the sheep too near the edge of the grid; solve with a larger region, or discretize",
-        )
+        excess = 2 * problem.scheduled_delta.peak() / self.deviation(problem) / self.resolutions[-ANSWERING]
+        needed = jnp.ceil(1.1 * excess * self.resolution * self.reach) + 1
+        too_coarse = "delta is too large for this grid; pass solvers.HighOrder(points={:.0f}) or more"
+        too_narrow = "delta takes the sheep too near the edge of the grid; solve with a larger region, or discretize"
+        return None, [
+            Check(excess <= 1, too_coarse, Status.GRID_TOO_COARSE, (needed,)),
+            Check(self._clearance(problem) >= 2.5, too_narrow),
+        ]
 
-    def _clearance(self, game: Multiclass) -> Scalar:
+    def _clearance(self, problem: ScoresProblem) -> Scalar:
         """The deviations of noise that take a sheep to where the boundary can change its loss."""
-        if type(game.loss) is NotLeading:
+        if problem.loss.facts.is_default:
             return jnp.asarray(2 * self.reach - self.request.region)
-        return self.reach - game.delta / self.deviation(game)
+        return self.reach - problem.scheduled_delta.peak() / self.deviation(problem)
 
-    def boundary_error(self, game: Multiclass) -> Scalar:
-        return jnp.exp(-(self._clearance(game) ** 2) / 2) / self._clearance(game)
+    def boundary_error(self, problem: ScoresProblem) -> Scalar:
+        return jnp.exp(-(self._clearance(problem) ** 2) / 2) / self._clearance(problem)
 
-    def prepare(self, game: Multiclass, largest: int, spacing: Scalar | float) -> tuple[Values, Step, Lags]:
-        rivals, leads = game.classes - 1, np.arange(-largest, largest + 1.0)
+    def prepare(self, problem: ScoresProblem, largest: int, spacing: Scalar | float) -> tuple[Values, Step, Lags]:
+        rivals, leads = problem.dimension - 1, np.arange(-largest, largest + 1.0)
         states = Lags(rivals - 1, largest + 1)
         count = states.count(largest)
 
         def losses_of(ranks: Ranks) -> Values:
             scores = jnp.broadcast_arrays(leads[None], *(real(each)[:, None] for each in _rivals(states, ranks)))
-            return cell_means(game, spacing, jnp.stack(scores, -1) * spacing)
+            return cell_means(problem, spacing, jnp.stack(scores, -1) * spacing)
 
-        losses = in_blocks(losses_of, count, len(leads) * game.classes)
+        losses = in_blocks(losses_of, count, len(leads) * problem.dimension)
         scores = in_blocks(functools.partial(_rivals, states), count, rivals)
 
         def row_after(move: Array) -> Ranks:
@@ -283,9 +274,9 @@ class ClassesLimit(LimitPlan[Multiclass]):
             copies = jnp.concatenate([padded[:, 2:], values, padded[:, :-2]])
             pairs = [(padded[:, 2:], padded[:, :-2])]
             pairs += [(look_up(copies, rows[j]), look_up(copies, rows[rivals + j])) for j in range(rivals)]
-            spreading = total((up + down) - 2 * values for up, down in pairs) / (2 * game.classes * spacing**2)
-            norm = game.norm._of([(down - up) / (2 * spacing) for up, down in pairs])
-            return values + duration * (spreading - game.delta * norm)
+            spreading = total((up + down) - 2 * values for up, down in pairs) / (2 * problem.dimension * spacing**2)
+            norm = problem.norm.of([(down - up) / (2 * spacing) for up, down in pairs])
+            return values + duration * (spreading - problem.scheduled_delta.peak() * norm)
 
         return losses, step, states
 
@@ -297,26 +288,38 @@ def _rivals(states: Lags, ranks: Ranks) -> list[Ranks]:
 Losses = Float[Array, "*nodes"]
 
 
-def cell_means(game: SymmetricGame, spacing: Scalar | float, scores: Float[Array, "*nodes d"]) -> Losses:
+def cell_means(problem: ScoresProblem, spacing: Scalar | float, scores: Float[Array, "*nodes d"]) -> Losses:
     """The mean of the loss over the cell around each node. One that cannot jump is just read there."""
-    *jumps_in_arrays, jumps = game._loss._dependence(count := game.dimension).jumps
-    if not jumps:
-        return game._loss._sample(scores)
+    count, traced = problem.dimension, problem.loss.traced(problem.dimension)
+    if "s" not in traced.jumps:
+        return problem.loss.sample(scores)
     # On a lattice rule of prime size the differences of two scores are evenly spread. Its points are tilted off the
     # ties, and their opposites then share a tie evenly.
-    size = 127 if game._loss._may_hide_breaks else 17
+    size = 127 if problem.loss.facts.may_hide_breaks else 17
     turns = np.arange(size)[:, None] * np.array([pow(29, score, size) for score in range(count)])[None] % size
     half = (turns + 0.5 + 1e-2 * np.arange(count)[None]) / size - 0.5
     offsets = np.concatenate([half, -half])
 
     def add_sample(sums: Losses, offset: Point) -> tuple[Losses, None]:
-        return sums + game._loss._sample(scores + jnp.broadcast_to(offset * spacing, scores.shape)), None
+        return sums + problem.loss.sample(scores + jnp.broadcast_to(offset * spacing, scores.shape)), None
 
     sums = jax.lax.scan(add_sample, jnp.zeros(scores.shape[:-1]), jnp.asarray(offsets, float_type()))[0]
     # Samples miss the motion of a jump.
-    moving = [leaf for leaf, moves in zip(jax.tree.leaves(game._loss), jumps_in_arrays, strict=True) if moves]
+    moving = traced.arrays_that_move_jumps()
     return sums / len(offsets) + (without_derivative(moving) if moving else 0)
 
 
-def may_hide_jump(game: SymmetricGame) -> bool:
-    return game._loss._may_hide_breaks and game._loss._dependence(game.dimension).jumps[-1]
+def may_hide_jump(problem: ScoresProblem) -> bool:
+    return problem.loss.facts.may_hide_breaks and "s" in problem.loss.traced(problem.dimension).jumps
+
+
+def _reach(problem: ScoresProblem) -> float:
+    """How many deviations the lags run to."""
+    for_drift = 0.5 if not problem.noise.are_experts else 0.0
+    if not problem.loss.facts.is_default:
+        return 5.0 + for_drift
+    # With these losses a far boundary matters only to a sheep that gets there and comes back.
+    if problem.rate is None:
+        return 3.3 + for_drift
+    # A random horizon has a longer tail. Many experts have a coarse grid, whose error is greater than the boundary's.
+    return 4.6 if problem.dimension <= 5 else 4.0

@@ -1,68 +1,26 @@
 """Queries on the limit of a symmetric game."""
 
 import itertools
-from collections.abc import Iterator
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
-from jaxdrift._core.potential import ContinuousField
-from jaxdrift._core.reach import finite_loss
-from jaxdrift._core.timetable import snapshot_weights
-from jaxdrift._numerics.arrays import Matrix, Point, Scalar, epsilon, real, show
+from jaxdrift._core.loop import snapshot_weights
+from jaxdrift._core.potential import LimitPotential
+from jaxdrift._core.problem import Request, ScoresProblem
+from jaxdrift._numerics.arrays import Point, Scalar, epsilon, real, show
 from jaxdrift._numerics.checks import Check
 from jaxdrift._numerics.failures import nan_gradient_unless
 from jaxdrift._numerics.interpolation import to_zero
 from jaxdrift._numerics.linear import dot
-from jaxdrift.games._symmetric import Multiclass, SymmetricGame
-from jaxdrift.solvers._symmetric.states import Entries, Lags, Ranks, gains, look_up
+from jaxdrift.solvers._symmetric.states import Entries, Lags, Ranks, look_up
 
 # The levels in an answer. A coarser one serves the estimate.
 ANSWERING = 3
 _NODES = 61
-
-
-class LimitField(ContinuousField):
-    """Only the differences of the scores count, so the region bounds those, in units of their `deviation`."""
-
-    game: SymmetricGame  # type: ignore[assignment]
-    deviation: Scalar | float
-
-    def drift(self, point: Point, time: Scalar) -> Point:
-        if not isinstance(self.game, Multiclass):
-            return jnp.zeros_like(point)
-        return self.game.delta * self.game.norm._gradient(self.weights(point, time))
-
-    def diffusion(self, point: Point, time: Scalar) -> Matrix:
-        count = self.game.dimension
-        if isinstance(self.game, Multiclass):
-            return (jnp.eye(count) - 1 / count) / count
-        # The adversary gives the gain to a set of experts or to the rest, with equal chances.
-        sides = jnp.asarray(gains(count)[: 2 ** (count - 1)] - 0.5)
-        constant, point, time = jax.lax.stop_gradient((self, point, time))
-        best = sides[(dot(sides, constant.curvature(point, time)) * sides).sum(1).argmax()]
-        return best[:, None] * best[None]
-
-    def extent(self) -> Float[Array, "2 d"]:
-        return jnp.zeros((2, self.game.dimension))
-
-    def region_check(self, point: Point) -> Check:
-        distance, region = (point.max() - point.min()) / self.deviation, self.request.region
-        return Check(
-            distance <= region * (1 + 64 * epsilon()),
-            lambda: (
-                f"the scores {show(point)} lie {distance:.4g} standard deviations apart, outside the region of "
-                f"{region:g}; pass a larger region to solve"
-            ),
-        )
-
-    def nodes(self, time: Scalar) -> Float[Array, "count d"]:
-        """The first score runs across the region, and the others are 0."""
-        line = jnp.linspace(-1, 1, _NODES if self.request.region else 1) * self.request.shown_region * self.deviation
-        return line[:, None] * np.eye(1, self.game.dimension)
 
 
 class Level(eqx.Module):
@@ -100,17 +58,15 @@ class Level(eqx.Module):
         return jax.lax.map(of_block, around.reshape(-1, min(len(around), 256), len(point))).sum()
 
 
-class SortedGridField(LimitField):
-    """The `unseen_error` is that of the boundary, and of jumps between nodes."""
+class SortedGridPotential(LimitPotential):
+    """Only the differences of the scores count, so the region bounds those, in units of their `deviation`. The
+    `unseen_error` is that of the boundary, and of jumps between nodes."""
 
+    deviation: Scalar | float
     levels: tuple[Level, ...]
     thetas: tuple[float, ...] = eqx.field(static=True)
     resolutions: tuple[float, ...] = eqx.field(static=True)
-    is_finite: Bool[Array, ""]
     unseen_error: Scalar
-
-    def checks(self) -> Iterator[Check]:
-        yield finite_loss(self.is_finite)
 
     def _weights(self, count: int) -> np.ndarray:
         return np.asarray(to_zero(np.array(self.resolutions) ** -2.0, count))
@@ -127,7 +83,7 @@ class SortedGridField(LimitField):
 
     def before_deadline(self, point: Point, theta: Scalar) -> Scalar:
         potential = dot(self._weights(ANSWERING), self._on_levels(point, theta))
-        potential += 0 if isinstance(self.game, Multiclass) else point.mean()
+        potential += point.mean() if self.problem.noise.are_experts else 0
         # Separate snapshots say nothing of the derivative in time, so it is NaN rather than 0.
         return potential + nan_gradient_unless(jnp.asarray(self.request.times == "all"), theta)
 
@@ -144,3 +100,22 @@ class SortedGridField(LimitField):
         rounding = 64 * epsilon() * real(self.resolutions[-1]) * abs(values).max()
         error = jnp.maximum(abs(lower - answer), 2 * abs(higher - answer)) + self.unseen_error + rounding
         return jnp.where(time >= 1, 0, error)
+
+    def region_check(self, point: Point, time: Scalar) -> Check:
+        distance, region = (point.max() - point.min()) / self.deviation, self.request.region
+        return Check(
+            distance <= region * (1 + 64 * epsilon()),
+            lambda: (
+                f"the scores {show(point)} lie {distance:.4g} standard deviations apart, outside the region of "
+                f"{region:g}; pass a larger region to solve"
+            ),
+        )
+
+    def nodes(self, time: Scalar) -> Float[Array, "count d"]:
+        return score_nodes(self.problem, self.request, self.deviation)
+
+
+def score_nodes(problem: ScoresProblem, request: Request, deviation: Scalar | float) -> Float[Array, "count d"]:
+    """The first score runs across the region, and the others are 0."""
+    line = jnp.linspace(-1, 1, _NODES if request.region else 1) * request.shown_region * deviation
+    return line[:, None] * np.eye(1, problem.dimension)

@@ -7,7 +7,6 @@ array for each of its entries, from the largest to the least.
 import abc
 import dataclasses
 import functools
-import itertools
 import math
 from collections.abc import Callable
 
@@ -23,6 +22,7 @@ from jaxdrift._numerics.platforms import in_blocks_of
 Ranks = Int[Array, "*states"]
 Entries = list[Int[Array, "*states"]]
 
+NO_KERNEL = "it is one of many classes or experts"
 # Ranks are counted in 32 bits.
 MOST_STATES = 2**31 - 2
 
@@ -184,10 +184,6 @@ class Votes(SortedStates):
 
 
 Potentials = Float[Array, " states"]
-
-
-def gains(count: int) -> Int[np.ndarray, "outcomes count"]:
-    return np.array(list(itertools.product((0, 1), repeat=count)), np.int32)
 
 
 def scores_of(lags: Entries) -> Entries:

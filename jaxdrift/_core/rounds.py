@@ -12,28 +12,22 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxdrift._core.envelope import Support, best_fair_draw, support
 from jaxdrift._native.chain import Stage
-from jaxdrift._numerics.arrays import Matrix, Point, Tree, epsilon, real
+from jaxdrift._numerics.arrays import Matrix, Point, Tree, Values, epsilon, real
 from jaxdrift._numerics.failures import non_negative
 from jaxdrift._numerics.kinks import magnitude
 from jaxdrift._numerics.linear import combine, inverse, shifted, total
-from jaxdrift.games._envelope import Support, best_fair_draw, support
-from jaxdrift.norms._base import Components, StructuredNorm
+from jaxdrift.norms._base import Components, Gauge
 from jaxdrift.steps._draws import MOST_SUBSETS
-from jaxdrift.steps._lattice import MOST_PLANES, Lattice, simplex
+from jaxdrift.steps._lattice import Lattice, simplex
 
-Values = Float[Array, "*points"]
 Stacked = Float[Array, "rows *points"]
 PerStep = Sequence[Values]
 
 
 # On a line, the simplex method is quicker than trying every pair from about this many steps on.
 _MANY_ON_A_LINE = 9
-
-
-def takes_drift(lattice: Lattice) -> bool:
-    """Whether a round on this lattice can be solved for δ > 0."""
-    return lattice.dimension == 1 or lattice.subsets <= MOST_PLANES
 
 
 class LineRound(eqx.Module):
@@ -59,19 +53,19 @@ class Round(eqx.Module):
 
     lattice: Lattice = eqx.field(static=True)
     delta: Values
-    norm: StructuredNorm
+    norm: Gauge
     to_weights: Matrix
     zero_step: Point
 
     @property
     def kernel(self) -> str:
-        return f"plane round {self.norm._kernel}"
+        return f"plane round {self.norm.kernel}"
 
     def simplified(self) -> "Round | LineRound":
         """A rule with the same `value` and `back`."""
         if len(self.lattice.offsets) > 2:
             return self
-        odd, even = self.norm._on_line(self.to_weights[0, 0])
+        odd, even = self.norm.on_line(self.to_weights[0, 0])
         return LineRound(self.zero_step[0] - 0.5 - self.delta * odd, self.delta * even)
 
     def following(self, potential: Float[Array, "*outer"]) -> PerStep:
@@ -87,7 +81,7 @@ class Round(eqx.Module):
         if not self.lattice.is_simplex:
             return _least_bound(self, list(following))
         slopes = _rises(following)
-        return following[0] + (combine(self.zero_step, slopes) - self.delta * self.norm._of(self._weights(slopes)))
+        return following[0] + (combine(self.zero_step, slopes) - self.delta * self.norm.of(self._weights(slopes)))
 
     def weights(self, following: PerStep) -> Components:
         """The shepherd's w*."""
@@ -96,13 +90,13 @@ class Round(eqx.Module):
         # At δ = 0 planes that meet above the origin tie. The steepest gives the derivative in δ from the right.
         delta = jnp.where(self.delta == 0, epsilon() ** 0.5 / abs(self.to_weights).max(), self.delta)
         if self._has_many_steps:
-            slopes = self._worst_support(following, delta if takes_drift(self.lattice) else self.delta).slopes
+            slopes = self._worst_support(following, delta if self.lattice.takes_drift else self.delta).slopes
             return self._weights(list(jnp.moveaxis(slopes, -1, 0)))
         return list(self._best_plane(lambda plane: self._bound(plane, following, delta)))
 
     def drift(self, weights: Components) -> Components:
         """The mean step with which the adversary just meets constraint (1)."""
-        return [self.delta * component for component in self.norm._direction(weights)]
+        return [self.delta * component for component in self.norm.direction(weights)]
 
     def probabilities(self, following: PerStep, weights: Components) -> PerStep:
         """The adversary's chance of each step: of all with the mean `drift`, those with the highest mean potential."""
@@ -123,7 +117,7 @@ class Round(eqx.Module):
 
     @property
     def _has_many_steps(self) -> bool:
-        return not takes_drift(self.lattice) or (
+        return not self.lattice.takes_drift or (
             self.lattice.dimension == 1 and len(self.lattice.offsets) >= _MANY_ON_A_LINE
         )
 
@@ -135,7 +129,7 @@ class Round(eqx.Module):
 
         if self.lattice.dimension > 1:
             return at(self.zero_step)
-        odd, even = self.norm._on_line(self.to_weights[0, 0])
+        odd, even = self.norm.on_line(self.to_weights[0, 0])
         both = jax.vmap(at)(jnp.stack([self.zero_step[0] - delta * (odd + side * even) for side in (1, -1)])[..., None])
         is_lower = both.height[0] <= both.height[1]
         slopes, chances = (jnp.where(is_lower[..., None], part[0], part[1]) for part in both[1:])
@@ -152,7 +146,7 @@ class Round(eqx.Module):
         worst = -combine(offsets[0] - self.zero_step, slopes)
         for rise, offset in zip(rises, offsets[1:], strict=True):
             worst = jnp.maximum(worst, rise - combine(offset - self.zero_step, slopes))
-        return worst - delta * self.norm._of(self._weights(slopes)), _times(self.to_weights, slopes)
+        return worst - delta * self.norm.of(self._weights(slopes)), _times(self.to_weights, slopes)
 
     def _best_plane(self, candidate: Callable[[Array], tuple[Values, Stacked]]) -> Stacked:
         """What comes with the least score that `candidate` gives any subset of the steps.
@@ -261,6 +255,6 @@ def _least_bound_tangent(
         mean_cell = [combine(axis, chances) for axis in rule.lattice.offsets.T.astype(float).tolist()]
         slopes = [combine(row, weights) for row in inverse(rule.to_weights)]
         work = total((rest - cell) * slope for rest, cell, slope in zip(rule.zero_step, mean_cell, slopes, strict=True))
-        return combine(chances, following) + work - rule.delta * rule.norm._of(weights)
+        return combine(chances, following) + work - rule.delta * rule.norm.of(weights)
 
     return _least_bound(rule, following), jax.jvp(payoff, primals, tangents)[1]

@@ -1,0 +1,131 @@
+"""Where the sheep are under optimal play."""
+
+import abc
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Int
+
+from jaxdrift._core.plan import Plan
+from jaxdrift._core.problem import Problem
+from jaxdrift._core.solution import Solution
+from jaxdrift._numerics.arrays import (
+    Scalar,
+    epsilon,
+    known,
+    left_to_right,
+    show,
+)
+from jaxdrift._numerics.checks import Check, Status, Verdict, as_float, first_failure
+from jaxdrift._numerics.failures import nan_gradient_unless, unless_failed
+from jaxdrift._numerics.modules import printed
+from jaxdrift.losses._base import Loss
+from jaxdrift.losses._payoff import Payoff, as_payoff, checked_loss
+
+
+class Flow(eqx.Module):
+    """The sheep's mass at each kept time, carried forward by the transpose of the step that takes the potential back.
+    A `slot` counts those times from the first."""
+
+    problem: Problem
+
+    @abc.abstractmethod
+    def expect(self, loss: Payoff, slot: Int[Array, ""]) -> Scalar: ...
+
+    @abc.abstractmethod
+    def on_grid(self, slot: int, offset: Scalar) -> tuple[Float[Array, "*grid d"], Float[Array, "*grid"]]:
+        """The nodes, and the distribution on them plus an `offset`, which is NaN for a failed game."""
+
+    def cost(self, slot: int) -> Scalar:
+        """The mean running cost that a sheep has paid."""
+        return jnp.zeros(())
+
+    def stopped(self, slot: int) -> Scalar:
+        return jnp.zeros(())
+
+    def checks(self) -> Iterator[Check]:
+        yield from ()
+
+
+class DensityPlan(NamedTuple):
+    """`flow` takes the plan, the potential that it makes, and these times, to the sheep's distribution."""
+
+    plan: Plan
+    times: tuple[float, ...]
+    flow: Callable[..., Flow]
+
+
+class Density(eqx.Module):
+    """What `density` returns: where the sheep are under optimal play. `t` is one of `times`, and by default the last.
+
+    Attributes:
+        status: A code of `Status`; 0 is `OK`.
+    """
+
+    status: Int[Array, ""]
+    _flow: Flow
+    _nan_gradient: Scalar
+    _times: tuple[float, ...] = eqx.field(static=True)
+
+    def __repr__(self) -> str:
+        return printed("Density", {"times": self.times})
+
+    @property
+    def times(self) -> np.ndarray:
+        """The kept τ, or rounds."""
+        return np.array(self._times)
+
+    def expect(self, f: Callable[[Array], ArrayLike], t: float | None = None) -> Float[Array, "..."]:
+        """The mean of `f` over the sheep. `f` is a loss, or a function from one point to a number or an array.
+
+        A sheep that has stopped counts where it stopped.
+        """
+        dimension, slot = self._flow.problem.dimension, self._slot(t)
+        if callable(f) and not isinstance(f, Loss | type):
+            shape = jax.eval_shape(lambda s: jnp.asarray(f(s)), self._flow.problem.start).shape
+            if shape:
+                entries = [self.expect(lambda s, i=index: jnp.asarray(f(s))[i], t) for index in np.ndindex(shape)]  # type: ignore[misc]
+                return jnp.stack(entries).reshape(shape)
+        return _expect(self, as_payoff(checked_loss(f, dimension), dimension), slot)
+
+    def cost(self, t: float | None = None) -> Scalar:
+        """The mean running cost paid by then. At the end, it and the mean loss add up to the value."""
+        return unless_failed(self.status == Status.OK, self._flow.cost(self._slot(t)), self._nan_gradient)
+
+    def stopped(self, t: float | None = None) -> Scalar:
+        """The share of the sheep whose game has ended before then."""
+        return unless_failed(self.status == Status.OK, self._flow.stopped(self._slot(t)), self._nan_gradient)
+
+    def on_grid(self, t: float | None = None) -> tuple[Float[Array, "*grid"], Float[Array, "*grid"]]:
+        """Nodes, and the probability of each in a discrete game, or the density at each in a continuous one.
+
+        It is of the sheep that still play. For d ≥ 2 the nodes have a last axis of coordinates.
+        """
+        failure = unless_failed(self.status == Status.OK, jnp.zeros(()), self._nan_gradient)
+        nodes, values = self._flow.on_grid(self._slot(t), failure)
+        return (nodes, values) if nodes.shape[-1] > 1 else left_to_right(nodes, values)
+
+    def _slot(self, t: float | None) -> int:
+        if self.status.ndim:
+            raise ValueError("this is a batch of densities; query it under jax.vmap, as it was made")
+        time = self._times[-1] if t is None else known(as_float(t, "t", ndim=(0,)))
+        if time is None or not abs(self.times - time).min() <= 4 * epsilon():
+            raise ValueError(f"t = {t} is not among the kept times {show(self.times)}; pass times=[...] to density")
+        return int(np.argmin(abs(self.times - time)))
+
+
+@jax.jit
+def _expect(density: Density, loss: Payoff, slot: Int[Array, ""]) -> Scalar:
+    return unless_failed(density.status == Status.OK, density._flow.expect(loss, slot), density._nan_gradient)
+
+
+@jax.jit(static_argnums=0)
+def density_of(planned: DensityPlan, solution: Solution, problem: Problem) -> tuple[Density, Verdict]:
+    flow = planned.flow(planned.plan, solution._solved, planned.times)
+    status = jnp.where(solution.status == Status.OK, first_failure(flow.checks()), solution.status)
+    nan_gradient = nan_gradient_unless(status == Status.OK, problem)
+    return Density(status, flow, nan_gradient, planned.times), Verdict.of(flow.checks())
