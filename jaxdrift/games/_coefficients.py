@@ -13,7 +13,7 @@ from jaxtyping import Array, ArrayLike, Float, PyTree
 from jaxdrift._numerics.arrays import Numbers, Point, Scalar, Shape, float_type, namespace, peek, show
 from jaxdrift._numerics.checks import Check, GameError, Status, as_float, enforce, finite, require
 from jaxdrift._numerics.functions import Function, ModuleSkeleton, PlainFunction, name_of, returned_shape
-from jaxdrift._numerics.modules import as_constructed, as_parameters, changed, restore_fields
+from jaxdrift._numerics.modules import as_constructed, as_parameters, changed, field_checks, restore_fields
 from jaxdrift.games._terms import Constant, FunctionTerm, Scheduled, Term
 
 Varying = Callable[[Array, Array], ArrayLike]
@@ -91,6 +91,9 @@ class Coefficient(eqx.Module):
         share = 1 if self.rounds is None else self.rounds
         result = self.fn(point[0] if len(point) == 1 else point, time / share, self.params)
         return jnp.asarray(result, float_type()).reshape(self._shape) / share
+
+    def _checks(self) -> Iterator[Check]:
+        return field_checks(self)
 
     def _lowered(self) -> "Term":
         point, time = np.ones(self._dimension, float_type()), np.ones((), float_type())

@@ -46,7 +46,7 @@ game = jd.Game(loss=jd.losses.Interval(1), delta=1)
 solver = jd.solvers.Recursion(6)
 
 def interrupt_soon(event, duration, fun_name="", **_):
-    if event.endswith("backend_compile_duration") and fun_name in ("jit(_outcome)", "jit(on_device)"):
+    if event.endswith("backend_compile_duration") and fun_name in ("jit(_value)", "jit(on_device)"):
         threading.Timer(2, os.kill, (os.getpid(), signal.SIGINT)).start()
 
 jax.monitoring.register_event_duration_secs_listener(interrupt_soon)

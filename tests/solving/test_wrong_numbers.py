@@ -104,7 +104,7 @@ def test_a_sweep_says_why_a_gradient_in_a_jump_is_zero():
 
 def test_the_choice_of_kernel_is_no_part_of_a_sweep(tmp_path):
     first, second = (
-        jd.sweep(INTERVAL, {"rounds": [9]}, solver=Recursion(fused=fused), output=tmp_path / "a.nc")
-        for fused in (True, False)
+        jd.sweep(INTERVAL, {"rounds": [9]}, solver=Recursion(backend=backend), output=tmp_path / "a.nc")
+        for backend in ("auto", "jax")
     )
     assert first.identical(second)
