@@ -8,7 +8,7 @@ nav:
   - Home: index.md
   - tutorial.md
   - Games: [game.md, own.md, wider-games.md, terms.md, symmetric.md, any-dimension.md, playing.md, design.md]
-  - Solving: [solvers.md, own-solvers.md, sweeps.md, gpu.md, command-line.md]
+  - Solving: [solvers.md, accuracy.md, own-solvers.md, sweeps.md, gpu.md, command-line.md]
   - Learners: [boosting.md, training.md, majority.md]
   - Reference: [numerics.md, performance.md, limits.md, glossary.md, paper.md, api.md, code.md, CHANGELOG.md]
 

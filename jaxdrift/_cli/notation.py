@@ -29,7 +29,7 @@ Names = Mapping[str, Callable[..., Any]]
 
 _NUMBER = r"[-+]?[\d._]+(?:[eE][-+]?\d+)?"
 _RANGE = re.compile(rf"({_NUMBER})\s*:\s*({_NUMBER})\s*:\s*({_NUMBER})")
-_IMPORT_PATH = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*")
+_IMPORT_PATH = re.compile(r"([A-Za-z_][\w.]*:[A-Za-z_][\w.]*)\s*(\(.*\))?")
 
 
 def _evenly(first: float, last: float, count: int) -> np.ndarray:
@@ -202,9 +202,12 @@ def read_solver(value: Any) -> Solver | None:
     return read(value, "solver", SOLVERS)
 
 
-def _imported(what: str, path: str, folder: Path) -> Any:
+def _imported(what: str, text: str, folder: Path) -> Any:
+    """What `module:name` stands for, or the result of the call `module:name(arguments)`."""
+    path, _, arguments = text.partition("(")
     sys.path.extend(place for place in (str(folder.resolve()), str(Path.cwd())) if place not in sys.path)
     try:
-        return pkgutil.resolve_name(path)
+        found = pkgutil.resolve_name(path.strip())
     except Exception as error:
         raise ValueError(f"{what}: cannot import {path!r}: {type(error).__name__}: {error}") from error
+    return read(f"own({arguments}", what, {"own": found}) if arguments else found

@@ -1,6 +1,7 @@
 """Where the sheep are under optimal play."""
 
 import abc
+import functools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -14,14 +15,16 @@ from jaxdrift._core.plan import Plan
 from jaxdrift._core.problem import Problem
 from jaxdrift._core.solution import Solution
 from jaxdrift._numerics.arrays import (
+    Flag,
     Scalar,
     epsilon,
     known,
     left_to_right,
     show,
 )
-from jaxdrift._numerics.checks import Check, Status, Verdict, as_float, first_failure
+from jaxdrift._numerics.checks import Check, Status, Verdict, as_float, enforce, first_failure
 from jaxdrift._numerics.failures import nan_gradient_unless, unless_failed
+from jaxdrift._numerics.functions import forget_old_code, jit_with_functions
 from jaxdrift._numerics.modules import printed
 from jaxdrift.losses._base import Loss
 from jaxdrift.losses._payoff import Payoff, as_payoff, checked_loss
@@ -34,7 +37,8 @@ class Flow(eqx.Module):
     problem: Problem
 
     @abc.abstractmethod
-    def expect(self, loss: Payoff, slot: Int[Array, ""]) -> Scalar: ...
+    def expect(self, loss: Payoff, slot: Int[Array, ""]) -> tuple[Scalar, Flag]:
+        """The mean, and whether it is accurate."""
 
     @abc.abstractmethod
     def on_grid(self, slot: int, offset: Scalar) -> tuple[Float[Array, "*grid d"], Float[Array, "*grid"]]:
@@ -90,7 +94,14 @@ class Density(eqx.Module):
             if shape:
                 entries = [self.expect(lambda s, i=index: jnp.asarray(f(s))[i], t) for index in np.ndindex(shape)]  # type: ignore[misc]
                 return jnp.stack(entries).reshape(shape)
-        return _expect(self, as_payoff(checked_loss(f, dimension), dimension), slot)
+        forget_old_code()
+        mean, is_accurate = _expect(self, as_payoff(checked_loss(f, dimension), dimension), slot)
+        message = (
+            "the density's grid cannot give this mean to 1%, since f grows too fast, or the grid is too coarse; solve "
+            "a game with f for its loss, or give density a solvers.HighOrder with more points"
+        )
+        enforce([Check(is_accurate, message, Status.TOLERANCE_NOT_MET)])
+        return mean
 
     def cost(self, t: float | None = None) -> Scalar:
         """The mean running cost paid by then. At the end, it and the mean loss add up to the value."""
@@ -118,12 +129,15 @@ class Density(eqx.Module):
         return int(np.argmin(abs(self.times - time)))
 
 
-@jax.jit
-def _expect(density: Density, loss: Payoff, slot: Int[Array, ""]) -> Scalar:
-    return unless_failed(density.status == Status.OK, density._flow.expect(loss, slot), density._nan_gradient)
+@jit_with_functions
+def _expect(density: Density, loss: Payoff, slot: Int[Array, ""]) -> tuple[Scalar, Flag]:
+    mean, is_accurate = density._flow.expect(loss, slot)
+    ok = (density.status == Status.OK) & is_accurate
+    nan_gradient = density._nan_gradient + nan_gradient_unless(is_accurate, mean)
+    return unless_failed(ok, mean, nan_gradient), is_accurate | (density.status != Status.OK)
 
 
-@jax.jit(static_argnums=0)
+@functools.partial(jit_with_functions, static_argnums=0)
 def density_of(planned: DensityPlan, solution: Solution, problem: Problem) -> tuple[Density, Verdict]:
     flow = planned.flow(planned.plan, solution._solved, planned.times)
     status = jnp.where(solution.status == Status.OK, first_failure(flow.checks()), solution.status)

@@ -13,11 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxdrift._core.accuracy import is_accurate
 from jaxdrift._core.plan import Batch
 from jaxdrift._core.potential import Potential, finite_point
 from jaxdrift._core.problem import Problem, Request
 from jaxdrift._core.rounds_potential import RoundsPotential
-from jaxdrift._numerics.arrays import Point, Scalar
+from jaxdrift._numerics.arrays import Flag, Point, Scalar
 from jaxdrift._numerics.checks import Check, GameError, Status
 
 # In deviations: how far a sheep in the tail must be from the last bend of the loss; the same for a formula, whose small
@@ -53,9 +54,11 @@ def finite_request(problem: Problem, request: Request, batch: Batch, clear: floa
     """The request with a region that reaches this `clear` of the last bend of the loss."""
     if not has_known_tails(problem):
         cause = (
-            f"its {next(iter(problem.functions))} varies" if problem.functions else "its loss's type does not show that"
+            f"its {next(iter(problem.functions))} varies" if problem.functions else "only a built-in loss shows that"
         )
-        raise GameError(f"region=inf needs a loss that is flat or straight far away, but {cause}; pass a finite region")
+        raise GameError(
+            f"region=inf needs to know that the loss is flat or straight far away, but {cause}; pass a finite region"
+        )
     bound = last_bend(problem, batch)
     return dataclasses.replace(request, region=bound + clear, last_bend=bound)
 
@@ -77,17 +80,16 @@ def _moved_in(solved: Potential, point: Point, time: Scalar) -> Point:
     return jnp.where((inside == point).all(), point, solved.nearest(inside, time))
 
 
-def answer(solved: Potential, question: str, point: Point, time: Scalar) -> Array:
-    """The answer to the query of this name."""
-    if solved.request.last_bend is None:
-        return getattr(solved, question)(point, time)
-    inside = _moved_in(solved, point, time)
-    if question != "potential":
-        return getattr(solved, question)(inside, time)
-    # The loss is read only in its tails, since beside a jump its slope is not the potential's.
-    is_far, edge = (inside != point).any(), jax.lax.stop_gradient(solved.extent()[1])
-    far, near = (solved.problem.loss.at(jnp.where(is_far, each, edge)) for each in (point, inside))
-    return solved.potential(inside, time) + jnp.where(is_far, far - near, 0)
+def answer(solved: Potential, question: str, point: Point, time: Scalar) -> tuple[Array, Flag]:
+    """The answer to the query of this name, and whether it is accurate."""
+    inside = point if solved.request.last_bend is None else _moved_in(solved, point, time)
+    result = getattr(solved, question)(inside, time)
+    if solved.request.last_bend is not None and question == "potential":
+        # The loss is read only in its tails, since beside a jump its slope is not the potential's.
+        is_far, edge = (inside != point).any(), jax.lax.stop_gradient(solved.extent()[1])
+        far, near = (solved.problem.loss.at(jnp.where(is_far, each, edge)) for each in (point, inside))
+        result += jnp.where(is_far, far - near, 0)
+    return result, is_accurate(solved, question, inside, time, result)
 
 
 def query_checks(solved: Potential, question: str, point: Point, time: Scalar) -> Iterator[Check]:

@@ -2,23 +2,28 @@
 
 import abc
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
+from jaxtyping import PyTree
 
 from jaxdrift._core.potential import Potential
 from jaxdrift._core.problem import Problem, Request
 from jaxdrift._native.target import Target
 from jaxdrift._numerics.arrays import Scalar, all_known, eagerly, epsilon, gigabytes_of, is_traced
 from jaxdrift._numerics.checks import Check, GameError, Status
+from jaxdrift._numerics.functions import jit_with_functions
 
 DEFAULT_MEMORY_LIMIT = 4.0
 MOST_UPDATES = 1e13
 # Steps are counted in 32 bits.
 MOST_STEPS = 2e9
+# A solver refines by itself up to about ten seconds of work.
+_MOST_UPDATES_UNASKED = 6e9
+TOO_COARSE = Status.GRID_TOO_COARSE, Status.TOLERANCE_NOT_MET
 
 
 class Batch(NamedTuple):
@@ -55,7 +60,7 @@ class Bound:
         return self.function(self.setting, problem)
 
 
-@jax.jit(static_argnums=0)
+@functools.partial(jit_with_functions, static_argnums=0)
 def _measure(function: Callable[..., Scalar], problem: Problem) -> Scalar:
     return function(problem)
 
@@ -133,6 +138,10 @@ class Plan(abc.ABC):
     def run(self, problem: Problem, measured: Any) -> tuple[Potential, Iterable[Check]]:
         """The potential, and what can only be checked after the time loop."""
 
+    def first_order_in(self, problem: Problem) -> PyTree:
+        """The problem's arrays in which the plan's second derivatives would be wrong."""
+        return ()
+
     @property
     def settings(self) -> dict[str, Any]:
         """The solver's settings that give this plan, whatever the problem's values."""
@@ -151,3 +160,39 @@ def _too_large(what: str, gigabytes: float, limit: float, remedy: str) -> GameEr
 def check_memory(gigabytes: float, limit: float, remedy: str) -> None:
     if gigabytes > limit:
         raise _too_large("this game", gigabytes, limit, remedy)
+
+
+def planned(scheme: Any, problem: Problem, request: Request, batch: Batch | None = None) -> Plan:
+    """A built-in solver's plan. It raises if the solver refuses the problem, or if the plan is too large."""
+    refusal = scheme._refusal(problem)
+    if refusal is not None:
+        raise GameError(refusal)
+    plan = scheme._plan(problem, request, batch or Batch.of(problem))
+    plan.cost.check("use fewer points or times")
+    return plan
+
+
+def finer_plan(scheme: Any, problem: Problem, plan: Plan, needed: float = 0, batch: Batch | None = None) -> Plan | None:
+    """For a checked plan, one with the points that are `needed`, or else twice its own. None if that is too costly."""
+    points = plan.settings.get("points")
+    if not (points and plan.request.checked and needed < MOST_STEPS):
+        return None
+    try:
+        finer = dataclasses.replace(scheme, points=math.ceil(max(needed, 1.3 * points) if needed else 2 * points - 1))
+        plan = planned(finer, problem, plan.request, batch)
+    except GameError:
+        return None
+    return plan if plan.cost.updates <= _MOST_UPDATES_UNASKED else None
+
+
+def sampled_kinks(problem: Problem) -> PyTree:
+    """What has no second derivative on a grid. Samples miss the motion of a kink, and so does a stop at a node."""
+    if problem.adversary_stops:
+        return problem
+    functions = [term.function for term in problem.functions.values()]
+    if problem.loss.facts.may_hide_breaks and (problem.dimension > 1 or not problem.loss.declares_breakpoints()):
+        functions.append(problem.loss.traced(problem.dimension))
+    arrays = [array for each in functions for place, array in enumerate(each.arrays) if place in each.kinks]
+    # The grid moves with the start and the noise. On a line, a loss's own kinks are found wherever they lie.
+    is_kinked = any("s" in each.kinks for each in (functions if problem.dimension > 1 else problem.functions.values()))
+    return arrays, (problem.start, problem.noise) if is_kinked else ()

@@ -1,7 +1,7 @@
 """A solved game: the interface of a potential, and all that follows from one in the limit."""
 
 import abc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import equinox as eqx
 import jax
@@ -16,6 +16,8 @@ from jaxdrift._numerics.failures import stop_gradient_unless
 from jaxdrift._numerics.linear import mesh
 from jaxdrift.games._noise import spreading
 
+# A checked number is within this share of the truth, or within this share of the payoffs' range.
+RELATIVE_ERROR, SHARE_OF_RANGE = 1e-2, 1e-4
 # By dimension, for a potential that has no grid of its own.
 NODES_PER_AXIS = {1: 601, 2: 121, 3: 41}
 
@@ -53,6 +55,18 @@ class Potential(eqx.Module):
     def error(self, point: Point, time: Scalar) -> Scalar | None:
         """An estimate of the potential's error, if the solver has one."""
         return None
+
+    def query_errors(self, point: Point, time: Scalar) -> tuple[Scalar, Scalar] | None:
+        """Quick estimates of the errors of the potential and of the weights, unless they are exact."""
+        return None
+
+    def payoff_range(self) -> Scalar | float:
+        """How far the payoffs vary where the sheep go."""
+        return 0.0
+
+    def tolerance(self, potential: Scalar) -> Scalar:
+        """The most error that a checked potential of this size may have."""
+        return jnp.maximum(RELATIVE_ERROR * abs(potential), SHARE_OF_RANGE * self.payoff_range())
 
     @abc.abstractmethod
     def query_checks(self, point: Point, time: Scalar, *, move: bool) -> Iterator[Check]:
@@ -172,3 +186,8 @@ class LimitPotential(Potential):
 
 def finite_point(point: Point) -> Check:
     return Check(jnp.isfinite(point).all(), lambda: f"s must be finite, not {show(point.squeeze())}")
+
+
+def errors_from(gaps: Callable[[Point], Float[Array, " rivals"]], point: Point) -> tuple[Scalar, Scalar]:
+    """The `query_errors`, from a function whose results are the gaps to rival answers, scaled to be estimates."""
+    return abs(gaps(point)).sum(), abs(jax.jacfwd(gaps)(point)).sum(0).max()

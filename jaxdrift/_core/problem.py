@@ -177,12 +177,14 @@ class Request:
     Attributes:
         times: They ascend from 0, and are rounds for a discrete game.
         estimate: Whether anybody will ask for the error. If not, the grids that serve only that are left out.
+        checked: Whether an answer must be shown to be accurate. It need not be if the user named a grid.
         last_bend: For `region=inf`, how many deviations out the loss may bend. The `region` then reaches beyond that.
     """
 
     times: Times = (0,)
     region: float = 0.0
     estimate: bool = True
+    checked: bool = False
     last_bend: float | None = None
 
     @property

@@ -1,5 +1,6 @@
 """How much space a solver must keep. All lengths are in standard deviations of the final position, per axis."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 
@@ -80,7 +81,9 @@ def measure_reach(
     inner, outer = np.arange(0.5, 4.5, 0.5), np.arange(0, 16.5, 0.5)
     distances = np.array([[0.0], [1]]) * drift.max() + np.concatenate([[0], inner, deviations + outer])[None]
     if len(rays) > 1:
-        rays = jnp.concatenate([rays, rays.sum(0, keepdims=True) / len(rays) ** 0.5])
+        signs = np.array(list(itertools.product([1.0], *[[1.0, -1.0]] * (min(len(rays), 3) - 1))))
+        signs = np.pad(signs, ((0, 0), (0, len(rays) - signs.shape[1])), constant_values=1)
+        rays = jnp.concatenate([rays, dot(signs, rays) / len(rays) ** 0.5])
     directions = jnp.concatenate([rays, -rays])
     losses = payments.sample(problem.origin[None, None, None] + distances[..., None, None] * directions[None, None])
     changes = abs(losses - losses[0, 0, 0])

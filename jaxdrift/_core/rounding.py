@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float
 
+from jaxdrift._core.potential import RELATIVE_ERROR
 from jaxdrift._core.problem import LimitProblem, Problem
 from jaxdrift._numerics.arrays import Flag, Scalar, epsilon, float_type
-from jaxdrift._numerics.checks import Check, Status
+from jaxdrift._numerics.checks import Check, GameError, Status
 from jaxdrift._numerics.linear import dot, inverse
 from jaxdrift._numerics.tables import reduce_together
 
@@ -117,7 +118,11 @@ def after_rounds(rounds: int) -> float:
     return epsilon() * (4 + rounds**0.5 + rounds / 8)
 
 
-def warn_of_rounds(rounds: int) -> None:
+def check_rounds(rounds: int) -> None:
+    """Refuse so many rounds that rounding could spoil the value, and warn of those that cost it digits."""
+    if epsilon() / 2 * rounds > RELATIVE_ERROR:
+        message = f"{float_type().name} would lose too much of each of {rounds:,} rounds to rounding; {USE_FLOAT64}"
+        raise GameError(message, Status.SPOILED_BY_ROUNDING)
     if (error := after_rounds(rounds)) > 2e-5:
         message = f"{rounds:,} rounds in {float_type().name} can leave a relative error of {error:.0e}; {USE_FLOAT64}"
         warnings.warn(message, RuntimeWarning, stacklevel=2)

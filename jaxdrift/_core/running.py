@@ -1,21 +1,24 @@
 """Running a plan. A failure raises where it is known. Otherwise it is a status, and a NaN that stays out of the other
 games' derivatives."""
 
+import dataclasses
 import functools
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
+from jaxdrift._core.accuracy import value_checks
 from jaxdrift._core.everywhere import tail_checks
-from jaxdrift._core.plan import Plan
+from jaxdrift._core.plan import TOO_COARSE, Plan, finer_plan
 from jaxdrift._core.problem import Problem
 from jaxdrift._core.reach import finite_loss
 from jaxdrift._core.solution import Solution
-from jaxdrift._numerics.arrays import Flag, Scalar, is_traced, known
+from jaxdrift._numerics.arrays import Flag, Scalar, is_traced, known, peek
 from jaxdrift._numerics.checks import GameError, Status, Verdict, enforce, first_failure
 from jaxdrift._numerics.failures import (
     nan_gradient_unless,
@@ -24,14 +27,19 @@ from jaxdrift._numerics.failures import (
     stop_gradient_unless,
     unless_failed,
     without_derivative,
+    without_second_derivative,
 )
+from jaxdrift._numerics.functions import forget_old_code, jit_with_functions
 from jaxdrift._numerics.linear import total
+from jaxdrift._numerics.modules import changed
 from jaxdrift._numerics.progress import wait_for
 from jaxdrift.games._noise import LatticeSteps
 from jaxdrift.losses._payoff import Payoff
 
 # In updates of a cell. Less is over in a few seconds.
 _LONG_WORK = 5e8
+
+Result = TypeVar("Result")
 
 
 class Outcome(NamedTuple):
@@ -41,20 +49,56 @@ class Outcome(NamedTuple):
     differentiable_in_loss: Flag
 
 
-def solve_by(problem: Problem, plan: Plan, *, throw: bool) -> Solution:
-    solution, outcome = _compiled_run(problem, plan)
+def solve_by(problem: Problem, plan: Plan, *, throw: bool, scheme: Any = None) -> Solution:
+    """`scheme` made the plan, and makes finer ones if it is checked."""
+    solution, outcome, plan = _refining(_compiled_run, problem, plan, scheme)
     if throw:
-        _raise_known_failure(problem, plan, outcome)
-    return solution
+        _raise_known_failure(problem, outcome)
+    return changed(solution, _finer=_Finer(scheme, plan)) if plan.request.checked else solution
 
 
-def value_by(problem: Problem, plan: Plan) -> Scalar:
-    if plan.cost.target is not None and plan.cost.target.reversible:
-        result, outcome = _by_adjoint(_varying_alike(problem), plan)
-    else:
-        result, outcome = _compiled_value(problem, plan, True)
-    _raise_known_failure(problem, plan, outcome)
+def value_by(problem: Problem, plan: Plan, scheme: Any) -> Scalar:
+    def attempt(problem: Problem, plan: Plan) -> tuple[Scalar, Outcome]:
+        if plan.cost.target is not None and plan.cost.target.reversible:
+            return _by_adjoint(_varying_alike(problem), plan)
+        return _compiled_value(problem, plan, True)
+
+    result, outcome, _ = _refining(attempt, problem, plan, scheme)
+    _raise_known_failure(problem, outcome)
     return result
+
+
+def _refining(
+    attempt: Callable[[Problem, Plan], tuple[Result, Outcome]], problem: Problem, plan: Plan, scheme: Any
+) -> tuple[Result, Outcome, Plan]:
+    """Try finer plans for as long as the last is known to be too coarse, and there is one."""
+    forget_old_code()
+    while True:
+        result, outcome = attempt(problem, plan)
+        if plan.cost.updates > _LONG_WORK and not is_traced(outcome):
+            wait_for(outcome.verdict.failed)
+        failed = known(outcome.verdict.failed)
+        status = outcome.verdict.errors[failed - 1][1] if failed else Status.OK
+        if status not in TOO_COARSE or known(problem.status):
+            return result, outcome, plan
+        needed = float(peek(outcome.verdict.numbers)[:1].sum())
+        # The points that a check asks for leave a margin, so fewer may do.
+        finer = finer_plan(scheme, problem, plan, needed) or finer_plan(scheme, problem, plan, 0.6 * needed)
+        if finer is None:
+            return result, outcome, plan
+        plan = finer
+
+
+@dataclasses.dataclass(frozen=True)
+class _Finer:
+    """Solves a problem on the next grid after this plan's, for a query that needs it."""
+
+    scheme: Any
+    plan: Plan
+
+    def __call__(self, problem: Problem) -> Solution | None:
+        plan = finer_plan(self.scheme, problem, self.plan)
+        return None if plan is None else solve_by(problem, plan, throw=True, scheme=self.scheme)
 
 
 def run(problem: Problem, plan: Plan, differentiable: bool = True) -> tuple[Solution, Outcome]:
@@ -76,17 +120,20 @@ def run(problem: Problem, plan: Plan, differentiable: bool = True) -> tuple[Solu
             stop_gradient_unless(is_sound, problem) if differentiable else problem, measured
         )
         result = potential.value()
+        solved = jax.lax.stop_gradient(potential)
+        error = solved.error(constant.origin, jnp.zeros(()))
         checks += [*later_checks, finite_loss(jnp.isfinite(result))]
+        checks += value_checks(solved, jax.lax.stop_gradient(result), error, plan.settings.get("points"))
         status = jnp.where(problem.status == Status.OK, first_failure(checks), problem.status)
         ok, outcome = status == Status.OK, Outcome(Verdict.of(checks), potential.differentiable_in_loss())
 
         nan_gradient = _nan_gradient(problem, ok, outcome.differentiable_in_loss) if differentiable else jnp.zeros(())
-        error = jax.lax.stop_gradient(potential).error(constant.origin, jnp.zeros(()))
+        nan_gradient += without_second_derivative(plan.first_order_in(problem))
         error = None if error is None else jnp.where(ok, error, jnp.nan)
         return Solution(unless_failed(ok, result, nan_gradient), error, status, potential, nan_gradient), outcome
 
 
-_compiled_run = jax.jit(run, static_argnums=1)
+_compiled_run = jit_with_functions(run, static_argnums=1)
 
 
 def _mesh_of(problem: Problem) -> AbstractContextManager[None]:
@@ -121,7 +168,7 @@ def _value(problem: Problem, plan: Plan, differentiable: bool) -> tuple[Scalar, 
     return solution.value, outcome
 
 
-_compiled_value = jax.jit(_value, static_argnums=(1, 2))
+_compiled_value = jit_with_functions(_value, static_argnums=(1, 2))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
@@ -143,23 +190,21 @@ def _by_adjoint_tangent(plan: Plan, primals: tuple[Problem], tangents: tuple[Pro
     return (result, outcome), (change, jax.custom_derivatives.zero_from_primal(outcome, symbolic_zeros=True))
 
 
-@jax.jit(static_argnums=2)
+@functools.partial(jit_with_functions, static_argnums=2)
 def _with_gradient(moving: Problem, held: Problem, plan: Plan) -> tuple[Scalar, Outcome, Problem]:
     of_moving = jax.value_and_grad(lambda moving: _value(eqx.combine(moving, held), plan, False), has_aux=True)
     (result, outcome), gradient = of_moving(moving)
     return result, outcome, jax.tree.map(lambda slope: jnp.where(jnp.isnan(result), 0, slope), gradient)
 
 
-@jax.jit
+@jit_with_functions
 def _directional(gradient: Problem, change: Problem, result: Scalar, differentiable_in_loss: Flag | None) -> Scalar:
     terms = jax.tree.leaves(jax.tree.map(lambda slope, move: (slope * move).sum(), gradient, change))
     untrusted = [] if differentiable_in_loss is None else [nan_unless(differentiable_in_loss, change.loss)]
     return total([*terms, nan_unless(~jnp.isnan(result), change), *untrusted])
 
 
-def _raise_known_failure(problem: Problem, plan: Plan, outcome: Outcome) -> None:
-    if plan.cost.updates > _LONG_WORK and not is_traced(outcome):
-        wait_for(outcome.verdict.failed)
+def _raise_known_failure(problem: Problem, outcome: Outcome) -> None:
     if known(outcome.verdict.failed):
         enforce(outcome.verdict.checks())
     trusted = known(outcome.differentiable_in_loss)

@@ -8,10 +8,11 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
 from jaxdrift._core.everywhere import answer, query_checks
 from jaxdrift._core.potential import Potential
+from jaxdrift._core.problem import Problem
 from jaxdrift._numerics.arrays import (
     EitherArray,
     Flag,
@@ -22,13 +23,16 @@ from jaxdrift._numerics.arrays import (
     known,
     left_to_right,
     rearranged,
+    show,
 )
-from jaxdrift._numerics.checks import Status, as_float, enforce, first_failure
+from jaxdrift._numerics.checks import GameError, Status, as_float, enforce, first_failure
 from jaxdrift._numerics.failures import nan_gradient_unless, unless_failed
+from jaxdrift._numerics.functions import jit_with_functions
 from jaxdrift._numerics.modules import printed
 
 Points = Float[ArrayLike, "*points"]
 QueryTimes = Float[ArrayLike, "*#points"]
+Flags = Bool[Array, " count"]
 
 # Each query gathers a patch of up to 6⁴ numbers, so a whole grid of them is answered in batches.
 _QUERIES_AT_ONCE = 2**14
@@ -41,6 +45,9 @@ class Solution(eqx.Module):
     discrete game, and broadcasts against the points. Both may be traced. A discrete solution answers on round t's
     lattice only. A query that cannot be answered raises `ValueError`, or is NaN where it is traced.
 
+    If the solver chose its own grid, each query is checked. An eager one that the grid is too coarse for solves the
+    game again on a finer grid.
+
     Attributes:
         value: The potential at the start: the minimax loss.
         error_estimate: A bound, in all but rare cases, on the error of `value`; None if the solver has none.
@@ -52,6 +59,7 @@ class Solution(eqx.Module):
     status: Int[Array, ""]
     _solved: Potential
     _nan_gradient: Scalar
+    _finer: Callable[[Problem], "Solution | None"] | None = eqx.field(static=True, default=None)
 
     def __repr__(self) -> str:
         code = known(self.status)
@@ -126,10 +134,26 @@ class Solution(eqx.Module):
             length = max(64, 4 ** math.ceil(math.log(count, 4)))
         points = _flatten(points, shape, length, (self._dimension,) * (self._dimension > 1))
         times = _flatten(times, shape, length) if times.ndim else times
-        answers, answered = _answer(self, question, points, times)
-        if (verdicts := known(answered)) is not None and not verdicts.all():
-            self._explain(question, points, times, int(np.argmin(verdicts)))
+        answers = self._answers(question, points, times)
         return rearranged(lambda flat: flat[:count].reshape(shape + flat.shape[1:]), answers)
+
+    def _answers(self, question: str, points: Array, times: Array) -> Array:
+        answers, *verdicts = _answer(self, question, points, times)
+        fair, accurate = map(known, verdicts)
+        if fair is not None and not fair.all():
+            self._explain(question, points, times, int(np.argmin(fair)))
+        if accurate is None or accurate.all():
+            return answers
+        finer = None if self._finer is None else self._finer(self._solved.problem)
+        if finer is not None:
+            return finer._answers(question, points, times)
+        index = int(np.argmin(accurate))
+        raise GameError(
+            f"no affordable grid gives the {question} at s = {show(points[index])} and "
+            f"t = {show(times[index] if times.ndim else times)} to 1%; ask further from the deadline or from a jump, "
+            "or name a grid, as in solvers.HighOrder(points=...), to get its answer unchecked",
+            Status.TOLERANCE_NOT_MET,
+        )
 
     def _explain(self, question: str, points: Array, times: Array, index: int) -> None:
         values = all_known((self._solved, points, times))
@@ -152,9 +176,12 @@ def _flatten(array: Array, shape: tuple[int, ...], length: int, entry: tuple[int
     return rearranged(flat, array)
 
 
-@jax.jit(static_argnums=1)
-def _answer(solution: Solution, question: str, points: Array, times: Array) -> tuple[Array, Bool[Array, " count"]]:
-    """The answers, and whether each query was a fair one. There is a time for each point, or one for all."""
+@functools.partial(jit_with_functions, static_argnums=1)
+def _answer(solution: Solution, question: str, points: Array, times: Array) -> tuple[Array, Flags, Flags]:
+    """The answers, whether each query was a fair one, and whether it is accurate.
+
+    There is a time for each point, or one for all.
+    """
     solved, is_solved = solution._solved, solution.status == Status.OK
     constant = jax.lax.stop_gradient(solved)
     points, time_axis = points.reshape(len(points), solved.problem.dimension), 0 if times.ndim else None
@@ -166,22 +193,23 @@ def _answer(solution: Solution, question: str, points: Array, times: Array) -> t
     # Stand-ins keep a NaN or an infinity in one query out of the gradient that all queries share.
     inside = jnp.where(fair[:, None], points, solved.problem.origin[None])
     if times.ndim:
-        results = _in_batches(functools.partial(answer, solved, question), inside, jnp.where(fair, times, 0))
+        results, accurate = _in_batches(functools.partial(answer, solved, question), inside, jnp.where(fair, times, 0))
     else:
         time = jnp.where(jnp.isfinite(times), times, 0)
         then = solved.at_time(time)
         ask = functools.partial(answer, then, question, time=time)
-        results = jax.vmap(ask)(inside) if then.is_elementwise else _in_batches(ask, inside)
+        results, accurate = jax.vmap(ask)(inside) if then.is_elementwise else _in_batches(ask, inside)
 
     def checked(ok: Flag, point: Point, time: Scalar, result: Array) -> Array:
         return unless_failed(ok, result, solution._nan_gradient + nan_gradient_unless(ok, (point, time, result)))
 
-    return jax.vmap(checked, (0, 0, time_axis, 0))(fair & is_solved, points, times, results), fair | ~is_solved
+    results = jax.vmap(checked, (0, 0, time_axis, 0))(fair & accurate & is_solved, points, times, results)
+    return results, fair | ~is_solved, accurate | ~(fair & is_solved)
 
 
-def _in_batches(function: Callable[..., Array], *columns: Array) -> Array:
+def _in_batches(function: Callable[..., PyTree[Array]], *columns: Array) -> PyTree[Array]:
     if (count := len(columns[0])) == 1:
-        return function(*(column[0] for column in columns))[None]
+        return jax.tree.map(lambda result: result[None], function(*(column[0] for column in columns)))
     if (batches := math.ceil(count / _QUERIES_AT_ONCE)) <= 1:
         return jax.vmap(function)(*columns)
     # Equal batches share one program, where a remainder would take a second.
@@ -189,4 +217,4 @@ def _in_batches(function: Callable[..., Array], *columns: Array) -> Array:
     padded = (jnp.pad(each, [(0, batches * size - count)] + [(0, 0)] * (each.ndim - 1), "edge") for each in columns)
     stacked = [each.reshape(batches, size, *each.shape[1:]) for each in padded]
     results = jax.lax.map(lambda batch: jax.vmap(function)(*batch), stacked)
-    return results.reshape(batches * size, *results.shape[2:])[:count]
+    return jax.tree.map(lambda result: result.reshape(batches * size, *result.shape[2:])[:count], results)

@@ -1,8 +1,9 @@
 """The base class of solvers, and that of the built-in ones."""
 
 import abc
+import dataclasses
 import math
-from typing import Any, ClassVar, Self, TypeGuard
+from typing import ClassVar, Self, TypeGuard
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ from jaxtyping import ArrayLike
 
 from jaxdrift._core.everywhere import CLEAR, CLEAR_OF_FORMULA, finite_request, has_known_tails
 from jaxdrift._core.own_solver import OwnPlan, PointFunction, traced_solver
-from jaxdrift._core.plan import Batch, Cost, Plan
+from jaxdrift._core.plan import Batch, Cost, Plan, planned
 from jaxdrift._core.problem import Problem, Request, lower
 from jaxdrift._core.running import solve_by
 from jaxdrift._core.solution import Solution
@@ -30,9 +31,12 @@ class Solver(eqx.Module):
 
     Attributes:
         solves: The kind of game, which is `Game` unless a subclass sets `solves = DiscreteGame`.
+        terms: Which of "running_cost", "stopping" and "drift" it takes, and "delta" or "diffusion" if it takes a
+            function for those. It is given no game with any other.
     """
 
     solves: ClassVar[type[AbstractGame]] = Game
+    terms: ClassVar[tuple[str, ...]] = ()
     # For refinement: whether the only error is rounding, the fastest that any other can fall, and what else to try.
     _is_exact: ClassVar[bool] = False
     _best_order: ClassVar[float] = 6.0
@@ -79,6 +83,11 @@ class Scheme(Solver):
 
     __setstate__ = restore_fields
 
+    @property
+    def _is_checked(self) -> bool:
+        """Whether it chooses its own accuracy, and so must vouch for it."""
+        return self._estimates and getattr(self, "points", None) is None
+
     def _refusal(self, problem: Problem) -> str | None:
         return None
 
@@ -115,16 +124,6 @@ class Scheme(Solver):
         problem = lower(as_game(game), throw=True)
         request = Request("all", math.inf if self._is_formula else 3.0)
         return solve_by(problem, planned(self, problem, request), throw=True)
-
-
-def planned(scheme: Any, problem: Problem, request: Request, batch: Batch | None = None) -> Plan:
-    """A built-in solver's plan. It raises if the solver refuses the problem, or if the plan is too large."""
-    refusal = scheme._refusal(problem)
-    if refusal is not None:
-        raise GameError(refusal)
-    plan = scheme._plan(problem, request, batch or Batch.of(problem))
-    plan.cost.check("use fewer points or times")
-    return plan
 
 
 def is_for(solver: Solver, game: AbstractGame) -> bool:
@@ -175,5 +174,18 @@ def plan_for(
     if request.region == math.inf and (has_known_tails(problem) or not is_formula):
         request = finite_request(problem, request, batch, CLEAR_OF_FORMULA if is_formula else CLEAR)
     if not is_built_in(solver):
+        _check_terms(solver, problem)
         return OwnPlan(request, Cost(solver.cost(game), 8 * epsilon()))
+    if solver._is_checked:
+        request = dataclasses.replace(request, checked=True, estimate=True)
     return planned(solver, problem, request, batch)
+
+
+def _check_terms(solver: Solver, problem: Problem) -> None:
+    """A user's solver would ignore a term that it was not written for."""
+    for term in problem.terms:
+        name = term.removeprefix("a ").removesuffix(" that is a function")
+        if name not in solver.terms:
+            raise GameError(
+                f"{type(solver).__name__} cannot take {term}; if it does, declare terms = ({name!r},) in its class"
+            )

@@ -25,7 +25,8 @@ class Status(enum.IntEnum):
     - `GRID_TOO_COARSE`: the drift is too strong for the solver's `points`.
     - `NOT_CONVERGED`: an iteration ran out of steps.
     - `TOO_LARGE`: the game needs more than the solver's `memory_limit`.
-    - `TOLERANCE_NOT_MET`: no affordable grid reaches the tolerance.
+    - `TOLERANCE_NOT_MET`: the error may be over the tolerance. A traced solve tries one grid, and any other tries all
+      that it can afford.
     - `ILLEGAL_MOVE`: a player broke the rules of the game.
     - `SPOILED_BY_ROUNDING`: the start is so far from the origin that the precision cannot hold the sheep's positions.
     """
@@ -55,7 +56,8 @@ class Check(NamedTuple):
     """A condition, and the error for a game that fails it.
 
     A check on input has a function for its message, which is called only on failure. A check inside a compiled solve
-    has a text instead, with a place such as "{:.3g}" for each of its `numbers`.
+    has a text instead, with a place such as "{:.3g}" for each of its `numbers`. If a finer grid would pass, the first
+    of them is the points that it needs.
     """
 
     passed: Bool[ArrayLike, ""]
@@ -84,9 +86,8 @@ class Verdict(eqx.Module):
         numbers = jnp.zeros(max((len(check.numbers) for check in checks), default=0))
         for place, check in reversed(list(enumerate(checks, 1))):
             failed = jnp.where(check.passed, failed, np.int32(place))
-            if check.numbers:
-                own = jnp.resize(jnp.array(check.numbers, float), numbers.shape)
-                numbers = jnp.where(check.passed, numbers, jax.lax.stop_gradient(own))
+            own = jnp.resize(jnp.array(check.numbers, float), numbers.shape) if check.numbers else 0.0
+            numbers = jnp.where(check.passed, numbers, jax.lax.stop_gradient(own))
         return cls(failed, numbers, tuple((check.message, check.status) for check in checks))
 
     def checks(self) -> Iterator[Check]:

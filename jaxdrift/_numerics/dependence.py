@@ -5,9 +5,29 @@ from collections.abc import Iterator
 import jax.numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
-_JUMPING = {"lt", "le", "gt", "ge", "sign", "floor", "ceil", "round", "rem", "argmax", "argmin", "atan2"}
-_KINKED = {"abs", "max", "min", "clamp", "reduce_max", "reduce_min", "sqrt"}
-_HIDDEN = {"pure_callback", "io_callback", "ffi_call"}
+# Any operation that is not listed may jump. That is the safe guess, since it only costs time.
+_KINKED = {
+    "abs",
+    "max",
+    "min",
+    "clamp",
+    "reduce_max",
+    "reduce_min",
+    "cummax",
+    "cummin",
+    "sqrt",
+    "cbrt",
+    "sort",
+    "top_k",
+}
+_SMOOTH = """
+    add add_any sub mul div neg pow integer_pow square rsqrt exp exp2 expm1 log log1p logistic sin cos tan asin acos
+    atan sinh cosh tanh asinh acosh atanh erf erfc erf_inv lgamma digamma igamma igammac bessel_i0e bessel_i1e
+    dot_general conv_general_dilated cholesky triangular_solve reduce_sum reduce_prod cumsum cumprod cumlogsumexp
+    reshape squeeze broadcast_in_dim transpose rev slice dynamic_slice dynamic_update_slice gather scatter scatter-add
+    concatenate stack unstack split tile pad iota copy copy_p device_put stop_gradient optimization_barrier pvary
+    select_n and or not is_finite
+""".split()  # noqa: SIM905
 
 
 def dependence(program: Jaxpr) -> tuple[set[Var], set[Var], set[Var]]:
@@ -47,6 +67,9 @@ def _with_inner(equation: JaxprEqn) -> Iterator[JaxprEqn]:
 
 
 def _may_jump(equation: JaxprEqn) -> bool:
-    if equation.primitive.name == "convert_element_type":
+    name = equation.primitive.name
+    if name == "convert_element_type":
         return not jnp.issubdtype(equation.params["new_dtype"], jnp.floating)
-    return equation.primitive.name in _JUMPING | _HIDDEN
+    is_nan_test = name == "ne" and equation.invars[0] is equation.invars[1]
+    has_program = any(True for _ in jaxprs_in_params(equation.params))
+    return not (name in _SMOOTH or name in _KINKED or is_nan_test or has_program)

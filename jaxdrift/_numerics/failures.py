@@ -54,6 +54,18 @@ def without_derivative(tree: PyTree[Array]) -> Scalar:
     return nan_gradient_unless(jnp.zeros((), bool), tree)
 
 
+@jax.custom_jvp
+def without_second_derivative(tree: PyTree[Array]) -> Scalar:
+    """Zero, as is its derivative. Its second derivatives in the pytree are NaN."""
+    return nan_gradient_unless(jnp.ones((), bool), tree)
+
+
+@without_second_derivative.defjvp
+def _first_order_tangent(primals: tuple[PyTree[Array]], tangents: tuple[PyTree[Array]]) -> tuple[Scalar, Scalar]:
+    moved = sum((jnp.sum(leaf) for leaf in _reals(tangents)), jnp.zeros(()))
+    return without_second_derivative(*primals), without_derivative(primals) * moved
+
+
 def nan_unless(ok: Flag, tangents: PyTree[Array]) -> Scalar:
     """Zero, as a linear function of the tangents. Unless `ok`, it and its transpose take all but zero to NaN."""
     moved = jnp.concatenate([jnp.zeros(1), *(jnp.ravel(leaf) for leaf in _reals(tangents))])

@@ -13,6 +13,7 @@ import hashlib
 import re
 import uuid
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -30,6 +31,27 @@ Parametrised = Callable[[Array, PyTree], ArrayLike]
 # What these run is not in the traced program.
 OPAQUE = re.compile(r"(pure|io)_callback|ffi_call")
 _OWN_DERIVATIVE = re.compile(r"custom_[jv]|hi_primitive")
+
+
+# A compiled solve keeps about 10 MB and 200 memory maps, and a process dies at 65,000 of those.
+_MOST_CODES = 64
+_codes: set[Hashable] = set()
+_compiled: list[Any] = []
+
+
+def jit_with_functions(function: Callable[..., Any], **options: Any) -> Any:
+    """`jax.jit` for a function whose arguments may hold `Function`s. All such forget their programs now and then, so
+    that a loop over ever new code keeps a bounded number."""
+    _compiled.append(jax.jit(function, **options))
+    return _compiled[-1]
+
+
+def forget_old_code() -> None:
+    """Call this only outside those functions, since JAX cannot clear a cache while it is in use."""
+    if len(_codes) > _MOST_CODES:
+        _codes.clear()
+        for function in _compiled:
+            function.clear_cache()
 
 
 class Program:
@@ -76,7 +98,9 @@ class Program:
                 programs.append(jax.make_jaxpr(self._pulled_back)(*(each.aval for each in self._inputs)))
             except Exception:
                 is_opaque = True
-        return digest_of(programs), jax.tree.structure(self.results), self.source if is_opaque else None
+        identity = digest_of(programs), jax.tree.structure(self.results), self.source if is_opaque else None
+        _codes.add(identity)
+        return identity
 
     def _pulled_back(self, *inputs: Array) -> tuple[Array, ...]:
         results, pull_back = jax.vjp(self, *inputs)
@@ -130,6 +154,11 @@ class Function(eqx.Module):
     @property
     def jumps(self) -> frozenset[str | int]:
         return self.program.dependence[1]
+
+    @property
+    def kinks(self) -> frozenset[str | int]:
+        """Those in which it may have a kink or a jump."""
+        return self.program.dependence[2]
 
     def arrays_that_move_jumps(self) -> list[Array]:
         return [array for place, array in enumerate(self.arrays) if place in self.jumps]

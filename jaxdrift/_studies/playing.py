@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
-from jaxdrift._core.plan import DEFAULT_MEMORY_LIMIT, check_memory
+from jaxdrift._core.plan import DEFAULT_MEMORY_LIMIT, check_memory, planned
 from jaxdrift._core.problem import Request, lower
-from jaxdrift._core.solver import Solver, planned
+from jaxdrift._core.solver import Solver
 from jaxdrift._numerics.arrays import all_known, float_type, gigabytes_of
 from jaxdrift._numerics.checks import as_count, enforce
 from jaxdrift._numerics.functions import Function

@@ -1,6 +1,7 @@
 """The rounds of one play: both players' moves, and whether they were legal."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from jaxdrift._core.solution import Solution
 from jaxdrift._numerics.arrays import Flag, Scalar, epsilon, namespace, real, show
 from jaxdrift._numerics.checks import Check, Status, first_failure
 from jaxdrift._numerics.failures import unless_failed, without_derivative
-from jaxdrift._numerics.functions import Function
+from jaxdrift._numerics.functions import Function, jit_with_functions
 from jaxdrift._numerics.modules import printed
 from jaxdrift._numerics.tables import take
 from jaxdrift._studies.accounts import Accounts
@@ -83,7 +84,7 @@ class Verdicts(NamedTuple):
             )
 
 
-@jax.jit(static_argnames=("sheep", "keep"))
+@functools.partial(jit_with_functions, static_argnames=("sheep", "keep"))
 def play_rounds(
     solution: Solution,
     sheep: int,

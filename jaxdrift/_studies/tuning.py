@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from jaxdrift._core.plan import DEFAULT_MEMORY_LIMIT, Batch, Plan
+from jaxdrift._core.plan import DEFAULT_MEMORY_LIMIT, TOO_COARSE, Batch, Plan
 from jaxdrift._core.potential import Potential
 from jaxdrift._core.problem import Problem, Request, lower
 from jaxdrift._core.rounding import USE_FLOAT64
@@ -17,6 +17,7 @@ from jaxdrift._core.solution import Solution
 from jaxdrift._core.solver import Solver, estimates_error, plan_for, with_solver
 from jaxdrift._numerics.arrays import all_known, float_type
 from jaxdrift._numerics.checks import GameError, Status, as_size
+from jaxdrift._numerics.functions import jit_with_functions
 from jaxdrift._numerics.progress import progress_bar
 from jaxdrift.games._common import AbstractGame, as_game
 from jaxdrift.solvers import HighOrder, Recursion
@@ -47,6 +48,8 @@ class Refinement:
         self._game, self._problem, self._request, self._batch = game, problem, request, batch
         self.plan = plan_for(solver, game, problem, request, batch)
         self.solver = dataclasses.replace(solver, **self.plan.settings) if self.plan.settings else solver
+        if self.plan.request.checked and self.plan.settings:
+            self.plan = plan_for(self.solver, game, problem, request, batch)
         self.reference: Refinement | None = None
         if needs_reference(solver):
             limit = getattr(solver, "memory_limit", DEFAULT_MEMORY_LIMIT)
@@ -58,7 +61,7 @@ class Refinement:
         try:
             return solve_by(with_solver(self._problem, self._game, self.solver), self.plan, throw=True)
         except GameError as error:
-            if error.status != Status.GRID_TOO_COARSE:
+            if error.status not in TOO_COARSE:
                 raise
             return None
 
@@ -169,7 +172,7 @@ def _potentials_and_errors(solution: Solution, points: Array, times: Array) -> t
     return np.asarray(potentials), np.zeros_like(potentials) if errors is None else np.asarray(errors)
 
 
-@jax.jit
+@jit_with_functions
 def _queried(solved: Potential, points: Array, times: Array) -> tuple[Array, Array | None]:
     def at(point: Array, time: Array) -> tuple[Array, Array | None]:
         nearest = solved.nearest(point, time)

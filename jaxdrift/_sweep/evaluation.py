@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxdrift._core.plan import Plan
+from jaxdrift._core.plan import TOO_COARSE, Plan, finer_plan
 from jaxdrift._core.problem import Request, lower
 from jaxdrift._core.running import run
 from jaxdrift._core.solver import Solver, plan_for, with_solver
@@ -69,7 +69,8 @@ class _Solve:
 def solve_group(
     group: Group, places: Places, gradients: tuple[str, ...], atol: float | None
 ) -> Iterator[tuple[Places, Results]]:
-    """The results for the games at these places. With `atol`, games that miss it go on to finer and finer grids.
+    """The results for the games at these places. Games that miss `atol`, or a default solver's own tolerance, go on to
+    finer and finer grids.
 
     The first block is empty, and comes as soon as the program has begun to compile.
     Raises `GameError` once the games that are left cannot be solved.
@@ -79,16 +80,17 @@ def solve_group(
     # A resumed sweep has the blocks of the first run, and so its compilation.
     count = math.ceil(group.size / jax.process_count())
 
+    plan = plan_for(group.solver, game, group.problem, request, group.batch)
     while len(places):
-        solver = group.solver if refinement is None else refinement.solver
-        plan = plan_for(solver, game, group.problem, request, group.batch) if refinement is None else refinement.plan
+        solver, plan = (group.solver, plan) if refinement is None else (refinement.solver, refinement.plan)
         reference = None if refinement is None or refinement.reference is None else refinement.reference.plan
+        finer = finer_plan(solver, group.problem, plan, batch=group.batch)
         blocking = choose_blocking(plan.cost, count, gradients=bool(gradients))
         blocks = run_blocks(_Solve(group.recipe, solver, plan, gradients, reference), group, places, blocking)
         unmet, reference_errors = [], [np.zeros(1)]
         yield places[:0], {}
         for block, results in blocks:
-            again = np.zeros(len(block), bool)
+            again = np.isin(results["status"], TOO_COARSE) & (finer is not None)
             if refinement is not None and atol is not None:
                 solved, zeros = results["status"] == Status.OK, np.zeros(len(block))
                 hopeless = solved & refinement.is_below_rounding(abs(results["value"]), atol)
@@ -98,6 +100,8 @@ def solve_group(
                 reference_errors.append(results.get("reference_error", zeros)[misses] / atol)
             unmet.append(block[again])
             yield block[~again], {name: values[~again] for name, values in results.items()}
-        if (count := len(places := np.concatenate(unmet))) and refinement is not None:
+        places, plan = np.concatenate(unmet), finer or plan
+        count = len(places)
+        if count and refinement is not None:
             # Games miss by different amounts, so the steps are small, and each stops at the first grid that serves it.
             refinement.refine(math.nan, np.concatenate(reference_errors).max())

@@ -135,6 +135,8 @@ def load(path: str | os.PathLike[str], *, like: LossLike | None = None) -> Any:
         check_stamp(contents.attrs, "sweep", SWEEP_VERSION, path)
         return contents
     check_stamp(contents, "loss", LOSS_VERSION, path)
+    if not isinstance(contents.get("loss"), dict) or "type" not in contents["loss"]:
+        raise ValueError(f'{path} needs a "loss" with the key "type", as in {{"type": "Hinge", "margin": 1}}')
     try:
         return as_loss(from_plain(contents["loss"], like))
     except (KeyError, TypeError, AttributeError) as error:

@@ -1,6 +1,7 @@
 """The results of a sweep as they come in: in memory, and on the disk."""
 
 import contextlib
+import errno
 import shutil
 import tempfile
 import time
@@ -28,6 +29,8 @@ class Ledger:
     """An array for each variable, with an entry for each game of the flattened sweep."""
 
     def __init__(self, games: int, shapes: dict[str, tuple[int, ...]]):
+        # The games whose stored results count only if they were checked.
+        self.needs_check = np.zeros(games, bool)
         self.status = np.full(games, _UNSOLVED, np.int32)
         self.numbers = {name: np.full((games, *shape), np.nan, float_type()) for name, shape in shapes.items()}
 
@@ -77,8 +80,10 @@ class Journal:
             lock.acquire()
         except filelock.Timeout:
             raise FileExistsError(f"another sweep is writing {self.folder}; wait, or choose another output") from None
-        except NotImplementedError:
-            pass  # Some clusters' file systems have no locks.
+        except (NotImplementedError, OSError) as error:
+            # Some clusters' file systems have no locks.
+            if isinstance(error, OSError) and error.errno not in (errno.ENOLCK, errno.EOPNOTSUPP):
+                raise
         try:
             yield
         finally:
@@ -87,7 +92,9 @@ class Journal:
     def _read(self, file: Path) -> None:
         try:
             with np.load(file) as block:
-                self._ledger.enter(block["places"], {name: block[name] for name in ("status", *self._ledger.numbers)})
+                kept = ("checked" in block) | ~self._ledger.needs_check[block["places"]]
+                results = {name: block[name][kept] for name in ("status", *self._ledger.numbers)}
+                self._ledger.enter(block["places"][kept], results)
         except (zipfile.BadZipFile, EOFError, KeyError, ValueError, IndexError) as error:
             raise ValueError(f"{file} is damaged; delete it, and its games will be solved again") from error
 
@@ -101,7 +108,7 @@ class Journal:
         if len(places):
             file = self.folder / f"{self._prefix}{uuid.uuid4().hex}.npz"
             with replacing(file, overwrite=False) as temporary, temporary.open("wb") as stream:
-                np.savez(stream, allow_pickle=False, places=places, **self._ledger.entries(places))
+                np.savez(stream, allow_pickle=False, places=places, checked=True, **self._ledger.entries(places))
             self._last_save = time.monotonic()
 
     def remove(self) -> None:

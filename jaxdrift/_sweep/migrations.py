@@ -67,3 +67,8 @@ def unlisted_labels(cells: np.ndarray, stride: int, entries: Int[np.ndarray, " r
     """Release 1's tables did not list an axis's numbers. They are in the rows' order, unless those were sorted."""
     labels = cells[::stride][: entries.max() + 1]
     return labels if np.array_equal(cells, labels[entries], equal_nan=True) else np.unique(cells)
+
+
+def was_checked(attributes: Mapping[str, object]) -> bool:
+    """Before 0.2.0, a default solver could return a wrong number."""
+    return attributes.get("release") not in (None, "0.1.0")

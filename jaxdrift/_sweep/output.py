@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from jaxdrift._core.potential import RELATIVE_ERROR, SHARE_OF_RANGE
 from jaxdrift._sweep.axes import Axis
 from jaxdrift._sweep.files import check_size, load, refuse_to_replace, save
 from jaxdrift._sweep.ledger import Ledger
-from jaxdrift._sweep.migrations import is_trusted
+from jaxdrift._sweep.migrations import is_trusted, was_checked
 from jaxdrift._sweep.record import Description, checksum
 
 if TYPE_CHECKING:
@@ -53,7 +54,7 @@ def reuse_finished(
         cause = "a part of this sweep, or results that were edited"
     else:
         status = saved["status"].values.ravel()
-        places = np.flatnonzero(is_trusted(status, saved.attrs))
+        places = np.flatnonzero(is_trusted(status, saved.attrs) & (was_checked(saved.attrs) | ~ledger.needs_check))
         numbers = {name: saved[name].values.reshape(values.shape)[places] for name, values in ledger.numbers.items()}
         ledger.enter(places, numbers | {"status": status[places]})
         return saved
@@ -74,3 +75,15 @@ def _is_whole(saved: "xr.Dataset", description: Description, ledger: Ledger) -> 
 def _has_labels(found: np.ndarray, axis: Axis) -> bool:
     numeric = axis.labels.dtype.kind == found.dtype.kind == "f"
     return any(np.array_equal(found, labels, equal_nan=numeric) for labels in (axis.labels, axis.exact_labels))
+
+
+def confirm(saved: "xr.Dataset", ledger: Ledger, path: Path) -> None:
+    """Refuse a sweep from a release that checked no numbers, if solving it again has shown one to be wrong."""
+    stored, values = saved["value"].values.ravel(), ledger.numbers["value"]
+    allowed = np.maximum(RELATIVE_ERROR * abs(values), SHARE_OF_RANGE * np.nan_to_num(abs(values)).max())
+    is_wrong = ledger.needs_check & np.isfinite(stored) & ~(abs(stored - values) <= allowed)
+    if is_wrong.any():
+        raise FileExistsError(
+            f"{path} is from a release that did not check its numbers, and {is_wrong.sum():,} of them fail today's "
+            "check; choose another name, or pass overwrite=True (--overwrite)"
+        )

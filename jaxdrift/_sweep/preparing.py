@@ -6,7 +6,8 @@ import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxdrift._core.solver import Solver, estimates_error
+from jaxdrift._core.problem import Problem
+from jaxdrift._core.solver import Solver, estimates_error, is_built_in
 from jaxdrift._numerics.arrays import all_known, epsilon
 from jaxdrift._numerics.checks import GameError, as_size
 from jaxdrift._studies.tuning import below_rounding, needs_reference
@@ -46,7 +47,19 @@ def prepared(description: Description) -> tuple[Description, list[Group], list[S
     if description.code is not None:
         groups = [dataclasses.replace(group, code=description.code) for group in groups]
     games = math.prod(len(axis.labels) for axis in description.axes)
-    return description, groups, solvers, Ledger(games, _variable_shapes(groups, solvers, description))
+    ledger = Ledger(games, _variable_shapes(groups, solvers, description))
+    for group, solver in zip(groups, solvers, strict=True):
+        ledger.needs_check[group.members()] = solver is not None and _could_be_wrong(group.problem, solver)
+    return description, groups, solvers, ledger
+
+
+def _could_be_wrong(problem: Problem, solver: Solver) -> bool:
+    """Whether a release that checked no numbers could have stored one that is refused or different today."""
+    if not is_built_in(solver):
+        return bool(problem.terms)
+    if problem.rounds is not None:
+        return (problem.is_symmetric and not problem.noise.are_experts) or problem.rounds * epsilon() > 0.01
+    return solver._is_checked or problem.loss.weights is not None
 
 
 def _with_code(description: Description, groups: list[Group], solvers: list[Solver | None]) -> Description:

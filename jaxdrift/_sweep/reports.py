@@ -20,7 +20,7 @@ def explain_failures(
     """A line for each kind of failure, with the error that its first game raises on its own."""
     causes = {
         Status.BAD_LOSS: "the gradient is not finite, or the loss has a jump that it does not declare",
-        Status.TOLERANCE_NOT_MET: "the tolerance is below the rounding error of the value",
+        Status.TOLERANCE_NOT_MET: "no affordable grid meets the tolerance, or it is below the value's rounding error",
     } | faults
     lines = []
     for status in map(Status, np.unique(ledger.status[ledger.status != Status.OK])):

@@ -20,7 +20,7 @@ from jaxdrift._sweep.extension import saved_description, shared_places, union
 from jaxdrift._sweep.files import load, refuse_to_replace, result_path, save
 from jaxdrift._sweep.groups import Group
 from jaxdrift._sweep.ledger import Journal, Ledger
-from jaxdrift._sweep.output import rehearse_saving, reuse_finished
+from jaxdrift._sweep.output import confirm, rehearse_saving, reuse_finished
 from jaxdrift._sweep.preparing import describe, prepared
 from jaxdrift._sweep.record import Description
 from jaxdrift._sweep.reports import explain_failures, warn_of_still_jumps
@@ -126,6 +126,8 @@ def _sweep(
     warn_of_still_jumps(groups, description.gradients, ledger)
 
     with hosts.together():
+        if finished is not None and path is not None:
+            confirm(finished, ledger, path)
         if finished is not None and np.array_equal(finished["status"].values.ravel(), ledger.status):
             dataset = finished
         else:

@@ -20,6 +20,7 @@ from jaxdrift._numerics.arrays import (
     Point,
     Scalar,
     epsilon,
+    float_type,
     known,
     namespace,
     peek,
@@ -115,6 +116,11 @@ class Scores(eqx.Module):
     count: int = eqx.field(static=True)
     unit: float = eqx.field(static=True)
     are_experts: bool = eqx.field(static=True)
+
+    @property
+    def deviations(self) -> Float[np.ndarray, " d"]:
+        """The scale of the scores in the limit."""
+        return np.ones(self.count, float_type())
 
     @property
     def steps(self) -> Float[np.ndarray, "k d"]:

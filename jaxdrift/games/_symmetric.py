@@ -1,7 +1,6 @@
 """Games in which the rival classes, or the experts, are all alike."""
 
 import math
-import warnings
 from collections.abc import Iterator
 from typing import ClassVar, Literal, Self
 
@@ -9,7 +8,7 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import ArrayLike, Float
 
-from jaxdrift._numerics.arrays import Scalar, known, peek, plain, show
+from jaxdrift._numerics.arrays import Scalar, peek, plain, show
 from jaxdrift._numerics.checks import Check, GameError, Status, as_count, as_float, enforce, require
 from jaxdrift._numerics.modules import changed
 from jaxdrift.games._coefficients import chance_in_a_round
@@ -23,8 +22,6 @@ from jaxdrift.norms._gauges import PNorm
 from jaxdrift.norms._votes import VoteNorm, as_vote_norm
 
 MOST_CLASSES, MOST_EXPERTS = 1000, 14
-# With the 2-norm the round's formula is still taken, with a warning, while it asks for no chance below this.
-_LEAST_CHANCE = -0.01
 
 
 class SymmetricGame(AbstractGame):
@@ -108,16 +105,12 @@ class Multiclass(SymmetricGame):
         if self.rounds is None:
             return
         limit = 1.0 if self.norm.is_edge else 1 / (self.classes - 1)
-        allowed = limit if self.norm.is_edge else min(1 - _LEAST_CHANCE * self.classes, 1.5) * limit
         excess = f"delta = {{}} in a round exceeds δ₀ = {limit:.4g}, the most that votes can drift"
         yield Check(
-            within_limit(peek(self.delta), np.asarray(allowed, self.delta.dtype)),
+            within_limit(peek(self.delta), np.asarray(limit, self.delta.dtype)),
             lambda: f"{excess.format(show(self.delta))}, so the game has no value; lower delta",
             Status.TOO_FEW_ROUNDS,
         )
-        if (delta := known(self.delta)) is not None and not within_limit(delta, np.asarray(limit)):
-            message = "so the result is that of the round's formula, with a few chances below 0, and of no game"
-            warnings.warn(f"{excess.format(show(delta))}, {message}", RuntimeWarning, stacklevel=1)
 
 
 class Experts(SymmetricGame):

@@ -1,8 +1,7 @@
 """A coefficient as solvers see it: a constant, a schedule or a function, behind one interface."""
 
 import abc
-from collections.abc import Callable
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -38,7 +37,7 @@ class Term(eqx.Module):
         return values.reshape(points.shape[:-1] + values.shape[1:])
 
     @abc.abstractmethod
-    def near(self, point: Point, deadline: Count) -> "Constant | Scheduled":
+    def near(self, point: Float[EitherArray, " d"], deadline: Count) -> "Constant | Scheduled":
         """Itself, unless it is a function. Then it is its mean over time at the point, for what only needs its size."""
 
     @property
@@ -59,7 +58,7 @@ class Constant(Term):
     def __call__(self, point: Point, time: Scalar) -> Float[Array, "*shape"]:
         return jnp.asarray(self.value)
 
-    def near(self, point: Point, deadline: Count) -> "Constant":
+    def near(self, point: Float[EitherArray, " d"], deadline: Count) -> "Constant":
         return self
 
     def peak(self) -> Scalar:
@@ -98,7 +97,7 @@ class Scheduled(Term):
     def __call__(self, point: Point, time: Scalar) -> Scalar:
         return jnp.asarray(self.values)[(self.times <= time).sum()]
 
-    def near(self, point: Point, deadline: Count) -> "Scheduled":
+    def near(self, point: Float[EitherArray, " d"], deadline: Count) -> "Scheduled":
         return self
 
     @property
@@ -155,7 +154,7 @@ class FunctionTerm(Term):
     """The user's function, of a point in this `dimension` and a time. `jumps` also has the places of those of its
     leaves that may move one."""
 
-    function: Callable[[Point, Scalar], Array]
+    function: Any
     dimension: int = eqx.field(static=True)
     shape: Shape = eqx.field(static=True)
     reads: Inputs = eqx.field(static=True)  # type: ignore[misc]
@@ -166,9 +165,11 @@ class FunctionTerm(Term):
     def __call__(self, point: Point, time: Scalar) -> Float[Array, "*shape"]:
         return self.function(point, time)
 
-    def near(self, point: Point, deadline: Count) -> Constant:
+    def near(self, point: Float[EitherArray, " d"], deadline: Count) -> Constant:
         shares = np.arange(0.5, 16) / 16 if "t" in self.reads else np.array([0.5])
-        return Constant(jax.vmap(self.function, (None, 0))(point, jnp.asarray(deadline, float) * shares).mean(0))
+        return Constant(
+            jax.vmap(self.function, (None, 0))(jnp.asarray(point), jnp.asarray(deadline, float) * shares).mean(0)
+        )
 
     def arrays_that_move_jumps(self) -> list[Array]:
         return [leaf for place, leaf in enumerate(jax.tree.leaves(self)) if place in self.jumps]

@@ -200,6 +200,9 @@ class Payoff(eqx.Module):
         """On a line, the positions of the jumps and kinks that are known."""
         return jnp.concatenate([term._breakpoints() for term in self.terms])
 
+    def declares_breakpoints(self) -> bool:
+        return jax.eval_shape(self.breakpoints).size > 0
+
     def tail_radius(self, dimension: int) -> Scalar:
         """If it has straight tails, the distance from the origin at which they begin."""
         return functools.reduce(jnp.maximum, [term._tail_radius(dimension) for term in self.terms])

@@ -1,5 +1,6 @@
 """What the plots share: axes, and a solution's answers at points that need not be on its lattice."""
 
+import functools
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ from matplotlib.lines import Line2D
 
 from jaxdrift._core.problem import Problem
 from jaxdrift._core.solution import Solution
+from jaxdrift._numerics.functions import jit_with_functions
 
 POTENTIAL = r"potential $\varphi$"
 
@@ -55,7 +57,7 @@ def region_lines(solution: Solution, count: int) -> list[np.ndarray]:
     return list(np.linspace(low, high, count).T)
 
 
-@jax.jit(static_argnums=1)
+@functools.partial(jit_with_functions, static_argnums=1)
 def near(solution: Solution, question: str, points: Float[Array, "*points d"], time: ArrayLike) -> Array:
     """The answers at the nearest points that have any, and NaN outside the region."""
     time = jnp.broadcast_to(time, points.shape[:-1])

@@ -2,19 +2,19 @@
 
 from typing import Any
 
-import jax
 import numpy as np
 from jaxtyping import Array, Float
 from matplotlib.axes import Axes
 
 from jaxdrift._numerics.checks import as_float
+from jaxdrift._numerics.functions import jit_with_functions
 from jaxdrift._studies.designing import Design
 from jaxdrift.losses._base import LossLike
 from jaxdrift.losses._payoff import Payoff, as_payoff, checked_loss
 from jaxdrift.plot._canvas import axes_or_new
 
 
-@jax.jit
+@jit_with_functions
 def _sampled(loss: Payoff, positions: Float[Array, " count"]) -> Float[Array, " count"]:
     return loss.sample(positions[:, None])
 

@@ -7,11 +7,12 @@ from typing import Any, ClassVar, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import PyTree
 
-from jaxdrift._core.plan import Batch, Cost, Plan
+from jaxdrift._core.plan import Batch, Cost, Plan, planned
 from jaxdrift._core.potential import LimitPotential, Potential
 from jaxdrift._core.problem import LimitProblem, Problem, Request
-from jaxdrift._core.solver import Scheme, Solver, planned
+from jaxdrift._core.solver import Scheme, Solver
 from jaxdrift._numerics.arrays import Flag, Point, Scalar, is_traced, known
 from jaxdrift._numerics.checks import Check, Verdict
 from jaxdrift.games._common import AbstractGame
@@ -112,6 +113,9 @@ class EitherPlan(Plan):
         checks += [check._replace(passed=check.passed | on_ray) for check in grid_checks]
         return (on_ray, of_ray, of_grid), checks
 
+    def first_order_in(self, problem: LimitProblem) -> PyTree:
+        return self.grid.first_order_in(problem)
+
     def run(self, problem: LimitProblem, measured: Any) -> tuple[Potential, Iterable[Check]]:
         on_ray, of_ray, of_grid = measured
         ray, ray_verdict = _run_if(on_ray, self.ray, problem, of_ray)
@@ -154,6 +158,12 @@ class EitherPotential(LimitPotential):
 
     def error(self, point: Point, time: Scalar) -> Scalar | None:
         return self._ask(lambda solved: solved.error(point, time))
+
+    def query_errors(self, point: Point, time: Scalar) -> tuple[Scalar, Scalar] | None:
+        return self._ask(lambda solved: solved.query_errors(point, time))
+
+    def payoff_range(self) -> Scalar | float:
+        return self._ask(lambda solved: solved.payoff_range())
 
     def differentiable_in_loss(self) -> Flag:
         return self._ask(lambda solved: solved.differentiable_in_loss())

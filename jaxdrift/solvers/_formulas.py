@@ -124,12 +124,24 @@ def _reflected(problem: LimitProblem, point: Point, theta: Scalar) -> Scalar:
     low, high = jnp.maximum(centre - _DEVIATIONS, 0), centre + _DEVIATIONS
     # A strong drift packs the sheep into a thin layer on the floor, which needs panels of its own.
     layer = np.array([1.0, 2.5, 5, 10, 20]) / jnp.maximum(drift, 1)
-    return _expected_loss(problem.loss, density, low * deviation, high * deviation, layer * deviation)
+    return _expected_loss(problem.loss, density, low * deviation, high * deviation, layer * deviation, floor=0.0)
 
 
 def _expected_loss(
-    loss: Payoff, density: Callable[[Array], Array], low: Scalar, high: Scalar, cuts: Float[Array, " cuts"]
+    loss: Payoff,
+    density: Callable[[Array], Array],
+    low: Scalar,
+    high: Scalar,
+    cuts: Float[Array, " cuts"],
+    floor: float = -math.inf,
 ) -> Scalar:
+    # A loss that grows fast moves the paths that matter out of that window, which then widens to hold them.
+    probes = (low + high) / 2 + (high - low) * np.linspace(-1.5, 1.5, 19)
+    shares = abs(loss.sample(probes[:, None])) * density(probes)
+    peak = probes[jnp.where(jnp.isfinite(shares) & (probes >= floor), shares, 0).argmax()]
+    peak = jnp.where(jnp.nanmax(shares) > 0, peak, (low + high) / 2)
+    reach = (high - low) * 0.35
+    low, high = jnp.maximum(jnp.minimum(low, peak - reach), floor), jnp.maximum(high, peak + reach)
     low, high, cuts = jax.lax.stop_gradient((low, high, cuts))
     panels = split((low + high) / 2, (high - low) / _PANELS, _PANELS // 2, jnp.concatenate([loss.breakpoints(), cuts]))
     nodes, weights, losses = panels.sample(lambda s: loss.sample(s[..., None]), gauss(_ORDER))

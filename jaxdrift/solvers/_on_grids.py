@@ -6,9 +6,9 @@ from typing import ClassVar, Self
 
 import equinox as eqx
 
-from jaxdrift._core.plan import DEFAULT_MEMORY_LIMIT, Batch, Plan
+from jaxdrift._core.plan import DEFAULT_MEMORY_LIMIT, Batch, Plan, planned
 from jaxdrift._core.problem import LimitProblem, Problem, Request, lower
-from jaxdrift._core.solver import Scheme, Solver, planned
+from jaxdrift._core.solver import Scheme, Solver
 from jaxdrift._native.backends import Backend, as_backend
 from jaxdrift._numerics.checks import as_count, as_size
 from jaxdrift.games._common import AbstractGame, as_game
@@ -58,9 +58,9 @@ class HighOrder(GridSolver, Scheme):
     boundary's falls like h⁴. The solution has an `error_estimate`, and second derivatives are right. Where the
     adversary picks the variance the differences are monotone, and the extrapolation is from first order.
 
-    `points` is per axis on the finest grid, and is rounded up to 1 more than a multiple of 8. A drift too strong for
-    the grid fails. `memory_limit` is in GB. For the limit of one of `games`, the grids hold sorted scores, and
-    `points` counts the lags on the finest.
+    `points` is per axis on the finest grid, and is rounded up to 1 more than a multiple of 8. Without it, answers are
+    checked, and the grid is refined if they need that. `memory_limit` is in GB. For the limit of one of `games`, the
+    grids hold sorted scores, and `points` counts the lags on the finest.
 
     `backend` is "auto", "native" or "jax". There are kernels for d = 1, and for d = 2 with the norms 1, 2 and ∞.
     """
@@ -92,8 +92,8 @@ class ExplicitUpwind(GridSolver, Scheme):
     """PDE (12) by upwind differences and Euler steps: monotone for any δ, D and norm, and of first order.
 
     `points` is per axis, and is rounded up to an odd number. The domain and a stable time step are chosen for you.
-    There is no error estimate. Second derivatives are off at any resolution, because they miss the kink of the norm as
-    it moves between nodes; `HighOrder` gets them right. `memory_limit` is in GB. `backend` is as for `HighOrder`.
+    There is no error estimate. Second derivatives are NaN, because they would miss the kink of the norm as it moves
+    between nodes; `HighOrder` gets them right. `memory_limit` is in GB. `backend` is as for `HighOrder`.
     """
 
     backend: Backend = eqx.field(static=True, default="auto")
@@ -122,7 +122,7 @@ class ImplicitUpwind(GridSolver, Scheme):
     The drift term is implicit too, and each step is solved by at most `iterations` of policy iteration; a game that
     needs more fails. Gradients are those of the converged equations. `points` is per axis, and is rounded up to an odd
     number; `time_steps` defaults to a quarter of it. As for `ExplicitUpwind`, there is no error estimate and second
-    derivatives are off. `memory_limit` is in GB.
+    derivatives are NaN. `memory_limit` is in GB.
     """
 
     time_steps: int | None = eqx.field(static=True)

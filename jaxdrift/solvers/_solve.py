@@ -32,6 +32,9 @@ def solve(
 ) -> Solution:
     """Solve a game.
 
+    Unless the solver names its grid, the value is within 1% of the truth, or within 10⁻⁴ of the payoffs' range. An
+    eager call refines the grid until it can show that, and a traced one fails if its first grid cannot.
+
     Args:
         game: A `Game` or a `DiscreteGame`.
         solver: One of `jaxdrift.solvers`, or your own `Solver`. The default is `Auto()`.
@@ -42,7 +45,8 @@ def solve(
             failing `status` and NaN in its value and gradient, and the rest of its batch is untouched.
     """
     game = as_game(game)
-    return solve_by(*_prepared(game, solver, as_request(game, times, region), throw=throw), throw=throw)
+    problem, plan, solver = _prepared(game, solver, as_request(game, times, region), throw=throw)
+    return solve_by(problem, plan, throw=throw, scheme=solver)
 
 
 def value(game: AbstractGame, solver: Solver | None = None) -> Scalar:
@@ -53,12 +57,14 @@ def value(game: AbstractGame, solver: Solver | None = None) -> Scalar:
     return value_by(*_prepared(as_game(game), solver, Request(estimate=False), throw=True))
 
 
-def _prepared(game: AbstractGame, solver: Solver | None, request: Request, *, throw: bool) -> tuple[Problem, Plan]:
+def _prepared(
+    game: AbstractGame, solver: Solver | None, request: Request, *, throw: bool
+) -> tuple[Problem, Plan, Solver]:
     """Lower the game, choose its solver, and size the work."""
     problem = lower(game, throw=throw)
     solver = choose_solver(problem, solver)
     plan = plan_for(solver, game, problem, request)
-    return with_solver(problem, game, solver), plan
+    return with_solver(problem, game, solver), plan, solver
 
 
 def as_request(game: AbstractGame, times: TimesLike, region: float) -> Request:

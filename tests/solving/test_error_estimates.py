@@ -16,9 +16,8 @@ from tests import random_games
             lambda: random_games.plane_variance_games(100, 30, solvers.HighOrder(145)), 200, id="plane variance"
         ),
         pytest.param(lambda: random_games.scheduled_games(100, 100), 200, id="schedule"),
-        # These errors range from 1e-9 to 1e-4, and an estimate that covers them all is wide for the most.
-        pytest.param(lambda: random_games.games_with_terms(100, 50), 1000, id="terms"),
-        pytest.param(lambda: random_games.radial_games(100, 100), 200, id="radial"),
+        pytest.param(lambda: random_games.games_with_terms(100, 50), 60, id="terms"),
+        pytest.param(lambda: random_games.radial_games(100, 100), 60, id="radial"),
     ],
 )
 def test_the_estimate_covers_the_error_99_times_in_100(games, slack):

@@ -42,7 +42,7 @@ def test_a_discrete_game_is_answered_on_its_whole_lattice():
 
 
 def test_unknown_tails_are_refused_by_name():
-    with pytest.raises(ValueError, match="region=inf needs a loss that is flat or straight"):
+    with pytest.raises(ValueError, match="region=inf needs to know that the loss is flat or straight"):
         jd.solve(jd.Game(loss=lambda s: jax.numpy.sin(s), delta=1), region=np.inf)
 
 

@@ -3,6 +3,7 @@
 A monotone step's transpose keeps mass and sign. Means are extrapolated over the two grids.
 """
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,14 +11,16 @@ from jaxtyping import Array, Float, Int
 
 from jaxdrift._core.density import Flow
 from jaxdrift._core.loop import timetable
+from jaxdrift._core.potential import RELATIVE_ERROR, SHARE_OF_RANGE
 from jaxdrift._core.problem import LimitProblem
-from jaxdrift._numerics.arrays import Scalar
+from jaxdrift._numerics.arrays import Flag, Scalar
 from jaxdrift._numerics.failures import nan_gradient_unless, non_negative, straight_through
 from jaxdrift._numerics.interpolation import second_order_weights
-from jaxdrift._numerics.linear import dot
+from jaxdrift._numerics.linear import beside, dot, mesh
 from jaxdrift.losses._payoff import Payoff
 from jaxdrift.solvers._grid.averaging import averages
 from jaxdrift.solvers._grid.euler import (
+    Inner,
     Snapshots,
     euler_steps,
 )
@@ -40,11 +43,12 @@ class GridFlow(Flow):
     masses: Float[Array, "times 2 *grid"]
     paid: Payoffs | None
     on_edge: Float[Array, "2 d *grid d"] | None
+    checked: bool = eqx.field(static=True)
 
-    def expect(self, loss: Payoff, slot: Int[Array, ""]) -> Scalar:
+    def expect(self, loss: Payoff, slot: Int[Array, ""]) -> tuple[Scalar, Flag]:
         losses, unresolved = averages(self.problem, loss, self.grids)
         masses = self.masses[slot] if self.paid is None else self.masses[slot] + self.paid.means[slot]
-        mean = _extrapolated(masses * losses)
+        mean, on_levels = _extrapolated(masses * losses), (masses * losses).reshape(2, -1).sum(1)
         if self.paid is None or self.paid.stops is None or self.on_edge is None:
             mean = straight_through(jnp.clip(mean, losses[1].min(), losses[1].max()), mean)
         else:
@@ -52,9 +56,12 @@ class GridFlow(Flow):
             nodes, edges = jax.vmap(lambda grid: grid.nodes())(self.grids), self.on_edge
             for points, stopped in ((nodes, self.paid.stops.losses[slot]), (edges, self.paid.stops.at_edge[slot])):
                 positions = self.grids.level(0).positions(jnp.reshape(points, (-1, self.problem.dimension)))
-                mean += _extrapolated(stopped * loss.sample(positions).reshape(stopped.shape))
+                paid = stopped * loss.sample(positions).reshape(stopped.shape)
+                mean, on_levels = mean + _extrapolated(paid), on_levels + paid.reshape(2, -1).sum(1)
         mean = jnp.where(slot == 0, loss.sample(self.problem.origin), mean)
-        return mean + nan_gradient_unless(~unresolved.has_jump, loss) if loss.facts.may_hide_breaks else mean
+        mean += nan_gradient_unless(~unresolved.has_jump, loss) if loss.facts.may_hide_breaks else 0
+        parts = jax.lax.stop_gradient((self.grids.level(-1), losses[-1], masses[-1], on_levels))
+        return mean, _is_accurate(*parts) | (slot == 0) | (not self.checked)
 
     def on_grid(self, slot: int, offset: Scalar) -> tuple[Float[Array, "*grid d"], Float[Array, "*grid"]]:
         grid = self.grids.level(-1)
@@ -67,6 +74,18 @@ class GridFlow(Flow):
 
     def stopped(self, slot: int) -> Scalar:
         return jnp.zeros(()) if not self.problem.may_stop else 1 - _extrapolated(self.masses[slot])
+
+
+def _is_accurate(grid: Grid, losses: Inner, masses: Inner, on_levels: Float[Array, " 2"]) -> Flag:
+    """By the gap between the grids, and the share of the mean that comes from beside the finer one's boundary."""
+    changes = abs(losses - losses[(grid.cells,) * losses.ndim])
+    inwards = grid.used - abs(mesh([grid.line()] * losses.ndim))
+    is_outer = (inwards * beside(grid.spacing, inwards)).min(-1) < 0.5
+    # Extrapolation removes most of a gap that is small.
+    error = abs(on_levels[1] - on_levels[0]) / 6 + jnp.where(is_outer, masses * changes, 0).sum()
+    size = jnp.where(masses > 1e-3 * masses.max(), changes, 0).max()
+    size = jnp.where(size > 0, size, changes.max())
+    return ~(error > jnp.maximum(RELATIVE_ERROR * abs(on_levels[1]), SHARE_OF_RANGE * size))
 
 
 def _extrapolated(terms: Float[Array, "2 *cells"]) -> Scalar:
@@ -106,4 +125,4 @@ def grid_flow(plan: MonotonePlan, solved: GridPotential, times_kept: tuple[float
         # These are gradients in the losses before the baseline is taken off.
         paid = paid._replace(stops=jax.tree.map(lambda slope: slope * baseline.scale, paid.stops))
     on_edge = None if payoffs.stops is None else payoffs.stops.on_edge
-    return GridFlow(problem, grids, masses, paid if problem.terms else None, on_edge)
+    return GridFlow(problem, grids, masses, paid if problem.terms else None, on_edge, plan.request.checked)

@@ -17,12 +17,20 @@ from jaxdrift._numerics.checks import Check, Status
 from jaxdrift._numerics.failures import stop_gradient_unless
 from jaxdrift._numerics.interpolation import ANSWER_LEVELS, stacked_levels
 from jaxdrift._numerics.tables import reduce_together
+from jaxdrift.solvers._grid.absorption import ends_on, may_end
 from jaxdrift.solvers._grid.averaging import LINE_BLUR, UnresolvedFeatures, averages
 from jaxdrift.solvers._grid.euler import Rule, Snapshots, euler_steps, one_diffusion, softened_stencil
 from jaxdrift.solvers._grid.grid import Domain, Grid
-from jaxdrift.solvers._grid.potential import GridPotential, KnownOrders, LossSummary, answer_weights
+from jaxdrift.solvers._grid.potential import (
+    ErrorModel,
+    GridPotential,
+    KnownOrders,
+    LossSummary,
+    MeasuredOrder,
+    answer_weights,
+)
 from jaxdrift.solvers._grid.sizes import GridPlan, GridSizes, Stack, default_half_cells, euler_target, summarise_loss
-from jaxdrift.solvers._grid.terms import TermChecks, payoffs_on, with_terms
+from jaxdrift.solvers._grid.terms import payoffs_on, resolution_checks, with_terms
 
 # The finest grid's cells to a deviation, by dimension. A loss that is flat far away needs a narrower domain, and can
 # afford more.
@@ -30,13 +38,11 @@ _PER_DEVIATION = {1: 60, 2: 12, 3: 6}
 _PER_DEVIATION_IF_FLAT = {1: 64, 2: 16, 3: 8}
 # The edge of the region where the adversary stops leaves an error of order h² that does not extrapolate.
 _FINER_FOR_STOPS = {1: 3, 2: 2, 3: 1}
+# Where the noise on a line jumps or dies away, a part of the error is of order h.
+_FINER_FOR_ROUGH_NOISE = 4
 _REFINEMENT = 4
 # Euler steps are stable while dt·Σ1/h² ≤ 1. The margin damps the sawtooth, which is neutral at that limit.
 _MARGIN = 1.08
-# The edge of a region of stopping, or a jump in a coefficient, counts as a share of a feature that no grid resolves.
-# So does a kink. These and the next are fitted on the games of tests/random_games.py with the seeds below 10.
-_ROUGH_SHARE, _KINKED_SHARE = 0.3, 0.02
-_EDGES = 1.5
 
 
 def plan_high_order(
@@ -48,6 +54,7 @@ def plan_high_order(
     if points is None:
         per_deviation = _PER_DEVIATION_IF_FLAT[d] if flat else _PER_DEVIATION[d]
         per_deviation *= _FINER_FOR_STOPS[d] if problem.adversary_stops else 1
+        per_deviation *= _FINER_FOR_ROUGH_NOISE if may_end(problem) else 1
         cells = default_half_cells(Domain(request.region, 7 - d / 1.5, flat), per_deviation)
     else:
         cells = 4 * max(2, math.ceil((points - 1) / 8))
@@ -78,13 +85,17 @@ class HighOrderPlan(GridPlan):
         steps = self.sizes.time_steps
         # Beyond 1, centred differences oscillate. Euler steps also need δ²·dt ≤ 1, here on the coarsest grid.
         excess = jnp.maximum(self._peclet(problem, reach), jnp.sqrt(4 * (reach.speed**2).sum() / steps))
+        if problem.motion_varies:
+            # Where such a drift is strong the steps add a viscosity, and need only move sheep by less than a cell.
+            half_width = self.sizes.domain.half_width(problem, problem.noise.spread, reach)
+            excess = jnp.minimum(excess, 4 * (reach.speed / half_width).sum() * self.sizes.half_cells / steps)
         if problem.rate is not None:
             # The sheep of a game that stops at a high rate get only a few cells away.
             excess = jnp.maximum(excess, 4 * jnp.sqrt(problem.rate / steps))
         cause = "delta, the drift or the rate of stopping" if problem.terms else "delta"
         message = (
             f"{cause} is too large for a grid of {self.sizes.points} points; pass solvers.HighOrder(points={{:.0f}}) "
-            "or more, or use solvers.ExplicitUpwind()"
+            "or more"
         )
         needed = 8 * jnp.ceil(self.sizes.half_cells * excess * 0.6) + 1
         return reach, [*checks, Check(excess <= 1, message, Status.GRID_TOO_COARSE, (needed,))]
@@ -95,23 +106,31 @@ class HighOrderPlan(GridPlan):
         # Averaging a loss is diffusing it with no drift. On a line that counts as the first instants of the game.
         elapsed = (LINE_BLUR * grids.spacing) ** 2 if problem.dimension == 1 else 0.0
         losses, unresolved = self._averages(problem, grids, elapsed)
-        loss = summarise_loss(problem, losses, unresolved, reach)
+        loss = summarise_loss(problem, grids, losses, unresolved, reach)
         potentials = loss.baseline.remove(losses)
         if _starts_finer(problem):
             potentials = self._first_instants(problem, grids, potentials, elapsed)
+
+        ends = ends_on(problem, reach, grids)
+        if ends is not None:
+            at_ends = problem.loss.sample(jnp.where(ends.is_end, ends.positions, problem.origin[0])[..., None])
+            potentials = jnp.where(ends.is_end, loss.baseline.remove(at_ends), potentials)
 
         # With dt in proportion to h² on every level, one extrapolation removes the errors of both.
         per_level = staged(math.ceil(sizes.time_steps / sizes.levels[-1] ** 2))
         times = sizes.timetable(problem, np.outer(np.square(sizes.levels), sizes.step_counts(per_level)), elapsed)
         plain, payoffs = one_diffusion(problem, softened_stencil), payoffs_on(problem, grids, potentials)
-        rules, terms = with_terms(problem, reach, grids, times, elapsed, plain, loss.baseline, payoffs)
+        rules, terms = with_terms(problem, reach, grids, times, elapsed, plain, loss.baseline, payoffs, ends=ends)
         snapshots = self._steps(rules, potentials, times, sizes.of_levels)
 
-        model = self._error_model(problem, reach, grids, losses, loss, terms) if self.request.estimate else None
+        model = self._error_model(problem, reach, grids, losses, loss) if self.request.estimate else None
         solved = GridPotential(
             problem, self.request, grids, snapshots, sizes.thetas, loss, answer_weights(problem), model
         )
-        return solved.finished(sizes.levels, terms.checks(sizes.points))
+        return solved.finished(
+            sizes.levels,
+            [*terms.checks(sizes.points), *resolution_checks(problem, self.request, grids, times, elapsed)],
+        )
 
     def _averages(self, problem: LimitProblem, grids: Grid, elapsed: Array | float) -> tuple[Stack, UnresolvedFeatures]:
         if problem.dimension > 1 or _starts_finer(problem):
@@ -146,27 +165,24 @@ class HighOrderPlan(GridPlan):
         return (reach.speed * half_width).max() / self.sizes.half_cells
 
     def _error_model(
-        self, problem: LimitProblem, reach: Reach, grids: Grid, losses: Stack, loss: LossSummary, terms: TermChecks
-    ) -> KnownOrders:
+        self, problem: LimitProblem, reach: Reach, grids: Grid, losses: Stack, loss: LossSummary
+    ) -> ErrorModel:
         coarsest, steps, facts = -len(ANSWER_LEVELS), self.sizes.time_steps, problem.loss.facts
+        rounding = epsilon() * (steps**0.5 + steps / 40)
+        common = reach.truncation(loss.range), rounding, self.sizes.levels, self.has_raised_level
+        if problem.terms:
+            return MeasuredOrder.of(problem, *common)
         in_use = self.sizes.of_levels[coarsest] * (_REFINEMENT if _starts_finer(problem) else 1)
         seen, whole, has_extremum = _variations(losses[coarsest], losses[-1], in_use)
-        unresolved = jnp.where(seen < whole, 1 - seen / jnp.where(seen < whole, whole, 1), 0)
-        unresolved += jnp.where(terms.has_jump | problem.adversary_stops, _ROUGH_SHARE, 0)
-        unresolved += _KINKED_SHARE * any(each.kinks & {"s", "t"} for each in problem.functions.values())
         return KnownOrders(
-            radius=4.0,
-            truncation=reach.truncation(loss.range),
-            rounding=epsilon() * (steps**0.5 + steps / 40),
-            levels=self.sizes.levels,
-            has_raised_level=self.has_raised_level,
+            4.0,
+            *common,
             spacing=grids.spacing[-1].max(),
             peclet=self._peclet(jax.lax.stop_gradient(problem), reach),
-            has_extremum=has_extremum | bool(problem.terms),
-            unresolved_share=unresolved,
-            edges=_EDGES * _nearby_range(losses[-1], grids) / loss.baseline.scale if problem.adversary_stops else 0.0,
+            has_extremum=has_extremum,
+            unresolved_share=jnp.where(seen < whole, 1 - seen / jnp.where(seen < whole, whole, 1), 0),
             switching=problem.delta.switches**0.5 * (4 / steps) ** 2,
-            is_staircase=facts.is_staircase and not problem.terms,
+            is_staircase=facts.is_staircase,
             is_flat_far_away=facts.is_flat_far_away,
         )
 
@@ -175,14 +191,6 @@ def _starts_finer(problem: LimitProblem) -> bool:
     """Where a kink of the loss is a minimum, the lack of drift in its average leaves an error of order h³, which does
     not extrapolate. So on a line the first instants are solved on a finer grid."""
     return problem.dimension == 1 and (not problem.loss.facts.is_staircase or "diffusion" in problem.functions)
-
-
-def _nearby_range(losses: Float[Array, "*grid"], grids: Grid) -> Scalar:
-    """The range of the loss within two deviations of the start."""
-    grid = grids.level(-1)
-    cells = (np.indices(losses.shape) - losses.shape[0] // 2) * (grid.cells / (losses.shape[0] // 2))
-    is_near = (abs(cells) * grid.spacing.reshape(-1, *(1,) * losses.ndim) <= 2).all(0)
-    return jnp.where(is_near, losses, -jnp.inf).max() - jnp.where(is_near, losses, jnp.inf).min()
 
 
 def _variations(

@@ -29,7 +29,7 @@ from jaxdrift.solvers._grid.euler import (
 from jaxdrift.solvers._grid.grid import Domain, Grid
 from jaxdrift.solvers._grid.potential import GridPotential
 from jaxdrift.solvers._grid.sizes import GridPlan, GridSizes, default_half_cells, euler_target, summarise_loss
-from jaxdrift.solvers._grid.terms import payoffs_on, with_terms
+from jaxdrift.solvers._grid.terms import payoffs_on, resolution_checks, with_terms
 
 LEVELS = (1, 2)
 # Euler steps of this share of the stable length leave room for the softened kink of the norm.
@@ -66,7 +66,7 @@ class MonotonePlan(GridPlan):
         sizes = self.sizes
         grids = sizes.grids(problem, reach)
         losses, unresolved = averages(problem, problem.loss, grids)
-        loss = summarise_loss(problem, losses, unresolved, reach)
+        loss = summarise_loss(problem, grids, losses, unresolved, reach)
         means = loss.baseline.remove(losses)
         times = sizes.timetable(problem, self.steps_per_segment * (np.array(sizes.thetas) > 0))
         payoffs = payoffs_on(problem, grids, means)
@@ -76,7 +76,9 @@ class MonotonePlan(GridPlan):
         )
         weights = tuple(second_order_weights(LEVELS, 2).tolist())
         solved = GridPotential(problem, self.request, grids, snapshots, sizes.thetas, loss, weights)
-        return solved.finished(LEVELS, terms.checks(sizes.points))
+        return solved.finished(
+            LEVELS, [*terms.checks(sizes.points), *resolution_checks(problem, self.request, grids, times)]
+        )
 
 
 def monotone_stencil(problem: LimitProblem) -> Callable[[Grid, Scalar, Scalar], Stencil]:
@@ -136,4 +138,4 @@ def plan_density(
     sizes = GridSizes(d, LEVELS, cells, domain, time_steps, thetas, pieces=0)
     cost = sizes.cost(problem, memory_limit, euler_target(problem, backend), arrays=2 * len(thetas))
     cost.check("use fewer points or times")
-    return MonotonePlan(Request(kept), cost, sizes, tuple(segments.tolist()), coarse_steps)
+    return MonotonePlan(Request(kept, checked=points is None), cost, sizes, tuple(segments.tolist()), coarse_steps)

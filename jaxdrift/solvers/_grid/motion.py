@@ -15,6 +15,7 @@ from jaxdrift._numerics.linear import dot, inverse, total
 from jaxdrift.games._hamiltonian import Hamiltonian
 from jaxdrift.games._terms import Constant
 from jaxdrift.norms._gauges import PNorm
+from jaxdrift.solvers._grid.absorption import Ends
 from jaxdrift.solvers._grid.choice_stencil import LineChoiceStencil, VaryingWidest
 from jaxdrift.solvers._grid.euler import Inner, Stencil, VaryingChoice, VaryingHamiltonian, for_step
 from jaxdrift.solvers._grid.grid import Grid
@@ -32,8 +33,11 @@ class Motion(NamedTuple):
     diffusion_varies: bool
 
     @classmethod
-    def of(cls, problem: LimitProblem, grid: Grid, values: dict[str, Array], delta: Scalar) -> "Motion":
-        d, to_cells, (widths, skew) = problem.dimension, inverse(grid.axes), grid.widths()
+    def of(
+        cls, problem: LimitProblem, grid: Grid, ends: Ends | None, values: dict[str, Array], delta: Scalar
+    ) -> "Motion":
+        d, to_cells = problem.dimension, inverse(grid.axes)
+        widths, skew = grid.widths() if ends is None else (ends.widths, ends.skew)
         constant = problem.drift.value if isinstance(problem.drift, Constant) else 0.0
         drift = jnp.broadcast_to(values.get("drift", constant), (*widths.shape, d))
         if "diffusion" in values:
@@ -61,7 +65,9 @@ class Motion(NamedTuple):
         speeds = self.delta[None] * self.unit.top_speed().reshape(by_axis) + magnitude(self.drift)
         # Where the noise dies away, centred differences need a viscosity too. A stable step has room for this much.
         needed = jnp.minimum(speeds, 1 / grid.spacing.reshape(by_axis) ** 2) / 2
-        viscosity = speeds / 2 if upwind else jnp.maximum(needed - most, 0) if self.diffusion_varies else 0 * speeds
+        # Centred differences bear a Péclet number of 2, and beyond that they need one anyway.
+        needed = jnp.maximum(needed, speeds / 4) if self.diffusion_varies else speeds / 4
+        viscosity = speeds / 2 if upwind else jnp.maximum(needed - most, 0)
 
         first = Stencil(plain.hamiltonian) if isinstance(plain, LineChoiceStencil) else plain
         first = dataclasses.replace(first, hamiltonian=for_step(self.unit, jnp.ones(())))

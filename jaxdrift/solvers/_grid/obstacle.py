@@ -37,8 +37,9 @@ class Stops(NamedTuple):
     gap: ByAxis
     on_edge: Float[Array, "d *grid d"]
 
-    def stages(self, baseline: Baseline) -> tuple[Edges, Obstacle]:
-        share = 1 / (1 + self.gap)
+    def stages(self, baseline: Baseline, peclet: Scalar | float = 0.0) -> tuple[Edges, Obstacle]:
+        """A drift away from the edge, with this cell Péclet number, bends the potential there."""
+        share = jnp.exp(-peclet * self.gap) / (1 + self.gap)
         edges = Edges(share * baseline.remove(self.at_edge), 1 - share, len(self.gap))
         return edges, Obstacle(baseline.remove(self.losses))
 

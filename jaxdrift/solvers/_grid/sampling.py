@@ -23,7 +23,9 @@ _MOST_JUMPS = 8
 _SAMPLES_PER_CELL = 4
 
 
-def find_jumps(function: Callable[[Line], Table], nodes: Line, values: Table) -> tuple[Line, Table, Table]:
+def find_jumps(
+    function: Callable[[Line], Table], nodes: Line, values: Table, most: int = _MOST_JUMPS
+) -> tuple[Line, Table, Table]:
     """The largest few jumps of a function that has these values at the nodes. For each: its place, and the values
     on its two sides. Where there are fewer, the rest have no height."""
     nodes, values = jax.lax.stop_gradient((nodes, values))
@@ -33,7 +35,7 @@ def find_jumps(function: Callable[[Line], Table], nodes: Line, values: Table) ->
     peaks = jnp.where((sudden >= jnp.roll(sudden, 1)) & (sudden > jnp.roll(sudden, -1)), sudden, 0)
     # The scores are scaled, since a sort is quick only in float32.
     scores = (peaks / jnp.maximum(peaks.max(), jnp.finfo(peaks.dtype).tiny)).astype(jnp.float32)
-    cells = jax.lax.top_k(scores, min(_MOST_JUMPS, len(scores)))[1].astype(int)
+    cells = jax.lax.top_k(scores, min(most, len(scores)))[1].astype(int)
 
     def halve(_: int, ends: tuple[Line, Line, Table, Table]) -> tuple[Line, Line, Table, Table]:
         left, right, before, after = ends

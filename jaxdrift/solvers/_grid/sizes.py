@@ -6,12 +6,13 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
 from jaxdrift._core.loop import Timetable, snapshot_thetas, subdivided, timetable
-from jaxdrift._core.plan import Cost, Plan
+from jaxdrift._core.plan import Cost, Plan, sampled_kinks
 from jaxdrift._core.problem import LimitProblem, Request
 from jaxdrift._core.reach import Reach
 from jaxdrift._core.rounding import measure_baseline, position_rounding
@@ -19,11 +20,12 @@ from jaxdrift._native.backends import Backend, choose_target
 from jaxdrift._native.target import Target
 from jaxdrift._numerics.arrays import epsilon
 from jaxdrift._numerics.checks import Check, Status
+from jaxdrift._numerics.linear import beside, mesh
 from jaxdrift.solvers._grid.averaging import UnresolvedFeatures
 from jaxdrift.solvers._grid.cases import case_of
 from jaxdrift.solvers._grid.grid import Domain, Grid, level_sizes, stacked_grids
-from jaxdrift.solvers._grid.potential import LossSummary
-from jaxdrift.solvers._grid.terms import jumps_in_time
+from jaxdrift.solvers._grid.potential import LossSummary, likely_range
+from jaxdrift.solvers._grid.quadratures import LEAST_JUMPS, jumps_in_time
 
 Stack = Float[Array, "levels *grid"]
 
@@ -67,6 +69,11 @@ class GridSizes:
         return 2 * self.half_cells + 1
 
     @property
+    def most_jumps(self) -> int:
+        """How many jumps in time get a period that ends at them."""
+        return max(LEAST_JUMPS, self.pieces)
+
+    @property
     def of_levels(self) -> tuple[int, ...]:
         """The `half_cells` of each level."""
         return level_sizes(self.levels, self.half_cells)
@@ -88,7 +95,7 @@ class GridSizes:
         tables += (2 * d + 1) * (problem.motion_varies + problem.adversary_stops)
         tables += math.prod(problem.noise.given.shape) if "diffusion" in problem.functions else 0
         periods = len(self.thetas) + 2 * problem.delta.switches
-        periods += self.levels[-1] * int(self.step_counts(self.pieces).sum()) + 8 if self.pieces else 0
+        periods += self.levels[-1] * int(self.step_counts(self.pieces).sum()) + self.most_jumps if self.pieces else 0
         # The loop in JAX fills each level at its own size, and then copies it into the stack.
         filled = 0 if target else sum((size / self.half_cells) ** d for size in self.of_levels)
         arrays += 5 + d + levels + len(self.thetas) * (levels + filled) + 2 * tables * periods * levels
@@ -112,7 +119,7 @@ class GridSizes:
         times = timetable(problem.scheduled_delta, durations, counts, elapsed)
         if not self.pieces:
             return times
-        return subdivided(times, elapsed, self._cuts(counts), jumps_in_time(problem)[0])
+        return subdivided(times, elapsed, self._cuts(counts), jumps_in_time(problem, self.most_jumps)[0])
 
     def _cuts(self, counts: Int[np.ndarray, "levels times"]) -> Int[np.ndarray, "levels cuts"]:
         shares, firsts = self.step_counts(self.pieces), np.cumsum(counts, 1) - counts
@@ -145,10 +152,10 @@ def pulse_checks(problem: LimitProblem, reach: Reach, grids: Grid) -> Iterator[C
         idle = 1 - delta.to_go(1.0) / delta.peak()
         yield Check(
             ~((reach.speed.max() * idle > 0.75 * spacing * grids.cells) & (spacing > 0.1)),
-            "delta peaks at {:.7g} so briefly that the grid's cells are {:.2g} deviations wide; spread the same drift "
-            "over a longer time",
+            "delta peaks at {1:.7g} so briefly that the grid's cells are {2:.2g} deviations wide; spread the same "
+            "drift over a longer time",
             Status.GRID_TOO_COARSE,
-            (delta.peak(), spacing),
+            (20 * spacing * grids.cells, delta.peak(), spacing),
         )
 
 
@@ -165,15 +172,30 @@ def default_half_cells(domain: Domain, per_deviation: float) -> int:
     return 4 * math.ceil(domain.least_half_width * per_deviation / 4)
 
 
-def summarise_loss(problem: LimitProblem, losses: Stack, unresolved: UnresolvedFeatures, reach: Reach) -> LossSummary:
+def summarise_loss(
+    problem: LimitProblem, grids: Grid, losses: Stack, unresolved: UnresolvedFeatures, reach: Reach
+) -> LossSummary:
     """From the loss's averages on a stack of grids that are centred on the start."""
     centre = losses.shape[1] // 2
     is_middle = abs(np.arange(losses.shape[1]) - centre) <= centre / 2
     central = functools.reduce(np.logical_and.outer, [is_middle] * problem.dimension)
     baseline, loss_range, central_range = measure_baseline(losses[-1], central)
-    return LossSummary(
-        baseline.for_game(problem), loss_range, position_rounding(problem, central_range), unresolved, reach.growth
-    )
+    # On a line, the losses may be those of a finer grid.
+    grid, finest = jax.lax.stop_gradient((grids.level(-1), losses[-1, :: centre // grids.cells]))
+    offsets = abs(mesh([grid.line()] * problem.dimension))
+    distances = offsets * beside(grid.spacing, offsets)
+    changes = abs(finest - finest[(grids.cells,) * problem.dimension])
+    origin, deviations = jax.lax.stop_gradient((problem.origin, problem.noise.deviations))
+    positions = grid.positions(grid.nodes())
+    from_start = (positions - beside(origin, positions)) / beside(deviations, positions)
+    size = likely_range(problem, changes, (from_start**2).sum(-1))
+    # What the sheep need of the noise to reach each node, in deviations squared.
+    squares = (jnp.maximum(distances - beside(reach.drift, distances), 0) ** 2).sum(-1)
+    shares = jnp.log(changes / (2 * squares)) - squares / 2
+    on_boundary = jnp.where(offsets.max(-1) == grid.used, shares, -jnp.inf)
+    at_boundary = 0.0 if problem.loss.facts.is_flat_far_away else jnp.exp(on_boundary.max())
+    rounding = position_rounding(problem, central_range)
+    return LossSummary(baseline.for_game(problem), loss_range, rounding, unresolved, size, at_boundary)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -186,6 +208,10 @@ class GridPlan(Plan):
 
     def measure(self, problem: LimitProblem) -> tuple[Any, list[Check]]:
         return self.sizes.measure(problem)
+
+    def first_order_in(self, problem: LimitProblem) -> PyTree:
+        # One grid is upwind, and misses the kink of the norm as it moves between nodes.
+        return problem if len(self.sizes.levels) == 1 else sampled_kinks(problem)
 
     @property
     def settings(self) -> dict[str, Any]:

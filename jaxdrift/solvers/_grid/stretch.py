@@ -14,7 +14,7 @@ _KNOTS_PER_DEVIATION = 4
 _KNOTS = 120
 # How far from its centre a stretched line can go, in deviations.
 LONGEST_STRETCH = _KNOTS / _KNOTS_PER_DEVIATION - 2
-# The width changes by at most this share of itself in a deviation.
+# The width changes by at most this share of itself in a deviation, unless the noise does.
 _STEEPEST = 1.2
 
 
@@ -57,10 +57,19 @@ def fit_stretch(
     """A map that takes a step of one `deviation` to about these `widths` at the `probes`, and the most that it falls
     short by, as a factor."""
 
+    # Noise that grows in proportion to the distance would otherwise widen the cells all the way back to the centre.
+    distances = abs(probes - centre)
+    growth = jnp.where(distances > 6 * deviation, widths / distances, 0).max()
+    steepest = jnp.maximum(_STEEPEST, 2 * growth * (jnp.hypot(growth, 1) + growth))
+
+    # Each probe also asks for its neighbours' widths, which the noise may have between them.
+    around = jnp.pad(widths, 1, mode="edge")
+    demands = jnp.maximum(widths, jnp.maximum(around[2:], around[:-2]))
+
     def width_at(move: Scalar) -> Scalar:
         # Each probe's demand fades with the distance, which rounds off any kink or jump in the widths.
         distance = centre + jnp.clip(move, probes[0] - centre, probes[-1] - centre) - probes
-        return jnp.maximum((widths - _STEEPEST * (jnp.hypot(distance, widths) - widths)).max(), widths.min())
+        return jnp.maximum((demands - steepest * (jnp.hypot(distance, demands) - demands)).max(), demands.min())
 
     def outwards(moves: Array, _: None) -> tuple[Array, Array]:
         step = np.array([-1.0, 1.0]) / _KNOTS_PER_DEVIATION

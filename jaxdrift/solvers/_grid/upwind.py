@@ -20,7 +20,7 @@ from jaxdrift.solvers._grid.euler import Inner, euler_steps, one_diffusion, plai
 from jaxdrift.solvers._grid.grid import Grid, upwind_domain, with_ghosts
 from jaxdrift.solvers._grid.potential import GridPotential, LossSummary
 from jaxdrift.solvers._grid.sizes import GridPlan, GridSizes, Stack, default_half_cells, euler_target, summarise_loss
-from jaxdrift.solvers._grid.terms import payoffs_on, with_terms
+from jaxdrift.solvers._grid.terms import payoffs_on, resolution_checks, with_terms
 
 Linear = Callable[[Inner], Inner]
 
@@ -61,7 +61,7 @@ def _begin(problem: LimitProblem, sizes: GridSizes, reach: Reach) -> tuple[Grid,
     """The grid, its steps in time, and the loss on it."""
     grids = sizes.grids(problem, reach)
     losses, unresolved = averages(problem, problem.loss, grids)
-    loss = summarise_loss(problem, losses, unresolved, reach)
+    loss = summarise_loss(problem, grids, losses, unresolved, reach)
     return (
         grids,
         sizes.timetable(problem, sizes.step_counts(sizes.time_steps)[None]),
@@ -77,7 +77,9 @@ class ExplicitPlan(GridPlan):
         rules, terms = with_terms(problem, reach, grids, times, 0.0, plain, loss.baseline, payoffs, upwind=True)
         snapshots = euler_steps(rules, potentials, self.sizes.of_levels, times, self.cost.target)
         solved = GridPotential(problem, self.request, grids, snapshots, self.sizes.thetas, loss)
-        return solved.finished((1,), terms.checks(self.sizes.points))
+        return solved.finished(
+            (1,), [*terms.checks(self.sizes.points), *resolution_checks(problem, self.request, grids, times)]
+        )
 
 
 @dataclasses.dataclass(frozen=True)

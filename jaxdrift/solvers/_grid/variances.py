@@ -39,7 +39,7 @@ from jaxdrift.solvers._grid.sizes import (
     pulse_checks,
     summarise_loss,
 )
-from jaxdrift.solvers._grid.terms import TermChecks, payoffs_on, with_terms
+from jaxdrift.solvers._grid.terms import payoffs_on, resolution_checks, with_terms
 from jaxdrift.solvers._grid.variance_levels import Geometry, cones_of, extrapolation
 
 # By dimension: the proportions of the grids' cells, and the finest one's cells to a deviation.
@@ -135,10 +135,9 @@ class VariancePlan(GridPlan):
     def run(self, problem: LimitProblem, measured: Geometry) -> tuple[GridPotential, list[Check]]:
         grids = self.grids(problem, measured)
         losses, unresolved = averages(problem, problem.loss, grids, perturb=self.has_raised_level)
-        loss = summarise_loss(problem, losses, unresolved, measured.reach)
-        snapshots, terms = self._evolve(problem, measured, grids, loss, loss.baseline.remove(losses))
+        loss = summarise_loss(problem, grids, losses, unresolved, measured.reach)
+        snapshots, checks = self._evolve(problem, measured, grids, loss, loss.baseline.remove(losses))
         parts = problem, self.request, grids, snapshots, self.sizes.thetas, loss
-        checks = terms.checks(self.sizes.points)
         if len(self.sizes.levels) == 1:
             return GridPotential(*parts).finished((1,), checks)
         spacings = grids.spacing[self.has_raised_level :, 0]
@@ -151,7 +150,7 @@ class VariancePlan(GridPlan):
 
     def _evolve(
         self, problem: LimitProblem, measured: Geometry, grids: Grid, loss: LossSummary, losses: Stack
-    ) -> tuple[Snapshots, TermChecks]:
+    ) -> tuple[Snapshots, list[Check]]:
         finest = self.sizes.step_counts(self.sizes.time_steps / self.sizes.levels[-1] ** 2)
         # The drift's share of the stable rate falls only like h, so the coarsest grid sets the proportion.
         finest = np.maximum(
@@ -185,9 +184,10 @@ class VariancePlan(GridPlan):
             rules = at_rest(
                 problem, grids, times, loss.baseline, jax.lax.stop_gradient(2 * loss.range[0] - loss.range[1]), rules
             )
+        checks = [*terms.checks(self.sizes.points), *resolution_checks(problem, self.request, grids, times)]
         cones = jax.vmap(functools.partial(cones_of, self.sizes, problem, measured))(
             grids, jnp.asarray(times.keep[:, -1], float)
         )
         return euler_steps(
             rules, losses, self.sizes.of_levels, times, self.cost.target, None if problem.motion_varies else cones
-        ), terms
+        ), checks

@@ -13,9 +13,10 @@ from jaxdrift._core.density import Flow
 from jaxdrift._core.loop import march
 from jaxdrift._core.problem import LatticeProblem
 from jaxdrift._core.rounds_potential import costs_at, losses_at, round_at, stop_chances
-from jaxdrift._numerics.arrays import Count, Scalar, epsilon, rearranged
+from jaxdrift._numerics.arrays import Count, Flag, Scalar, epsilon, rearranged
 from jaxdrift._numerics.checks import Check, Status
 from jaxdrift._numerics.failures import non_negative
+from jaxdrift._numerics.functions import jit_with_functions
 from jaxdrift.losses._payoff import Payoff
 from jaxdrift.solvers._lattice.plan import RecursionPlan
 from jaxdrift.solvers._lattice.potential import LatticePotential
@@ -34,7 +35,7 @@ class LatticeFlow(Flow):
     ended: Window | None
     rounds: tuple[int, ...] = eqx.field(static=True)
 
-    def expect(self, loss: Payoff, slot: Int[Array, ""]) -> Scalar:
+    def expect(self, loss: Payoff, slot: Int[Array, ""]) -> tuple[Scalar, Flag]:
         moves, _, mass = _at(self, slot)
 
         def total_loss(moves: Array, mass: Array) -> Scalar:
@@ -51,7 +52,7 @@ class LatticeFlow(Flow):
             if self.ended is None
             else jax.lax.map(of_round, (self.ended, jnp.arange(self.problem.noise.rounds))).sum()
         )
-        return total_loss(moves, mass) + early
+        return total_loss(moves, mass) + early, jnp.ones((), bool)
 
     def cost(self, slot: int) -> Scalar:
         return self.costs[slot]
@@ -75,7 +76,7 @@ class LatticeFlow(Flow):
         )
 
 
-@jax.jit
+@jit_with_functions
 def _at(
     flow: LatticeFlow, slot: Count
 ) -> tuple[Float[Array, "*grid d"], Float[Array, "*grid d"], Float[Array, "*grid"]]:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
@@ -24,6 +23,7 @@ from jaxdrift._core.rounds_potential import (
 )
 from jaxdrift._numerics.arrays import Count, Flag, Point, Scalar, known, real, rearranged, show
 from jaxdrift._numerics.checks import Check
+from jaxdrift._numerics.functions import jit_with_functions
 from jaxdrift._numerics.linear import beside
 from jaxdrift.solvers._lattice.window import (
     Layout,
@@ -144,7 +144,7 @@ class LatticePotential(RoundsPotential):
         return rearranged(lambda nodes: nodes[kept], nodes)
 
 
-@jax.jit
+@jit_with_functions
 def _block(solved: LatticePotential, played: Count) -> tuple[Float[Array, "*block d"], Bool[Array, "*block"]]:
     corner, shape = solved.corner(played), solved.layout.shape
     exact = solved.answers(block_cells(corner, shape), played)

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from jaxdrift._core.plan import DEFAULT_MEMORY_LIMIT, Batch, Bound, Cost, Plan
 from jaxdrift._core.problem import LatticeProblem, Problem, Request
 from jaxdrift._core.reach import ROUNDING_DEVIATIONS
-from jaxdrift._core.rounding import after_rounds, warn_of_rounds
+from jaxdrift._core.rounding import after_rounds, check_rounds
 from jaxdrift._core.solver import Scheme
 from jaxdrift._native.backends import Backend, as_backend, choose_target
 from jaxdrift._native.target import Target
@@ -77,7 +77,7 @@ class Recursion(Scheme):
         # Games that need a wider band than there is memory for fail, and leave the rest to be solved.
         plan = next((plan for plan in plans if plan.cost.gigabytes <= self.memory_limit), plans[-1])
         plan.cost.check(_REMEDY)
-        warn_of_rounds(problem.noise.rounds)
+        check_rounds(problem.noise.rounds)
         return plan
 
     def _bands(self, problem: LatticeProblem, request: Request, batch: Batch) -> list[float]:

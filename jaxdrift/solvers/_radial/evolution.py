@@ -9,8 +9,10 @@ from jaxdrift._core.loop import march
 from jaxdrift._core.problem import LimitProblem
 from jaxdrift._core.rounding import Baseline
 from jaxdrift.games._hamiltonian import Hamiltonian
+from jaxdrift.games._terms import Constant, Scheduled
 from jaxdrift.solvers._grid.grid import Grid
 from jaxdrift.solvers._grid.obstacle import stops_on
+from jaxdrift.solvers._grid.quadratures import LEAST_JUMPS, jumps_in_time
 from jaxdrift.solvers._radial.bounds import RayBounds, deviation_of, profile_of
 from jaxdrift.solvers._radial.scheme import Line, Terms, radial_rates, step, step_with_anisotropy
 from jaxdrift.solvers._radial.terms import on_ray
@@ -68,3 +70,17 @@ def graded_ends(thetas: tuple[float, ...], counts: tuple[int, ...], level: int, 
     return np.concatenate(
         [np.where(fraction == 1, end, (low + fraction * (high - low)) ** 2) for low, high, end, fraction in runs]
     )
+
+
+def count_switches(problem: LimitProblem) -> int:
+    return problem.delta.switches + LEAST_JUMPS * problem.may_jump_in("t")
+
+
+def schedule_with_jumps(problem: LimitProblem) -> Constant | Scheduled:
+    """δ as a schedule that also switches where a function jumps in time, so that a step ends there."""
+    delta = problem.scheduled_delta
+    if not problem.may_jump_in("t"):
+        return delta
+    jumps = 1 - jumps_in_time(problem, LEAST_JUMPS)[0]
+    times = jnp.sort(jnp.concatenate([delta.times, jumps]) if isinstance(delta, Scheduled) else jumps)
+    return Scheduled(times, jax.vmap(delta, (None, 0))(problem.origin, jnp.pad(times, (1, 0), constant_values=-1)))

@@ -8,22 +8,30 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from jaxdrift._core.loop import snapshot_thetas, with_switches
-from jaxdrift._core.plan import Cost, Plan
+from jaxdrift._core.plan import Cost, Plan, sampled_kinks
 from jaxdrift._core.problem import LimitProblem, Request
 from jaxdrift._core.rounding import Rounding, measure_baseline
 from jaxdrift._numerics.arrays import Scalar, epsilon, float_type
 from jaxdrift._numerics.checks import Check, Status
 from jaxdrift._numerics.failures import stop_gradient_unless
-from jaxdrift._numerics.interpolation import ANSWER_LEVELS, second_order_weights, stacked_levels
+from jaxdrift._numerics.interpolation import ANSWER_LEVELS, stacked_levels
 from jaxdrift._numerics.kinks import root
+from jaxdrift._numerics.modules import changed
 from jaxdrift.solvers._grid.averaging import averages
 from jaxdrift.solvers._grid.grid import Grid, level_sizes
-from jaxdrift.solvers._grid.potential import GridPotential, LossSummary, RivalExtrapolations, answer_weights
+from jaxdrift.solvers._grid.potential import (
+    GridPotential,
+    LossSummary,
+    MeasuredOrder,
+    answer_weights,
+    likely_range,
+)
+from jaxdrift.solvers._grid.quadratures import quadrature_checks
 from jaxdrift.solvers._radial.bounds import RayBounds, deviation_of, least_length, measure_ray, on_ray_alone, profile_of
-from jaxdrift.solvers._radial.evolution import evolve, graded_ends
+from jaxdrift.solvers._radial.evolution import count_switches, evolve, graded_ends, schedule_with_jumps
 from jaxdrift.solvers._radial.potential import RadialPotential
 
 # Cells beyond each end of a grid, for interpolation and for the estimate's neighbours.
@@ -44,7 +52,7 @@ def plan_ray(
     counts = np.ceil(np.diff(np.sqrt([0, *thetas])) * steps - 1e-9).astype(int)
 
     follows_anisotropy = varies_noise and d in (2, 3)
-    time_steps = int(levels[-1] * counts.sum() + problem.delta.switches * len(thetas))
+    time_steps = int(levels[-1] * counts.sum() + count_switches(problem) * len(thetas))
     arrays = (12 + 2 * len(thetas)) * (1 + follows_anisotropy)
     cost = Cost.of_loop(len(levels) * (2 * (half_cells + _MARGIN) + 1), time_steps, arrays, 1, memory_limit)
     return RadialPlan(
@@ -104,15 +112,21 @@ class RadialPlan(Plan):
         baseline, loss_range, central_range = measure_baseline(losses[-1], central)
         baseline = baseline.for_game(problem)
 
-        keep = np.cumsum(self.levels[-1] * np.array(self.counts) + problem.delta.switches).tolist()
+        keep = np.cumsum(self.levels[-1] * np.array(self.counts) + count_switches(problem)).tolist()
+        schedule = schedule_with_jumps(problem)
 
-        def on_level(grid: Grid, losses: Array, ends: Array, in_answer: Array) -> tuple[Array, Array | None]:
-            durations, deltas = with_switches(problem.scheduled_delta, ends, self.thetas)
+        def on_level(
+            grid: Grid, losses: Array, ends: Array, in_answer: Array
+        ) -> tuple[tuple[Array, Array | None], Array]:
+            durations, deltas = with_switches(schedule, ends, self.thetas)
+            bounds = jnp.pad(jnp.cumsum(durations), (1, 0))
             # The coarsest grid may overflow, which must not reach the derivatives of the answer.
             own, grid, losses, durations, deltas = stop_gradient_unless(
                 in_answer, (problem, grid, losses, durations, deltas)
             )
-            return evolve(own, grid, measured, baseline, losses, durations, deltas, keep, self.follows_anisotropy)
+            return evolve(
+                own, grid, measured, baseline, losses, durations, deltas, keep, self.follows_anisotropy
+            ), bounds
 
         ends = jnp.asarray(
             np.array(
@@ -120,29 +134,23 @@ class RadialPlan(Plan):
             )
         )
         in_answer = jnp.asarray(np.arange(len(self.levels))[::-1] < len(ANSWER_LEVELS))
-        snapshots, anisotropy = jax.vmap(on_level)(grids, baseline.remove(losses), ends, in_answer)
+        (snapshots, anisotropy), bounds = jax.vmap(on_level)(grids, baseline.remove(losses), ends, in_answer)
         rounding = Rounding.of(epsilon() * start, central_range)
-        loss = LossSummary(baseline, loss_range, rounding, unresolved, measured.reach.growth)
+        typical = abs(radii - jnp.hypot(start, math.sqrt(problem.dimension - 1)))
+        finest = jax.lax.stop_gradient(losses[-1])
+        size = likely_range(problem, abs(finest - finest[typical.argmin()]), typical**2)
+        loss = LossSummary(baseline, loss_range, rounding, unresolved, jax.lax.stop_gradient(size), 0.0)
         model = self._error_model(problem, measured.reach.truncation(loss_range)) if self.request.estimate else None
         radius = root((problem.origin**2).sum())[None]
         line = on_ray_alone(problem, radius)
         ray = GridPotential(line, self.request, grids, snapshots, self.thetas, loss, answer_weights(problem), model)
-        solved, finest = (
-            RadialPotential(problem, self.request, ray, anisotropy),
-            ray.on_levels(snapshots, radius, jnp.ones(()), 1),
-        )
-        return solved, ray.checks(solved.value(), finest[0], 2 * self.half_cells + 1)
+        checks = [*quadrature_checks(problem, self.request, bounds[-1:], None), *ray.checks(2 * self.half_cells + 1)]
+        return RadialPotential(problem, self.request, ray, anisotropy), checks
 
-    def _error_model(self, problem: LimitProblem, truncation: Scalar) -> RivalExtrapolations:
-        lower, answer, higher = (
-            second_order_weights(self.levels[self.has_raised_level :], count) for count in (2, 3, 4)
-        )
-        # The first gap is the error of a lower order. A kink of the norm leaves errors of order h³, which it bounds.
-        # The factors are from the games of tests/random_games.py with the seeds below 10.
-        gaps = np.array([lower - answer, 4 * (higher - answer)])
-        if problem.adversary_stops or problem.may_jump_in("s") or problem.may_jump_in("t"):
-            gaps[1] = 2 * (second_order_weights(self.levels[self.has_raised_level :], 1) - answer)
-        rounding = epsilon() * self.cost.steps**0.5 * float(abs(answer).sum())
-        return RivalExtrapolations(
-            4.0, truncation, rounding, self.levels, self.has_raised_level, jnp.asarray(gaps, float_type())
-        )
+    def first_order_in(self, problem: LimitProblem) -> PyTree:
+        return sampled_kinks(changed(problem, loss=profile_of(problem), dimension=1))
+
+    def _error_model(self, problem: LimitProblem, truncation: Scalar) -> MeasuredOrder:
+        # Extrapolation magnifies rounding by the sizes of its weights.
+        rounding = epsilon() * self.cost.steps**0.5 * 6
+        return MeasuredOrder.of(problem, truncation, rounding, self.levels, self.has_raised_level)

@@ -24,6 +24,12 @@ class RadialPotential(LimitPotential):
     def error(self, point: Point, time: Scalar) -> Scalar | None:
         return self.ray.error(root((point * point).sum())[None], time)
 
+    def query_errors(self, point: Point, time: Scalar) -> tuple[Scalar, Scalar] | None:
+        return self.ray.query_errors(root((point * point).sum())[None], time)
+
+    def payoff_range(self) -> Scalar:
+        return self.ray.payoff_range()
+
     def differentiable_in_loss(self) -> Flag:
         return self.ray.differentiable_in_loss()
 

@@ -46,6 +46,11 @@ class NetworkPotential(LimitPotential):
         is_start = (point == self.problem.origin).all() & (time == 0)
         return self.evaluation.error + jnp.where(is_start, 0, self.evaluation.residual)
 
+    def tolerance(self, potential: Scalar) -> Scalar:
+        """A tenth of the value, or a share of the payoffs' deviation, which is small for a loss that may grow."""
+        share = 0.1 if self.problem.payments.facts.is_flat_far_away else 0.01
+        return jnp.maximum(0.1 * abs(potential), share * self.fit.scale)
+
     def region_check(self, point: Point, time: Scalar) -> Check:
         is_visited = self.evaluation.visited.holds(self._place(point), time, times_of(STEPS))
         return Check(

@@ -10,10 +10,10 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PyTree
 
 from jaxdrift._core.loop import march, rule_at, snapshot_thetas
-from jaxdrift._core.plan import Cost, Plan
+from jaxdrift._core.plan import Cost, Plan, sampled_kinks
 from jaxdrift._core.problem import Request, ScoresProblem
 from jaxdrift._core.reach import finite_loss
 from jaxdrift._native.backends import Backend, choose_target
@@ -56,8 +56,16 @@ def plan_limit(
     choose_target(backend, NO_KERNEL)
     are_experts, reach = problem.noise.are_experts, _reach(problem) + request.region / 2
     default = (_FOR_EXPERTS if are_experts else _FOR_CLASSES).get(problem.dimension, _COARSEST)
+    # With a user's loss, the boundary's error must fall too. A random horizon has the longer tails.
+    widening = 1.0
+    if points is not None and not problem.loss.facts.is_default:
+        widening = max((points - 2) / (default * reach), 1) ** (1 / 4 if problem.rate is None else 2 / 3)
+    reach *= widening
     resolution = default if points is None else max((points - 1) / reach, _COARSEST)
-    kind, lifetimes = ExpertsLimit if are_experts else ClassesLimit, 0.0 if problem.rate is None else _LIFETIMES
+    kind, lifetimes = (
+        ExpertsLimit if are_experts else ClassesLimit,
+        0.0 if problem.rate is None else _LIFETIMES * widening,
+    )
     plan = kind(request, problem.dimension, resolution, reach, lifetimes, memory_limit)
     plan.cost.check(
         "use fewer points, times or scores, or a smaller region" + ("" if are_experts else ", or solvers.Sampled()")
@@ -156,11 +164,31 @@ class LimitPlan(Plan):
         of_jumps = (
             self.jump_shift / self.resolution * jnp.ptp(jax.lax.stop_gradient(losses)) if may_hide_jump(problem) else 0
         )
-        unseen_error = (1e-6 + self.boundary_error(problem)) * size + of_jumps
+        unseen_error = (1e-6 + self.boundary_error(problem)) * size + of_jumps + self._beyond_boundary(problem)
         solved = SortedGridPotential(
-            problem, self.request, deviation, tuple(levels), self.thetas, self.resolutions, unseen_error
+            problem, self.request, deviation, tuple(levels), self.thetas, self.resolutions, unseen_error, size
         )
         return solved, [finite_loss(jnp.isfinite(losses).all())]
+
+    def _beyond_boundary(self, problem: ScoresProblem) -> Scalar | float:
+        """What a user's loss adds to the mean by bending outside the grid, where some scores lead all the others."""
+        if problem.loss.facts.is_default:
+            return 0.0
+        problem = jax.lax.stop_gradient(problem)
+        unit, edge = 1.0 if problem.noise.are_experts else self.deviation(problem), self.reach * self.deviation(problem)
+        leads = jnp.concatenate([edge * np.array([0.8, 1]), edge + unit * np.geomspace(0.02, 30, 32)])
+        leaders = np.tril(np.ones((problem.dimension - 1, problem.dimension)))
+        losses = problem.loss.sample(leads[:, None, None] * np.concatenate([leaders, -leaders])[None])
+        straight = losses[1:2] + (losses[1:2] - losses[:1]) * (leads[2:, None] - edge) / (0.2 * edge)
+        # A lead this long is likeliest to be reached in these times.
+        lengths, rate = jnp.maximum(leads[2:] - problem.scheduled_delta.peak(), 0) / unit, problem.rate
+        times = 1.0 if rate is None else jnp.minimum(lengths / jnp.sqrt(2 * rate), 1)
+        rarity = lengths**2 / (2 * times) + (0 if rate is None else rate * times)
+        bends = jnp.nan_to_num(abs(losses[2:] - straight) - 64 * epsilon() * abs(straight)).max(1)
+        return 3 * problem.dimension * jnp.exp(jnp.log(jnp.maximum(bends, 0)) - rarity).max()
+
+    def first_order_in(self, problem: ScoresProblem) -> PyTree:
+        return sampled_kinks(problem)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxdrift._core.loop import snapshot_weights
-from jaxdrift._core.potential import LimitPotential
+from jaxdrift._core.potential import LimitPotential, errors_from
 from jaxdrift._core.problem import Request, ScoresProblem
 from jaxdrift._numerics.arrays import Point, Scalar, epsilon, real, show
 from jaxdrift._numerics.checks import Check
@@ -67,6 +67,7 @@ class SortedGridPotential(LimitPotential):
     thetas: tuple[float, ...] = eqx.field(static=True)
     resolutions: tuple[float, ...] = eqx.field(static=True)
     unseen_error: Scalar
+    loss_range: Scalar
 
     def _weights(self, count: int) -> np.ndarray:
         return np.asarray(to_zero(np.array(self.resolutions) ** -2.0, count))
@@ -100,6 +101,14 @@ class SortedGridPotential(LimitPotential):
         rounding = 64 * epsilon() * real(self.resolutions[-1]) * abs(values).max()
         error = jnp.maximum(abs(lower - answer), 2 * abs(higher - answer)) + self.unseen_error + rounding
         return jnp.where(time >= 1, 0, error)
+
+    def payoff_range(self) -> Scalar:
+        return self.loss_range
+
+    def query_errors(self, point: Point, time: Scalar) -> tuple[Scalar, Scalar]:
+        gap = self._weights(ANSWERING + 1) - self._weights(ANSWERING)
+        theta = jnp.where(time < 1, 1 - time, 1)
+        return errors_from(lambda point: 2 * dot(gap, self._on_levels(point, theta))[None], point)
 
     def region_check(self, point: Point, time: Scalar) -> Check:
         distance, region = (point.max() - point.min()) / self.deviation, self.request.region

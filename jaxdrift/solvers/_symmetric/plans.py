@@ -1,7 +1,7 @@
 """The plan for the rounds of a game of many classes or experts."""
 
 from jaxdrift._core.problem import Request, ScoresProblem
-from jaxdrift._core.rounding import warn_of_rounds
+from jaxdrift._core.rounding import check_rounds
 from jaxdrift._native.backends import Backend, choose_target
 from jaxdrift.solvers._symmetric.classes import ClassesPlan
 from jaxdrift.solvers._symmetric.experts import ExpertsPlan
@@ -16,5 +16,5 @@ def plan_rounds(problem: ScoresProblem, request: Request, backend: Backend, memo
     sizes = problem.rounds, problem.dimension, request, memory_limit
     plan = ExpertsPlan(*sizes, problem.loss.facts.is_default) if problem.noise.are_experts else ClassesPlan(*sizes)
     plan.check_size()
-    warn_of_rounds(problem.rounds)
+    check_rounds(problem.rounds)
     return plan

@@ -109,6 +109,8 @@ class SortedPlan(Plan):
             raise GameError(
                 f"rounds = {self.rounds:,} is over the limit of {MOST_ROUNDS:,} for this game", Status.TOO_LARGE
             )
+        if self.states_after(self.rounds - 1) > MOST_STATES**2:
+            raise GameError("this game is far over the limit of 2³¹ states; use fewer rounds", Status.TOO_LARGE)
         remedy = f"it has {self.cost.cells:.3g} states in a round, so use fewer rounds or times"
         self.cost.check(remedy)
         if max(self.cost.cells, *self.offsets) > MOST_STATES:

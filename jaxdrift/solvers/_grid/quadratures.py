@@ -1,0 +1,97 @@
+"""Whether a scheme's steps and cells see all that the game's functions do, by comparison with finer quadratures."""
+
+import functools
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxdrift._core.problem import LimitProblem, Request
+from jaxdrift._numerics.arrays import Flag, Scalar, float_type
+from jaxdrift._numerics.checks import Check, Status
+from jaxdrift._numerics.linear import dot
+from jaxdrift.solvers._grid.sampling import are_jumps, find_jumps
+
+# A prime number of them shares no beat with a scheme's periods.
+_FINE_TIMES = np.arange(0.5, 2053) / 2053
+# A table by month has this many jumps.
+LEAST_JUMPS = 12
+# The share of a function's size by which two quadratures may differ, in a checked solve and in any other.
+_CHECKED, _UNCHECKED = 0.005, 0.04
+
+
+def _histories(problem: LimitProblem, times: Float[Array, " times"]) -> Float[Array, "times entries"]:
+    """The functions of time at a few points where sheep are likely to be, each in units of its own size."""
+    d = problem.dimension
+    offsets = (
+        np.linspace(-3, 3, 25)[:, None] if d == 1 else np.random.default_rng(0).normal(size=(24 if d <= 3 else 4, d))
+    )
+    offsets = offsets if d == 1 else np.vstack([np.zeros(d), 1.3 * offsets])
+    points = problem.origin[None] + offsets.astype(float_type()) * problem.noise.deviations[None]
+    columns = []
+    for coefficient in (each for each in problem.functions.values() if "t" in each.reads):
+        values, typical = (
+            jnp.nan_to_num(jax.vmap(coefficient.sample, (None, 0))(points, each)).reshape(len(each), -1)
+            for each in (times, jnp.asarray(_FINE_TIMES))
+        )
+        columns.append(values / jnp.maximum(abs(typical).mean(0).max(), jnp.finfo(values.dtype).tiny))
+    return jnp.concatenate(columns, 1)
+
+
+def jumps_in_time(problem: LimitProblem, most: int = 1) -> tuple[Float[Array, " jumps"], Flag]:
+    """The times to go of the `most` largest jumps, and whether there is any."""
+    if not problem.may_jump_in("t"):
+        return jnp.zeros(0), jnp.zeros((), bool)
+    histories, times = functools.partial(_histories, jax.lax.stop_gradient(problem)), jnp.asarray(_FINE_TIMES)
+    values = histories(times)
+    places, before, after = find_jumps(histories, times, values, most)
+    return 1 - places, are_jumps(before, after, values)
+
+
+def quadrature_checks(
+    problem: LimitProblem, request: Request, bounds: Float[Array, "levels bounds"], spacing: Scalar | None
+) -> Iterator[Check]:
+    """`bounds` are those of the last level's periods, after those of any level that it is extrapolated with.
+    `spacing` is that of a line's cells."""
+    problem, bounds, spacing = jax.lax.stop_gradient((problem, bounds, spacing))
+    allowed, remedy = _CHECKED if request.checked else _UNCHECKED, "smooth it, or give the solver more points"
+    if problem.varies_in("t"):
+        message = f"a coefficient changes too fast in time for this grid; {remedy}"
+        yield Check(_missed_in_time(problem, bounds) < allowed, message, Status.GRID_TOO_COARSE)
+    if request.checked and spacing is not None and problem.varies_in("s"):
+        message = f"a coefficient has a peak that is too narrow for this grid; {remedy}"
+        yield Check(_missed_on_line(problem, spacing) < allowed, message, Status.GRID_TOO_COARSE)
+
+
+def _missed_in_time(problem: LimitProblem, bounds: Float[Array, "levels bounds"]) -> Scalar:
+    """What the middles of the periods miss, such as a brief pulse. The gap between two levels is of second order for
+    a smooth function, which extrapolation removes."""
+
+    def missed(bounds: Float[Array, " bounds"]) -> Float[Array, " entries"]:
+        lengths, first, last = jnp.diff(bounds)[:, None], bounds[0], bounds[-1]
+        seen = jnp.where(lengths > 0, lengths * _histories(problem, 1 - (bounds[1:] + bounds[:-1]) / 2), 0).sum(0)
+        fine = _histories(problem, 1 - first - (last - first) * times)
+        gap = seen - (last - first) * fine.mean(0)
+        # The finer quadrature is itself unsure where a jump lies.
+        return jnp.sign(gap) * jnp.maximum(abs(gap) - abs(jnp.diff(fine, axis=0)).max(0) / len(times), 0)
+
+    times = jnp.asarray(_FINE_TIMES)
+    of_levels = jax.vmap(missed)(bounds)
+    return jnp.minimum(abs(of_levels[-1]), abs(4 * of_levels[-1] - of_levels[0]) / 3).max()
+
+
+def _missed_on_line(problem: LimitProblem, spacing: Scalar) -> Scalar:
+    """What the cells within three deviations miss, beside cells that are many times as narrow."""
+    offsets = spacing * np.arange(-512.0, 513)[:, None] + spacing * (np.arange(31) / 31 - 15 / 31)[None]
+    weights = jnp.where(abs(offsets[:, 15]) < 3, jnp.exp(-(offsets[:, 15] ** 2) / 2), 0)
+    points = (problem.origin[0] + offsets * problem.noise.deviations[0])[..., None]
+    missed = []
+    for each in (each for each in problem.functions.values() if "s" in each.reads):
+        values = jnp.nan_to_num(each.sample(points, jnp.asarray(0.618))).reshape(*offsets.shape, -1)
+        # A function with kinks is sampled several times in a cell.
+        seen = values[:, 3::8].mean(1) if "s" in each.kinks else values[:, 15]
+        size = dot(abs(values).mean(1).T, weights).max()
+        missed.append(abs(dot((seen - values.mean(1)).T, weights)).max() / jnp.where(size > 0, size, 1))
+    return jnp.stack(missed).max()
