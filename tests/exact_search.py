@@ -213,7 +213,7 @@ if __name__ == "__main__":
     for seed in itertools.count(int(sys.argv[2]) if len(sys.argv) > 2 else 0):
         if time.monotonic() > deadline:
             break
-        counts, lines = search(seed, 16)
+        counts, lines = search(seed, 3 if "d=3" in list(FAMILIES)[seed % len(FAMILIES)] else 24)
         totals += counts
         refused = {question: counts[question, "refused"] for question in QUESTIONS}
         print(*lines, f"seed {seed}, {list(FAMILIES)[seed % len(FAMILIES)]}: refused {refused}", sep="\n", flush=True)

@@ -180,7 +180,7 @@ class KnownOrders(ErrorModel):
 
 
 # A line's potential is read from one side within this many cells of a place where the adversary may stop.
-_BESIDE_EDGE = 6.0
+_BESIDE_EDGE = 9.0
 
 
 class LossSummary(NamedTuple):
@@ -300,8 +300,8 @@ class GridPotential(LimitPotential):
         edge = cells[jnp.argmin(abs(cells - grid.cell_of(place)))]
         offset = self.grids.level(-1).cell_of(point)[0] - edge
         side = jnp.where(offset < 0, -_BESIDE_EDGE, _BESIDE_EDGE)
-        is_clear = ~(((cells - edge) / side > 1e-3) & ((cells - edge) / side < 4)).any()
-        places = 1 + np.arange(count) / 2
+        is_clear = ~(((cells - edge) / side > 1e-3) & ((cells - edge) / side < 3.4)).any()
+        places = 1 + np.arange(count) / 3
         samples = grid.positions(grid.centre[None] + (edge + side * places[:, None]) * grid.axes)
         weights = to_zero(places - jnp.minimum(offset / side, 1), count)
         extrapolated = combine(list(weights), list(jax.vmap(function)(samples)))
