@@ -1,4 +1,4 @@
-"""The one place where a default solver's numbers are held to their tolerance."""
+"""Holding a default solver's values and queries to their tolerance."""
 
 from collections.abc import Iterator
 
@@ -30,7 +30,7 @@ def value_checks(solved: Potential, value: Scalar, error: Scalar | None, points:
 
 
 def is_accurate(solved: Potential, question: str, point: Point, time: Scalar, answer: Array) -> Flag:
-    """Whether the answer to a query meets the tolerance. The adversary's moves are as good as the potential."""
+    """Whether a query meets the tolerance. The drift, the diffusion and the stops are judged by the potential."""
     solved, point, time, answer = jax.lax.stop_gradient((solved, point, time, answer))
     errors = solved.query_errors(point, time) if solved.request.checked else None
     if errors is None:

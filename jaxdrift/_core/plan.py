@@ -173,9 +173,12 @@ def planned(scheme: Any, problem: Problem, request: Request, batch: Batch | None
 
 
 def finer_plan(scheme: Any, problem: Problem, plan: Plan, needed: float = 0, batch: Batch | None = None) -> Plan | None:
-    """For a checked plan, one with the points that are `needed`, or else twice its own. None if that is too costly."""
+    """A plan with the `needed` points, and at least 1.3 times as many as this one; or twice as many if `needed` is 0.
+
+    It is None if this plan is unchecked, or if that one is too costly.
+    """
     points = plan.settings.get("points")
-    if not (points and plan.request.checked and needed < MOST_STEPS):
+    if scheme is None or not (points and plan.request.checked and needed < MOST_STEPS):
         return None
     try:
         finer = dataclasses.replace(scheme, points=math.ceil(max(needed, 1.3 * points) if needed else 2 * points - 1))

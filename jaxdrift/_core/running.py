@@ -50,7 +50,7 @@ class Outcome(NamedTuple):
 
 
 def solve_by(problem: Problem, plan: Plan, *, throw: bool, scheme: Any = None) -> Solution:
-    """`scheme` made the plan, and makes finer ones if it is checked."""
+    """Run a plan. If it is checked and too coarse, the `scheme` makes finer ones."""
     solution, outcome, plan = _refining(_compiled_run, problem, plan, scheme)
     if throw:
         _raise_known_failure(problem, outcome)
@@ -60,7 +60,7 @@ def solve_by(problem: Problem, plan: Plan, *, throw: bool, scheme: Any = None) -
 def value_by(problem: Problem, plan: Plan, scheme: Any) -> Scalar:
     def attempt(problem: Problem, plan: Plan) -> tuple[Scalar, Outcome]:
         if plan.cost.target is not None and plan.cost.target.reversible:
-            return _by_adjoint(_varying_alike(problem), plan)
+            return _in_kernel(_varying_alike(problem), plan)
         return _compiled_value(problem, plan, True)
 
     result, outcome, _ = _refining(attempt, problem, plan, scheme)
@@ -172,16 +172,16 @@ _compiled_value = jit_with_functions(_value, static_argnums=(1, 2))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _by_adjoint(problem: Problem, plan: Plan) -> tuple[Scalar, Outcome]:
-    """The value, whose derivative in either mode is a dot product with its gradient.
+def _in_kernel(problem: Problem, plan: Plan) -> tuple[Scalar, Outcome]:
+    """The value from a kernel. Its derivative in either mode is a dot product with its gradient.
 
     The two are then one program. Split in two, every array that passes between them would be a kernel to compile.
     """
     return _compiled_value(problem, plan, False)
 
 
-@functools.partial(_by_adjoint.defjvp, symbolic_zeros=True)
-def _by_adjoint_tangent(plan: Plan, primals: tuple[Problem], tangents: tuple[Problem]) -> tuple[PyTree, PyTree]:
+@functools.partial(_in_kernel.defjvp, symbolic_zeros=True)
+def _in_kernel_tangent(plan: Plan, primals: tuple[Problem], tangents: tuple[Problem]) -> tuple[PyTree, PyTree]:
     moves = jax.tree.map(lambda change: not isinstance(change, jax.custom_derivatives.SymbolicZero), tangents[0])
     result, outcome, gradient = _with_gradient(*eqx.partition(primals[0], moves), plan)
     may_hide_breaks = primals[0].loss.facts.may_hide_breaks

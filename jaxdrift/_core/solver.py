@@ -122,8 +122,8 @@ class Scheme(Solver):
     def _solution(self, game: AbstractGame) -> Solution:
         check_game(self, game)
         problem = lower(as_game(game), throw=True)
-        request = Request("all", math.inf if self._is_formula else 3.0)
-        return solve_by(problem, planned(self, problem, request), throw=True)
+        request = Request("all", math.inf if self._is_formula else 3.0, checked=self._is_checked)
+        return solve_by(problem, planned(self, problem, request), throw=True, scheme=self)
 
 
 def is_for(solver: Solver, game: AbstractGame) -> bool:

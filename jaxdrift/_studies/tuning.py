@@ -48,8 +48,8 @@ class Refinement:
         self._game, self._problem, self._request, self._batch = game, problem, request, batch
         self.plan = plan_for(solver, game, problem, request, batch)
         self.solver = dataclasses.replace(solver, **self.plan.settings) if self.plan.settings else solver
-        if self.plan.request.checked and self.plan.settings:
-            self.plan = plan_for(self.solver, game, problem, request, batch)
+        # The grids that follow a default solver's are named, but are checked as it was.
+        self._request = dataclasses.replace(request, checked=self.plan.request.checked)
         self.reference: Refinement | None = None
         if needs_reference(solver):
             limit = getattr(solver, "memory_limit", DEFAULT_MEMORY_LIMIT)

@@ -31,7 +31,7 @@ def gradient_name(path: str) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class _Solve:
-    """`reference` is a plan that measures the error of one which has no estimate of its own."""
+    """Solves one game of a block. If the `plan` has no error estimate, its error is the gap to the `reference` plan."""
 
     recipe: Recipe
     solver: Solver
@@ -93,10 +93,11 @@ def solve_group(
             again = np.isin(results["status"], TOO_COARSE) & (finer is not None)
             if refinement is not None and atol is not None:
                 solved, zeros = results["status"] == Status.OK, np.zeros(len(block))
+                too_coarse = np.isin(results["status"], TOO_COARSE)
                 hopeless = solved & refinement.is_below_rounding(abs(results["value"]), atol)
                 results["status"] = np.where(hopeless, Status.TOLERANCE_NOT_MET, results["status"])
                 misses = solved & ~hopeless & ~(results.get("error_estimate", zeros) <= atol)
-                again = misses | (results["status"] == Status.GRID_TOO_COARSE)
+                again = misses | too_coarse
                 reference_errors.append(results.get("reference_error", zeros)[misses] / atol)
             unmet.append(block[again])
             yield block[~again], {name: values[~again] for name, values in results.items()}

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxdrift._core.potential import RELATIVE_ERROR, SHARE_OF_RANGE
+from jaxdrift._core.potential import RELATIVE_ERROR
+from jaxdrift._numerics.arrays import epsilon
 from jaxdrift._sweep.axes import Axis
 from jaxdrift._sweep.files import check_size, load, refuse_to_replace, save
 from jaxdrift._sweep.ledger import Ledger
@@ -80,7 +81,10 @@ def _has_labels(found: np.ndarray, axis: Axis) -> bool:
 def confirm(saved: "xr.Dataset", ledger: Ledger, path: Path) -> None:
     """Refuse a sweep from a release that checked no numbers, if solving it again has shown one to be wrong."""
     stored, values = saved["value"].values.ravel(), ledger.numbers["value"]
-    allowed = np.maximum(RELATIVE_ERROR * abs(values), SHARE_OF_RANGE * np.nan_to_num(abs(values)).max())
+    errors = (
+        np.nan_to_num(ledger.numbers.get("error_estimate", 0.0)) + 64 * epsilon() * np.nan_to_num(abs(values)).max()
+    )
+    allowed = np.maximum(RELATIVE_ERROR * abs(values), 2 * errors)
     is_wrong = ledger.needs_check & np.isfinite(stored) & ~(abs(stored - values) <= allowed)
     if is_wrong.any():
         raise FileExistsError(

@@ -144,6 +144,11 @@ def test_a_mean_that_the_density_cannot_hold_is_refused():
         density.expect(losses.Exponential(8.0))
 
 
+def test_a_density_that_cannot_see_a_pulse_is_refused():
+    with pytest.raises(ValueError, match="too fast in time"):
+        jd.density(game(losses.Interval(1), running_cost=lambda s, t: jnp.exp(-(((t - 0.4) / 0.0007) ** 2))))
+
+
 def test_sampled_is_held_to_its_own_tolerance():
     stiff = game(lambda s: s @ s, diffusion=np.eye(4), running_cost=lambda s, t: s @ s, drift=lambda s, t: -30 * s)
     with pytest.raises(ValueError, match="may be off by"):

@@ -295,7 +295,9 @@ def test_a_solver_refuses_a_term_by_name():
         exhaustive({"running_cost": lambda s, t: s[0], "diffusion": np.eye(4)}, "not the same in every direction"),
     ],
 )
-def test_a_bad_coefficient_is_refused_with_its_cause(terms, message):
+def test_a_bad_coefficient_is_refused_with_its_cause(terms, message, monkeypatch):
+    # A finer grid mends some of these, and the cause is what is left once none is affordable.
+    monkeypatch.setattr("jaxdrift._core.plan._MOST_UPDATES_UNASKED", 0)
     loss = losses.Ball(1) if np.ndim(terms.get("diffusion")) else losses.Interval(1)
     with pytest.raises(ValueError, match=message):
         jd.value(jd.Game(**{"loss": loss, "delta": 1} | terms))

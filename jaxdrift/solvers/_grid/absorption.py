@@ -86,6 +86,7 @@ def ends_on(problem: LimitProblem, reach: Reach, grids: Grid) -> Ends | None:
 
 
 def may_end(problem: LimitProblem) -> bool:
-    """Whether the noise has a kink or a jump, as it must if it ends. An adversary's stops have nodes of their own."""
+    """Whether the variance on a line may reach 0, which takes a kink or a jump. It is false if the adversary stops,
+    since that has its own treatment of edges."""
     diffusion = problem.functions.get("diffusion")
     return problem.dimension == 1 and diffusion is not None and "s" in diffusion.kinks and not problem.adversary_stops

@@ -207,7 +207,7 @@ class GridPotential(LimitPotential):
         merged: On a line, the same added up once, at the nodes of the finest grid. That makes queries cheap.
         gaps: Likewise, the gaps to rival answers, by which queries are checked.
         pieces: The polynomials between those nodes, if it is for one time alone.
-        errors: Then, the `query_errors` near each node.
+        errors: With those, the estimated errors of the potential and of the weights at each node.
     """
 
     grids: Grid

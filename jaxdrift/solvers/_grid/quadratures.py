@@ -12,6 +12,7 @@ from jaxdrift._core.problem import LimitProblem, Request
 from jaxdrift._numerics.arrays import Flag, Scalar, float_type
 from jaxdrift._numerics.checks import Check, Status
 from jaxdrift._numerics.linear import dot
+from jaxdrift.solvers._grid.grid import Grid
 from jaxdrift.solvers._grid.sampling import are_jumps, find_jumps
 
 # A prime number of them shares no beat with a scheme's periods.
@@ -51,18 +52,18 @@ def jumps_in_time(problem: LimitProblem, most: int = 1) -> tuple[Float[Array, " 
 
 
 def quadrature_checks(
-    problem: LimitProblem, request: Request, bounds: Float[Array, "levels bounds"], spacing: Scalar | None
+    problem: LimitProblem, request: Request, bounds: Float[Array, "levels bounds"], line: Grid | None
 ) -> Iterator[Check]:
-    """`bounds` are those of the last level's periods, after those of any level that it is extrapolated with.
-    `spacing` is that of a line's cells."""
-    problem, bounds, spacing = jax.lax.stop_gradient((problem, bounds, spacing))
+    """Checks that the periods, and the cells of a `line`, are fine enough. `bounds` are the periods' edges in time to
+    go, on a coarse level and on the finest."""
+    problem, bounds, line = jax.lax.stop_gradient((problem, bounds, line))
     allowed, remedy = _CHECKED if request.checked else _UNCHECKED, "smooth it, or give the solver more points"
     if problem.varies_in("t"):
         message = f"a coefficient changes too fast in time for this grid; {remedy}"
         yield Check(_missed_in_time(problem, bounds) < allowed, message, Status.GRID_TOO_COARSE)
-    if request.checked and spacing is not None and problem.varies_in("s"):
+    if request.checked and line is not None and problem.varies_in("s"):
         message = f"a coefficient has a peak that is too narrow for this grid; {remedy}"
-        yield Check(_missed_on_line(problem, spacing) < allowed, message, Status.GRID_TOO_COARSE)
+        yield Check(_missed_on_line(problem, line) < allowed, message, Status.GRID_TOO_COARSE)
 
 
 def _missed_in_time(problem: LimitProblem, bounds: Float[Array, "levels bounds"]) -> Scalar:
@@ -82,14 +83,16 @@ def _missed_in_time(problem: LimitProblem, bounds: Float[Array, "levels bounds"]
     return jnp.minimum(abs(of_levels[-1]), abs(4 * of_levels[-1] - of_levels[0]) / 3).max()
 
 
-def _missed_on_line(problem: LimitProblem, spacing: Scalar) -> Scalar:
+def _missed_on_line(problem: LimitProblem, line: Grid) -> Scalar:
     """What the cells within three deviations miss, beside cells that are many times as narrow."""
-    offsets = spacing * np.arange(-512.0, 513)[:, None] + spacing * (np.arange(31) / 31 - 15 / 31)[None]
+    cells = np.arange(-line.cells, line.cells + 1.0)[line.cells // 4 : -line.cells // 4]
+    offsets = line.spacing[0] * (cells[:, None] + (np.arange(31) - 15)[None] / 31)
     weights = jnp.where(abs(offsets[:, 15]) < 3, jnp.exp(-(offsets[:, 15] ** 2) / 2), 0)
     points = (problem.origin[0] + offsets * problem.noise.deviations[0])[..., None]
     missed = []
     for each in (each for each in problem.functions.values() if "s" in each.reads):
-        values = jnp.nan_to_num(each.sample(points, jnp.asarray(0.618))).reshape(*offsets.shape, -1)
+        times = jnp.asarray(np.arange(0.5, 6) / 6 if "t" in each.reads else [0.5], float_type())
+        values = jnp.nan_to_num(jax.vmap(each.sample, (None, 0), 2)(points, times)).reshape(*offsets.shape, -1)
         # A function with kinks is sampled several times in a cell.
         seen = values[:, 3::8].mean(1) if "s" in each.kinks else values[:, 15]
         size = dot(abs(values).mean(1).T, weights).max()

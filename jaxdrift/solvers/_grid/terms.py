@@ -138,6 +138,6 @@ def resolution_checks(
     problem: LimitProblem, request: Request, grids: Grid, times: Timetable, begin: ArrayLike = 0.0
 ) -> Iterator[Check]:
     """The `quadrature_checks` of a stack of grids. The third level from the finest has the long periods."""
-    spacing = grids.spacing[-1, 0] if problem.dimension == 1 else None
+    line = grids.level(-1) if problem.dimension == 1 else None
     levels = np.array([max(len(times.keep) - 3, 0), -1])
-    return quadrature_checks(problem, request, period_bounds(times, begin)[levels], spacing)
+    return quadrature_checks(problem, request, period_bounds(times, begin)[levels], line)

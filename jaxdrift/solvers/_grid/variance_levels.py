@@ -19,7 +19,7 @@ from jaxdrift.solvers._grid.grid import Grid
 from jaxdrift.solvers._grid.sizes import GridSizes
 
 # The factors of the error estimate's three terms, fitted on the games of tests/random_games.py with the seeds below 10.
-_LOWER, _HIGHER, _UNRESOLVED = 2.0, 1.5, 0.3
+_LOWER, _HIGHER, _UNRESOLVED = 1.0, 1.5, 0.4
 
 
 class Geometry(NamedTuple):
