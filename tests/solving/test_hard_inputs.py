@@ -38,7 +38,7 @@ def test_extreme_games_are_within_the_estimate(solver, delta, half_width):
 def test_a_huge_drift_is_exact_or_refused():
     assert jd.value(interval(40)) == pytest.approx(oracles.interval(40, 1), rel=1e-10, abs=0)
     with pytest.raises(ValueError, match="delta is too large for a grid"):
-        jd.solve(interval(40), HighOrder(601), region=0)
+        jd.solve(interval(40), HighOrder(401), region=0)
     assert jd.value(interval(40), HighOrder()) == pytest.approx(0, abs=1e-4)
 
 

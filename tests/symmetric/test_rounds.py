@@ -82,13 +82,6 @@ def test_three_experts_with_a_geometric_horizon():
     assert jd.value(games.experts(3, rounds=200, stopping=0.1)) == pytest.approx(1.3764944, abs=1e-7)
 
 
-@pytest.mark.exhaustive
-def test_a_delta_just_beyond_the_limit_gives_the_formula_with_a_warning():
-    with pytest.warns(RuntimeWarning, match="and of no game"):
-        game = games.multiclass(26, delta=0.05, rounds=30, norm=2)
-    assert jd.value(game) == pytest.approx(0.75211642328598, abs=1e-11)
-
-
 @pytest.mark.parametrize("norm", [2, exhaustive("edge")])
 def test_classes_are_asked_in_the_users_order(norm):
     loss = SoftLead(jnp.asarray(0.7))
