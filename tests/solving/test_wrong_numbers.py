@@ -24,9 +24,8 @@ def test_a_loss_that_grows_too_fast_for_the_grid():
 
     with pytest.raises(ValueError, match="grows too fast"):
         jd.value(game(0, 1 / 2.2))
-    with pytest.raises(ValueError, match="several times its 881 points"):
-        jd.value(game(9, 0))
-    assert jd.value(game(9, 0), HighOrder(5 * 881)) == pytest.approx(np.exp(9**2 / 2), rel=1e-3)
+    assert np.isnan(jax.jit(jd.value)(game(9, 0)))
+    assert jd.value(game(9, 0)) == pytest.approx(np.exp(9**2 / 2), rel=1e-3)
 
 
 @pytest.mark.parametrize("solver", [ExplicitUpwind(), ImplicitUpwind()])
