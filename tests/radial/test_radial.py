@@ -84,7 +84,7 @@ def test_what_is_not_radial_is_refused():
     with pytest.raises(ValueError, match="2-norm"):
         jd.value(ball(4, norm=1))
     with pytest.raises(ValueError, match=r"Radial\(points="):
-        jd.value(eqx.tree_at(lambda game: game.delta, ball(4), 40.0))
+        jd.value(eqx.tree_at(lambda game: game.delta, ball(4), 4000.0))
 
 
 @pytest.mark.exhaustive

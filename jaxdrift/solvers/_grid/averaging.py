@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxdrift._core.problem import LimitProblem
-from jaxdrift._numerics.arrays import Flag, Point, Scalar, epsilon
+from jaxdrift._numerics.arrays import Flag, Point, Scalar, epsilon, float_type
 from jaxdrift._numerics.linear import beside, combine, dot, inverse, shifted, total
 from jaxdrift._numerics.quadrature import Panels, Rule, gauss, simpson, split
 from jaxdrift._numerics.tables import add_rows, reduce_together
@@ -105,6 +105,8 @@ LINE_BLUR = 1.25
 _KERNEL_CELLS = 6
 # A rank-1 lattice rule in the cell: its 16 points are evenly spaced along every axis.
 CELL_SAMPLES = ((np.arange(16)[:, None] + 0.5) * [1, 7, 5] / 16) % 1 - 0.5
+# Another, for a loss that may jump. Samples misplace a jump by up to half of their spacing.
+_SAMPLES_FOR_JUMPS = ((np.arange(233)[:, None] * [1, 144, 58]) % 233 + 0.5) / 233 - 0.5
 
 
 class UnresolvedFeatures(NamedTuple):
@@ -166,9 +168,10 @@ def _of_part(loss: Payoff, grids: Grid, breaks: Breaks | None, perturb: bool, dr
         return _by_quadrature(loss, grids, breaks, perturb)
     if breaks is None:
         return jax.vmap(_blurred, (None, 0, 0))(loss, grids, drifts)
-    means = jax.vmap(_cell_means, (None, 0, None))(loss, grids, breaks)
-    # A jump of 1 has fourth differences that add up to 6 or more, and a sample stands for 1/16 of a cell.
-    return _raise_first(means, roughness(means[0]).sum(0) / 96) if perturb else means
+    samples = (_SAMPLES_FOR_JUMPS if "s" in loss.traced(dimension).jumps else CELL_SAMPLES)[:, :dimension]
+    means = jax.vmap(_cell_means, (None, 0, None, None))(loss, grids, breaks, jnp.asarray(samples, float_type()))
+    # A jump of 1 has fourth differences that add up to 6 or more.
+    return _raise_first(means, roughness(means[0]).sum(0) / (6 * len(samples))) if perturb else means
 
 
 def _raise_first(stack: Array, amount: Array) -> Array:
@@ -222,7 +225,7 @@ def _smoothed(grid: Grid, cell: Int[Array, " panels"], points: Samples, weights:
     return sums[:, 0] / sums[:, 1]
 
 
-def _cell_means(loss: Payoff, grid: Grid, breaks: Breaks) -> OnGrid:
+def _cell_means(loss: Payoff, grid: Grid, breaks: Breaks, offsets: Float[Array, "count d"]) -> OnGrid:
     """The mean of a user's function over each cell, in two or three dimensions."""
     # Samples of a jump do not change as the grid moves with the start or with D. So where there is one, the samples
     # stay put, and Taylor's theorem moves the means.
@@ -234,7 +237,6 @@ def _cell_means(loss: Payoff, grid: Grid, breaks: Breaks) -> OnGrid:
     def add_sample(sums: OnGrid, offset: Array) -> tuple[OnGrid, None]:
         return sums + loss.sample(nodes + beside(dot(sampled.axes, offset), nodes)), None
 
-    offsets = jnp.asarray(CELL_SAMPLES[:, : len(grid.centre)])
     means = jax.lax.scan(add_sample, jnp.zeros_like(nodes[..., 0]), offsets)[0] / len(offsets)
     motion = jnp.moveaxis(dot(grid.nodes() - nodes, inverse(fixed_grid.axes).T), -1, 0)
     slopes = list(jnp.gradient(means))
