@@ -168,10 +168,12 @@ def _of_part(loss: Payoff, grids: Grid, breaks: Breaks | None, perturb: bool, dr
         return _by_quadrature(loss, grids, breaks, perturb)
     if breaks is None:
         return jax.vmap(_blurred, (None, 0, 0))(loss, grids, drifts)
-    samples = (_SAMPLES_FOR_JUMPS if "s" in loss.traced(dimension).jumps else CELL_SAMPLES)[:, :dimension]
+    traced = loss.traced(dimension)
+    samples = (_SAMPLES_FOR_JUMPS if "s" in traced.jumps else CELL_SAMPLES)[:, :dimension]
     means = jax.vmap(_cell_means, (None, 0, None, None))(loss, grids, breaks, jnp.asarray(samples, float_type()))
-    # A jump of 1 has fourth differences that add up to 6 or more.
-    return _raise_first(means, roughness(means[0]).sum(0) / (6 * len(samples))) if perturb else means
+    # A jump of 1 has fourth differences that add up to 6 or more. Samples miss far less of a kink.
+    share = 1 / (6 * len(samples)) / (4 if "s" in traced.kinks - traced.jumps else 1)
+    return _raise_first(means, roughness(means[0]).sum(0) * share) if perturb else means
 
 
 def _raise_first(stack: Array, amount: Array) -> Array:
