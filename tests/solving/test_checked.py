@@ -13,6 +13,7 @@ from scipy.stats import norm as normal
 
 import jaxdrift as jd
 from jaxdrift import losses, solvers
+from jaxdrift._cli.notation import read_loss
 from jaxdrift._numerics import functions
 from jaxdrift.games import experts, multiclass
 
@@ -272,3 +273,8 @@ def test_a_loss_file_with_no_type_is_named(tmp_path):
 def test_a_game_with_far_too_many_states_is_refused_without_counting_them():
     with pytest.raises(ValueError, match="far over the limit"):
         jd.value(multiclass(1000, delta=0.1, rounds=10**6))
+
+
+def test_the_command_line_can_call_a_class_of_your_own():
+    _, loss = read_loss("tests.storage.release_3:Ramp(width=2)")
+    assert loss(1.0) == 0.5
