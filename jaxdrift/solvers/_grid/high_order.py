@@ -19,16 +19,10 @@ from jaxdrift._numerics.interpolation import ANSWER_LEVELS, stacked_levels
 from jaxdrift._numerics.tables import reduce_together
 from jaxdrift.solvers._grid.absorption import ends_on, may_end
 from jaxdrift.solvers._grid.averaging import LINE_BLUR, UnresolvedFeatures, averages
+from jaxdrift.solvers._grid.error_estimate import ErrorModel, KnownOrders, MeasuredOrder, answer_weights
 from jaxdrift.solvers._grid.euler import Rule, Snapshots, euler_steps, one_diffusion, softened_stencil
 from jaxdrift.solvers._grid.grid import Domain, Grid
-from jaxdrift.solvers._grid.potential import (
-    ErrorModel,
-    GridPotential,
-    KnownOrders,
-    LossSummary,
-    MeasuredOrder,
-    answer_weights,
-)
+from jaxdrift.solvers._grid.potential import GridPotential, LossSummary
 from jaxdrift.solvers._grid.sizes import GridPlan, GridSizes, Stack, default_half_cells, euler_target, summarise_loss
 from jaxdrift.solvers._grid.terms import payoffs_on, resolution_checks, with_terms
 

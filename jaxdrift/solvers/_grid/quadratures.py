@@ -26,10 +26,10 @@ _CHECKED, _UNCHECKED = 0.005, 0.04
 def _histories(problem: LimitProblem, times: Float[Array, " times"]) -> Float[Array, "times entries"]:
     """The functions of time at a few points where sheep are likely to be, each in units of its own size."""
     d = problem.dimension
-    offsets = (
-        np.linspace(-3, 3, 25)[:, None] if d == 1 else np.random.default_rng(0).normal(size=(24 if d <= 3 else 4, d))
-    )
-    offsets = offsets if d == 1 else np.vstack([np.zeros(d), 1.3 * offsets])
+    if d == 1:
+        offsets = np.linspace(-3, 3, 25)[:, None]
+    else:
+        offsets = np.vstack([np.zeros(d), 1.3 * np.random.default_rng(0).normal(size=(24 if d <= 3 else 4, d))])
     points = problem.origin[None] + offsets.astype(float_type()) * problem.noise.deviations[None]
     columns = []
     for coefficient in (each for each in problem.functions.values() if "t" in each.reads):

@@ -26,10 +26,11 @@ from jaxdrift.solvers._grid.choice_stencil import (
     softening,
     widened,
 )
+from jaxdrift.solvers._grid.error_estimate import RivalExtrapolations
 from jaxdrift.solvers._grid.euler import Rule, Snapshots, Stencil, euler_steps
 from jaxdrift.solvers._grid.grid import Domain, Grid, stacked_grids
 from jaxdrift.solvers._grid.obstacle import at_rest
-from jaxdrift.solvers._grid.potential import GridPotential, LossSummary, RivalExtrapolations
+from jaxdrift.solvers._grid.potential import GridPotential, LossSummary
 from jaxdrift.solvers._grid.sizes import (
     GridPlan,
     GridSizes,
