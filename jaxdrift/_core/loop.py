@@ -9,14 +9,12 @@ from typing import NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int, Shaped
 
-from jaxdrift._core.problem import Request
 from jaxdrift._native.packing import field_names, packed
 from jaxdrift._native.primitive import Kernel, LoopBounds, native_march
 from jaxdrift._native.target import Target
 from jaxdrift._numerics.arrays import EitherArray, Scalar, real
-from jaxdrift._numerics.interpolation import lagrange_weights
 from jaxdrift._numerics.platforms import by_platform
 from jaxdrift._numerics.tables import count_below
 from jaxdrift.games._terms import Constant, Scheduled
@@ -51,29 +49,32 @@ def rule_at(rules: Rule, ends: Int[ArrayLike, " periods"], done: Index) -> Rule:
 def march(
     advance: Callable[[State, Index], State],
     state: State,
-    keep: Sequence[int],
+    keep: Sequence[int] | EitherArray,
+    count: int | None = None,
     *,
     recompute: bool = True,
     is_cheap: bool = False,
 ) -> State:
     """Apply `advance(state, steps_done)` again and again, and stack the states after each number of steps in `keep`.
 
-    `keep` ascends, and its last entry is the number of steps. Reverse mode stores one state for each stage of about
-    √steps, and recomputes the rest. With `recompute`, it also recomputes each step from its state alone.
+    `keep` ascends, and its last entry is the number of steps. If it is traced, no two are equal and `count` is that
+    number. Reverse mode stores one state for each stage of about √steps, and recomputes the rest. With `recompute`, it
+    also recomputes each step from its state alone.
     A step that `is_cheap` takes only a launch or two, and a GPU's loop is then unrolled.
     """
-    distinct, places = np.unique(keep, return_inverse=True)
-    if len(distinct) < len(keep):
-        stacks = march(advance, state, distinct.tolist(), recompute=recompute, is_cheap=is_cheap)
-        return jax.tree.map(lambda stack: stack[places], stacks)
+    if not isinstance(keep, jax.Array):
+        keep, count = np.asarray(keep), int(keep[-1])
+        distinct, places = np.unique(keep, return_inverse=True)
+        if len(distinct) < len(keep):
+            stacks = march(advance, state, distinct, recompute=recompute, is_cheap=is_cheap)
+            return jax.tree.map(lambda stack: stack[places], stacks)
     if recompute:
         advance = jax.checkpoint(advance, prevent_cse=False)
-    loop = functools.partial(_march, advance, state, np.asarray(keep))
+    loop = functools.partial(_march, advance, state, keep, count)
     return by_platform(loop, cpu=1, gpu=_STEPS_IN_A_TURN_ON_GPU if is_cheap else 1)
 
 
-def _march(advance: Callable[[State, Index], State], state: State, keep: np.ndarray, unroll: int) -> State:
-    count = int(keep[-1])
+def _march(advance: Callable[[State, Index], State], state: State, keep: EitherArray, count: int, unroll: int) -> State:
     if len(keep) == count + 1:
         # Every state is a result, so stages would save reverse mode nothing.
         return jax.lax.scan(
@@ -138,9 +139,10 @@ def run_loop(
 
 class Timetable(NamedTuple):
     """On each level, periods of equal steps with one δ. `ends` and `keep` count steps back from the deadline: to the
-    end of each period, and to each snapshot."""
+    end of each period, and to each snapshot. The last of those is `steps`, which is never traced."""
 
-    keep: Int[np.ndarray, "levels times"]
+    steps: Int[np.ndarray, " levels"]
+    keep: Int[EitherArray, "levels times"]
     ends: Int[EitherArray, "levels periods"]
     durations: Float[Array, "levels periods"]
     deltas: Float[Array, "levels periods"]
@@ -149,17 +151,20 @@ class Timetable(NamedTuple):
 def timetable(
     delta: Constant | Scheduled,
     durations: Array | float,
-    counts: Int[np.ndarray, "levels times"],
+    counts: Int[EitherArray, "levels times"],
     begin: ArrayLike = 0.0,
+    totals: Int[np.ndarray, " levels"] | None = None,
 ) -> Timetable:
     """For `counts` steps of these `durations` up to each snapshot, from the time to go `begin` on each level.
 
     A step in which δ changes takes its mean, so the times of a schedule need not fall on steps, and have derivatives.
+    Traced counts come with their `totals`.
     """
-    keep = np.cumsum(counts, 1)
+    keep = counts.cumsum(1)
+    totals = np.sum(counts, 1) if totals is None else totals
     durations = jnp.broadcast_to(durations, keep.shape)
     if isinstance(delta, Constant):
-        return Timetable(keep, keep, durations, jnp.broadcast_to(delta.value, keep.shape))
+        return Timetable(totals, keep, keep, durations, jnp.broadcast_to(delta.value, keep.shape))
     to_go = delta.backwards(1)
 
     def on_level(durations: Array, counts: Array, keep: Array, begin: Scalar) -> tuple[Array, Array, Array]:
@@ -175,7 +180,7 @@ def timetable(
         )
 
     begins = jnp.broadcast_to(jnp.ravel(begin), len(keep))
-    return Timetable(keep, *jax.vmap(on_level)(durations, jnp.asarray(counts), jnp.asarray(keep), begins))
+    return Timetable(totals, keep, *jax.vmap(on_level)(durations, jnp.asarray(counts), jnp.asarray(keep), begins))
 
 
 def with_switches(
@@ -204,7 +209,7 @@ def period_bounds(times: Timetable, begin: ArrayLike = 0.0) -> Float[Array, "lev
 
 
 def subdivided(
-    times: Timetable, begin: ArrayLike, cuts: Int[np.ndarray, "levels cuts"], jumps: Float[Array, " jumps"]
+    times: Timetable, begin: ArrayLike, cuts: Shaped[EitherArray, "levels cuts"], jumps: Float[Array, " jumps"]
 ) -> Timetable:
     """With periods that also end after the steps in `cuts`, and at each of the times to go in `jumps`. The steps beside
     a jump stretch to meet it, unless it is within a step of a snapshot."""
@@ -219,26 +224,6 @@ def subdivided(
         parents = jnp.minimum(count_below(ends, merged[:-1], or_at=True), len(ends) - 1)
         return merged[1:], jnp.diff(moments) / real(jnp.maximum(jnp.diff(merged), 1)), deltas[parents]
 
-    keep, ends = (jnp.asarray(part, int) for part in times[:2])
+    keep, ends = (jnp.asarray(part, int) for part in (times.keep, times.ends))
     parts = jax.vmap(on_level)(keep, ends, times.deltas, period_bounds(times, begin), jnp.asarray(cuts, int))
-    return Timetable(times.keep, *parts)
-
-
-# With times="all", snapshots are evenly spaced in √θ, in which the potential stays smooth as it nears the deadline.
-_SNAPSHOTS = {1: 96, 2: 32, 3: 16}
-
-
-def snapshot_thetas(request: Request, dimension: int) -> tuple[float, ...]:
-    """The times to go at which snapshots are kept, ascending to 1."""
-    if request.times == "all":
-        return tuple((np.linspace(0, 1, _SNAPSHOTS[dimension] + 1) ** 2).tolist())
-    return tuple(1 - time for time in reversed(request.times) if time < 1)
-
-
-def snapshot_weights(
-    request: Request, thetas: tuple[float, ...], theta: Scalar
-) -> tuple[Int[Array, ""], Float[Array, " used"]]:
-    """The first snapshot that this time to go needs, and the weights of those from there on."""
-    if request.times == "all":
-        return lagrange_weights(jnp.sqrt(theta) * (len(thetas) - 1), len(thetas))
-    return (np.array(thetas[1:]) + thetas[:-1] < 2 * theta).sum(), jnp.ones(1)
+    return Timetable(times.steps, times.keep, *parts)

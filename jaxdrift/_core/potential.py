@@ -84,14 +84,11 @@ class Potential(eqx.Module):
         """Whether a query holds only a few numbers at once, so that any number of them fit in memory."""
         return False
 
-    def kept_times(self) -> tuple:
-        return self.request.kept(self.problem.rounds)
-
     def spread_of_times(self, most: int) -> np.ndarray:
         """At most this many of the times that can be queried, from the first to the last."""
-        if self.request.times == "all" and self.problem.rounds is None:
+        if self.problem.kept.is_all and self.problem.rounds is None:
             return np.linspace(0, 1, most)
-        kept = np.array(self.kept_times())
+        kept = np.array(self.problem.kept.listed(self.problem.rounds))
         return kept[np.unique(np.linspace(0, len(kept) - 1, most).round().astype(int))]
 
     def extent(self) -> Float[Array, "2 d"]:
@@ -118,7 +115,7 @@ class LimitPotential(Potential):
         return self.before_deadline(self.problem.origin, jnp.ones(()))
 
     def potential(self, point: Point, time: Scalar) -> Scalar:
-        if self.kept_times()[-1] < 1:
+        if not self.problem.kept.has_deadline:
             return self.before_deadline(point, 1 - time)
         over = time >= 1 - 2 * epsilon()
         loss, end = stop_gradient_unless(over, (self.problem.loss, point))
@@ -147,18 +144,13 @@ class LimitPotential(Potential):
         return jax.hessian(self.potential)(point, time)
 
     def query_checks(self, point: Point, time: Scalar, *, move: bool) -> Iterator[Check]:
-        times = self.request.times
-        if times == "all":
-            yield Check(
-                (time >= -epsilon()) & (time <= 1 + epsilon()), lambda: f"t must be in [0, 1], not {show(time)}"
-            )
-        else:
-            yield Check(
-                (abs(np.array(times) - time) <= 4 * epsilon()).any(),
-                lambda: (
-                    f"t = {show(time)} is not among the kept times {list(times)}; pass times=[...] or 'all' to solve"
-                ),
-            )
+        def message() -> str:
+            if self.problem.kept.is_all:
+                return f"t must be in [0, 1], not {show(time)}"
+            times = show(np.array(self.problem.kept.listed(None)))
+            return f"t = {show(time)} is not among the kept times {times}; pass times=[...] or 'all' to solve"
+
+        yield Check(self.problem.kept.holds(time, None), message)
         yield self.region_check(point, time)
 
     def region_check(self, point: Point, time: Scalar) -> Check:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from jaxdrift._core.times import KeptTimes, TimesLike
 from jaxdrift._numerics.arrays import Count, EitherArray, Point, Scalar, float_type
 from jaxdrift._numerics.checks import enforce, first_failure
 from jaxdrift._numerics.functions import Function
@@ -33,6 +34,7 @@ class Problem(eqx.Module, Generic[Noise]):
         rounds: None in the limit, where time runs from 0 to 1.
         last_round: The number of rounds that are played, if that is traced. `rounds` is then the most.
         status: That of the checks on the game's input.
+        kept: The times at which the solution is wanted.
         own_solver: The user's solver, traced for this game.
     """
 
@@ -49,6 +51,7 @@ class Problem(eqx.Module, Generic[Noise]):
     rounds: int | None = eqx.field(static=True)
     last_round: Scalar | None
     status: Int[EitherArray, ""]
+    kept: KeptTimes
     own_solver: Function | None = None
 
     @property
@@ -144,7 +147,7 @@ class _WithCost(StructuredLoss):
         return change + self.deadline * jnp.where(jnp.isnan(costs), 0, costs).max()
 
 
-def lower(game: AbstractGame, *, throw: bool = False, check: bool = True) -> Problem:
+def lower(game: AbstractGame, times: TimesLike = None, *, throw: bool = False, check: bool = True) -> Problem:
     """The problem of a converted game. With `throw`, input that is known to be bad raises."""
     checks = list(game._checks()) if check else []
     if throw:
@@ -162,26 +165,22 @@ def lower(game: AbstractGame, *, throw: bool = False, check: bool = True) -> Pro
         adversary_stops=isinstance(game.stopping, str),
         dimension=game.dimension,
         rounds=rounds_of(game),
-        last_round=getattr(game, "horizon", None),
+        last_round=getattr(game, "last_round", None),
         status=first_failure(checks),
+        kept=KeptTimes.of(times, rounds_of(game)),
     )
-
-
-Times = tuple[float, ...] | Literal["all"]
 
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """What a solution must answer.
+    """What a solution must answer, at the problem's kept times.
 
     Attributes:
-        times: They ascend from 0, and are rounds for a discrete game.
         estimate: Whether anybody will ask for the error. If not, the grids that serve only that are left out.
         checked: Whether an answer must be shown to be accurate. It need not be if the user named a grid.
         last_bend: For `region=inf`, how many deviations out the loss may bend. The `region` then reaches beyond that.
     """
 
-    times: Times = (0,)
     region: float = 0.0
     estimate: bool = True
     checked: bool = False
@@ -191,9 +190,3 @@ class Request:
     def shown_region(self) -> float:
         """What `on_grid` and the plots span."""
         return self.region if self.region < math.inf else 6.0
-
-    def kept(self, rounds: int | None) -> tuple:
-        """The kept times. In the limit, "all" has the two ends of its range."""
-        if self.times != "all":
-            return self.times
-        return (0.0, 1.0) if rounds is None else tuple(range(rounds + 1))

@@ -79,6 +79,7 @@ USE_FLOAT64 = "turn on float64 with jax.config.update('jax_enable_x64', True), o
 
 # The share of the loss's size beyond which a game is refused.
 _SPOILED = 1e-3
+WARNED_ERROR = 2e-5
 
 
 class Rounding(NamedTuple):
@@ -123,6 +124,7 @@ def check_rounds(rounds: int) -> None:
     if epsilon() / 2 * rounds > RELATIVE_ERROR:
         message = f"{float_type().name} would lose too much of each of {rounds:,} rounds to rounding; {USE_FLOAT64}"
         raise GameError(message, Status.SPOILED_BY_ROUNDING)
-    if (error := after_rounds(rounds)) > 2e-5:
+    error = after_rounds(rounds)
+    if error > WARNED_ERROR:
         message = f"{rounds:,} rounds in {float_type().name} can leave a relative error of {error:.0e}; {USE_FLOAT64}"
         warnings.warn(message, RuntimeWarning, stacklevel=2)

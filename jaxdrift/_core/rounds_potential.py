@@ -81,12 +81,11 @@ def with_stopping(problem: Problem, moves: Float[Array, "*cells d"], going_on: V
 
 def round_checks(potential: Potential, time: Scalar, *, move: bool) -> Iterator[Check]:
     """Whether a query can be asked after this many rounds."""
-    played, rounds, times = jnp.round(time), potential.problem.rounds or 0, potential.request.times
-    is_kept = (played >= 0) & (played <= rounds) if times == "all" else (np.array(times, float) == played).any()
+    played, rounds, kept = jnp.round(time), potential.problem.rounds or 0, potential.problem.kept
     yield Check(
-        is_kept & (abs(time - played) < 1e-6),
+        kept.holds(played, rounds) & (abs(time - played) < 1e-6),
         lambda: (
-            f"t = {show(time)} is not a kept round, which are {show(np.array(potential.kept_times()))}; "
+            f"t = {show(time)} is not a kept round, which are {show(np.array(kept.listed(rounds)))}; "
             "pass times=[...] or times='all' to solve"
         ),
     )

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, PyTree
 
 from jaxdrift._core.accuracy import value_checks
@@ -54,7 +55,8 @@ def solve_by(problem: Problem, plan: Plan, *, throw: bool, scheme: Any = None) -
     solution, outcome, plan = _refining(_compiled_run, problem, plan, scheme)
     if throw:
         _raise_known_failure(problem, outcome)
-    return changed(solution, _finer=_Finer(scheme, plan)) if plan.request.checked else solution
+    between = () if problem.kept.between is None else tuple(np.asarray(problem.kept.between).tolist())
+    return changed(solution, _finer=_Finer(scheme, plan) if plan.request.checked else None, _between=between)
 
 
 def value_by(problem: Problem, plan: Plan, scheme: Any) -> Scalar:

@@ -28,7 +28,7 @@ from jaxdrift._numerics.arrays import (
 from jaxdrift._numerics.checks import GameError, Status, as_float, enforce, first_failure
 from jaxdrift._numerics.failures import nan_gradient_unless, unless_failed
 from jaxdrift._numerics.functions import jit_with_functions
-from jaxdrift._numerics.modules import printed
+from jaxdrift._numerics.modules import changed, printed
 
 Points = Float[ArrayLike, "*points"]
 QueryTimes = Float[ArrayLike, "*#points"]
@@ -60,6 +60,8 @@ class Solution(eqx.Module):
     _solved: Potential
     _nan_gradient: Scalar
     _finer: Callable[[Problem], "Solution | None"] | None = eqx.field(static=True, default=None)
+    # The kept times between the two ends, which the problem holds as data that may be traced.
+    _between: tuple[float, ...] = eqx.field(static=True, default=())
 
     def __repr__(self) -> str:
         code = known(self.status)
@@ -70,7 +72,9 @@ class Solution(eqx.Module):
     @property
     def times(self) -> np.ndarray:
         """The kept times. For a continuous game solved with `times="all"`, the two ends of the range."""
-        return np.array(self._solved.kept_times())
+        problem = self._solved.problem
+        kept = changed(problem.kept, between=np.array(self._between) if self._between else None)
+        return np.array(kept.listed(problem.rounds))
 
     def potential(self, s: Points, t: QueryTimes = 0) -> Float[Array, "*points"]:
         """φ at time t, or after t rounds: the minimax loss of a sheep at s."""
@@ -138,7 +142,7 @@ class Solution(eqx.Module):
         return rearranged(lambda flat: flat[:count].reshape(shape + flat.shape[1:]), answers)
 
     def _answers(self, question: str, points: Array, times: Array) -> Array:
-        answers, *verdicts = _answer(self, question, points, times)
+        answers, *verdicts = _answer(changed(self, _between=()), question, points, times)
         fair, accurate = map(known, verdicts)
         if fair is not None and not fair.all():
             self._explain(question, points, times, int(np.argmin(fair)))

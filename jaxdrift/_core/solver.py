@@ -121,8 +121,8 @@ class Scheme(Solver):
 
     def _solution(self, game: AbstractGame) -> Solution:
         check_game(self, game)
-        problem = lower(as_game(game), throw=True)
-        request = Request("all", math.inf if self._is_formula else 3.0, checked=self._is_checked)
+        problem = lower(as_game(game), "all", throw=True)
+        request = Request(math.inf if self._is_formula else 3.0, checked=self._is_checked)
         return solve_by(problem, planned(self, problem, request), throw=True, scheme=self)
 
 

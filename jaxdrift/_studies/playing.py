@@ -57,7 +57,7 @@ def play(
     sheep that is stopped has no weight. A game that stops at random is played to its last round, since the loss is the
     mean over when it stops.
     """
-    problem = lower(as_game(game), throw=throw)
+    problem = lower(as_game(game), "all", throw=throw)
     if problem.rounds is None:
         raise ValueError("play needs a DiscreteGame; call game.discretize(rounds)")
     sheep = as_count(sheep, "sheep")
@@ -72,7 +72,7 @@ def play(
     check_memory(gigabytes_of(arrays * sheep), limit, "use fewer sheep or no trajectories")
     if solver is None and not problem.is_symmetric:
         # A legal adversary can send a few sheep anywhere, so a band is the last resort.
-        whole = planned(Recursion(np.inf, memory_limit=np.inf), problem, Request("all"))
+        whole = planned(Recursion(np.inf, memory_limit=np.inf), problem, Request())
         solver = Recursion(np.inf if whole.cost.gigabytes <= DEFAULT_MEMORY_LIMIT else None)
     solution = solve(game, solver, times="all", region=0, throw=throw)
     if not isinstance(solution._solved, LatticePotential | SortedPotential):

@@ -15,6 +15,7 @@ from jaxdrift._core.rounding import USE_FLOAT64
 from jaxdrift._core.running import solve_by
 from jaxdrift._core.solution import Solution
 from jaxdrift._core.solver import Solver, estimates_error, plan_for, with_solver
+from jaxdrift._core.times import TimesLike
 from jaxdrift._numerics.arrays import all_known, float_type
 from jaxdrift._numerics.checks import GameError, Status, as_size
 from jaxdrift._numerics.functions import jit_with_functions
@@ -22,7 +23,6 @@ from jaxdrift._numerics.progress import progress_bar
 from jaxdrift.games._common import AbstractGame, as_game
 from jaxdrift.solvers import HighOrder, Recursion
 from jaxdrift.solvers._auto import choose_solver
-from jaxdrift.solvers._solve import TimesLike, as_request
 
 _ANY_TIME = (0.0, 0.5, 0.9, 0.99)
 _SAMPLES_PER_AXIS = {1: 200, 2: 24, 3: 8}
@@ -126,16 +126,16 @@ def tune(
         raise ValueError("tune runs eagerly; tune outside jit and vmap, and pass the solver in")
     with jax.core.eval_context(), progress_bar("Tuning: grids tried", None, None) as advance:
         game = as_game(values)
-        request = as_request(game, times, as_size(region, "region", zero=True))
-        problem = lower(game, throw=True)
+        request = Request(as_size(region, "region", zero=True))
+        problem = lower(game, times, throw=True)
         refinement = Refinement(game, problem, choose_solver(problem, solver), request, Batch.of(problem))
-        while not (excess := _excess(refinement, request, atol, rtol))[0] <= 1:
+        while not (excess := _excess(refinement, atol, rtol))[0] <= 1:
             refinement.refine(*excess)
             advance(1)
     return refinement.solver
 
 
-def _excess(refinement: Refinement, request: Request, atol: float, rtol: float) -> tuple[float, float]:
+def _excess(refinement: Refinement, atol: float, rtol: float) -> tuple[float, float]:
     """The worst error over the tolerance, and the same for the reference alone; NaN for a grid that is too coarse."""
     solution = refinement.solution()
     reference = solution if refinement.reference is None else refinement.reference.solution()
@@ -145,7 +145,7 @@ def _excess(refinement: Refinement, request: Request, atol: float, rtol: float) 
         sizes = np.asarray(abs(solution.value))
         errors = reference_errors = 0 * sizes
     else:
-        points, times = _samples(reference, request)
+        points, times = _samples(reference)
         potentials, reference_errors = _potentials_and_errors(reference, points, times)
         sizes, errors = (
             abs(potentials),
@@ -158,13 +158,13 @@ def _excess(refinement: Refinement, request: Request, atol: float, rtol: float) 
     return float(np.max(errors / tolerances)), float(np.max(reference_errors / tolerances))
 
 
-def _samples(solution: Solution, request: Request) -> tuple[Float[Array, "count d"], Float[Array, " times"]]:
+def _samples(solution: Solution) -> tuple[Float[Array, "count d"], Float[Array, " times"]]:
     """Points all over the region, and each kept time."""
     nodes = solution._solved.nodes(jnp.zeros(()))
     stride = max(1, len(nodes) // _SAMPLES_PER_AXIS.get(nodes.ndim - 1, 2))
     chosen = np.unique([*range(0, len(nodes), stride), len(nodes) // 2, len(nodes) - 1])
     points = nodes[np.ix_(*[chosen] * (nodes.ndim - 1))].reshape(-1, nodes.shape[-1])
-    return points, jnp.asarray(_ANY_TIME if request.times == "all" else request.times, float)
+    return points, jnp.asarray(_ANY_TIME if solution._solved.problem.kept.is_all else solution.times, float)
 
 
 def _potentials_and_errors(solution: Solution, points: Array, times: Array) -> tuple[np.ndarray, np.ndarray]:

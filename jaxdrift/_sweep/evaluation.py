@@ -39,11 +39,11 @@ class _Solve:
     gradients: tuple[str, ...]
     reference: Plan | None
 
-    def __call__(self, template: AbstractGame, values: list[Array], horizon: Scalar | None) -> dict[str, Array]:
+    def __call__(self, template: AbstractGame, values: list[Array], last_round: Scalar | None) -> dict[str, Array]:
         game = self.recipe.fill(template, values)
 
         def solved(moves: list[Array]) -> tuple[Scalar, tuple[Array, Scalar | None]]:
-            moved = self.recipe.finish(paths.nudged(game, self.gradients, moves), horizon)
+            moved = self.recipe.finish(paths.nudged(game, self.gradients, moves), last_round)
             solution, _ = run(with_solver(lower(moved), moved, self.solver), self.plan, differentiable=bool(moves))
             return solution.value, (solution.status, solution.error_estimate)
 
@@ -55,7 +55,7 @@ class _Solve:
             status = jnp.where((status == Status.OK) & ~jnp.isfinite(slope).all(), np.int32(Status.BAD_LOSS), status)
         extra = {}
         if self.reference is not None:
-            accurate, _ = run(lower(self.recipe.finish(game, horizon)), self.reference, differentiable=False)
+            accurate, _ = run(lower(self.recipe.finish(game, last_round)), self.reference, differentiable=False)
             own_error = jnp.zeros(()) if accurate.error_estimate is None else accurate.error_estimate
             error, extra = abs(value - accurate.value) + own_error, {"reference_error": own_error}
         results = (

@@ -32,8 +32,8 @@ class _Measure:
     recipe: Recipe
     function: Callable[..., Scalar]
 
-    def __call__(self, template: AbstractGame, values: list[Array], horizon: Scalar | None) -> Scalar:
-        return self.function(lower(self.recipe.finish(self.recipe.fill(template, values), horizon)))
+    def __call__(self, template: AbstractGame, values: list[Array], last_round: Scalar | None) -> Scalar:
+        return self.function(lower(self.recipe.finish(self.recipe.fill(template, values), last_round)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,13 +74,13 @@ class Group:
 
     def columns(self, places: Places) -> Columns:
         entries = np.unravel_index(places, [len(axis.labels) for axis in self.axes]) if self.axes else ()
-        values, horizons = [], None
+        values, last_rounds = [], None
         for axis, entry in zip(self.axes, entries, strict=True):
             if axis.is_parameter:
                 values.append(np.asarray(axis.values)[entry].astype(float_type()).reshape(-1, *self._shapes[axis.path]))
             elif len(self.choices[axis.path]) > 1:
-                horizons = np.array([axis.values[index] for index in entry], float_type())
-        return values, horizons
+                last_rounds = np.array([axis.values[index] for index in entry], float_type())
+        return values, last_rounds
 
     @functools.cached_property
     def stand_in(self) -> AbstractGame:
@@ -112,8 +112,8 @@ class Group:
         return choose_solver(self.problem, next(iter(able + self.given_solvers), None), self.batch)
 
     def game_at(self, place: int) -> AbstractGame:
-        values, horizons = self.columns(np.array([place]))
-        recipe = self.recipe if horizons is None else Recipe(self.recipe.paths, int(horizons[0]))
+        values, last_rounds = self.columns(np.array([place]))
+        recipe = self.recipe if last_rounds is None else Recipe(self.recipe.paths, int(last_rounds[0]))
         return recipe.finish(as_game(recipe.fill(self.template, [column[0] for column in values])))
 
 

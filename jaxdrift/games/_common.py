@@ -86,8 +86,8 @@ class AbstractGame(eqx.Module):
     def _noise(self) -> Diffusions | LatticeSteps | Scores: ...
 
     @abc.abstractmethod
-    def _lasting(self, rounds: int, horizon: Scalar | None = None) -> "AbstractGame":
-        """The discrete game of this many rounds; or, if `horizon` is given, a `ShortenedGame` of that many."""
+    def _lasting(self, rounds: int, last_round: Scalar | None = None) -> "AbstractGame":
+        """The discrete game of this many rounds; or, if `last_round` is given, a `ShortenedGame` of that many."""
 
     def _checks(self) -> Iterator[Check]:
         if isinstance(self.delta, Schedule):

@@ -229,13 +229,13 @@ class Game(AbstractGame):
     def _discrete_fields(self) -> dict[str, PyTree]:
         return {"loss": self.loss, "norm": self.norm, "start": self.start, "_lattice": self._round_lattice}
 
-    def _lasting(self, rounds: int, horizon: Scalar | None = None) -> DiscreteGame:
-        if horizon is None:
+    def _lasting(self, rounds: int, last_round: Scalar | None = None) -> DiscreteGame:
+        if last_round is None:
             return self.discretize(rounds)
         sound = [check.passed for check in self._noise_checks()]
-        _, steps = discrete_steps(self._round_lattice, self.steps is not None, self._given, sound, jnp.sqrt(horizon))
-        delta = per_round(self.delta, horizon)
-        return ShortenedGame(horizon, rounds=rounds, delta=delta, steps=steps, **self._discrete_fields)
+        _, steps = discrete_steps(self._round_lattice, self.steps is not None, self._given, sound, jnp.sqrt(last_round))
+        delta = per_round(self.delta, last_round)
+        return ShortenedGame(last_round, rounds=rounds, delta=delta, steps=steps, **self._discrete_fields)
 
     def _enough(self, played: DiscreteGame, steps: Steps) -> Check:
         _, limit, _ = measure_steps(self._round_lattice, steps, self.norm._lowered(self.dimension))

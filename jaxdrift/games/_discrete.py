@@ -61,9 +61,9 @@ class DiscreteGame(AbstractGame):
         """The number of rounds that are played."""
         return self.rounds
 
-    def _lasting(self, rounds: int, horizon: Scalar | None = None) -> "DiscreteGame":
+    def _lasting(self, rounds: int, last_round: Scalar | None = None) -> "DiscreteGame":
         fields = arguments(self) | {"rounds": as_count(rounds, "rounds"), "_lattice": self._lattice}
-        return ShortenedGame(horizon, **fields)
+        return ShortenedGame(last_round, **fields)
 
     def _checks(self) -> Iterator[Check]:
         yield from super()._checks()
@@ -81,19 +81,19 @@ class DiscreteGame(AbstractGame):
 
 
 class ShortenedGame(DiscreteGame):
-    """A game that ends after `horizon` of its `rounds`, or after all if that is None. The horizon may be traced, so
+    """A game that ends after `last_round` of its `rounds`, or after all if that is None. That number may be traced, so
     games of many lengths share a compilation. It is made of converted parts, and is checked when it is solved."""
 
-    horizon: Scalar | None
+    last_round: Scalar | None
 
-    def __init__(self, horizon: Scalar | None, **fields: PyTree):
-        self.horizon = horizon
+    def __init__(self, last_round: Scalar | None, **fields: PyTree):
+        self.last_round = last_round
         for name, value in fields.items():
             setattr(self, name, value)
 
     @property
     def _deadline(self) -> Count:
-        return self.rounds if self.horizon is None else self.horizon.astype(int)
+        return self.rounds if self.last_round is None else self.last_round.astype(int)
 
 
 def within_limit(delta: EitherArray, limit: EitherArray) -> EitherArray:

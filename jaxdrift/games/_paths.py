@@ -112,6 +112,6 @@ class Recipe:
             template = write(template, path, value)
         return template
 
-    def finish(self, game: AbstractGame, horizon: Float[Array, ""] | None = None) -> AbstractGame:
-        """`horizon` is a traced number of rounds, of which `rounds` is then the most."""
-        return game if self.rounds is None else game._lasting(self.rounds, horizon)
+    def finish(self, game: AbstractGame, last_round: Float[Array, ""] | None = None) -> AbstractGame:
+        """`last_round` is a traced number of rounds, of which `rounds` is then the most."""
+        return game if self.rounds is None else game._lasting(self.rounds, last_round)

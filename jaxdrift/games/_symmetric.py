@@ -70,7 +70,7 @@ class SymmetricGame(AbstractGame):
     def _noise(self) -> Scores:
         return Scores(self.dimension, self.unit, are_experts=self.delta is None)
 
-    def _lasting(self, rounds: int, horizon: Scalar | None = None) -> Self:
+    def _lasting(self, rounds: int, last_round: Scalar | None = None) -> Self:
         if self.rounds is None:
             return self.discretize(rounds)
         return changed(self, rounds=as_count(rounds, "rounds"))

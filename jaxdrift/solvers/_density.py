@@ -1,17 +1,23 @@
 """The `density` function."""
 
+import numpy as np
+
 from jaxdrift._core.density import Density, DensityPlan, density_of
 from jaxdrift._core.problem import Request, lower
 from jaxdrift._core.running import solve_by
 from jaxdrift._core.solver import Solver, check_game, plan_for
+from jaxdrift._core.times import KeptTimes, TimesLike
 from jaxdrift._numerics.checks import enforce
+from jaxdrift._numerics.modules import changed
 from jaxdrift.games._common import AbstractGame, as_game
 from jaxdrift.solvers import Auto, HighOrder, Recursion
 from jaxdrift.solvers._auto import check_solver
 from jaxdrift.solvers._grid.density import grid_flow
 from jaxdrift.solvers._grid.monotone import plan_density
 from jaxdrift.solvers._lattice.density import lattice_flow
-from jaxdrift.solvers._solve import TimesLike, as_request
+
+# With times="all", this many equal intervals are kept.
+_INTERVALS = 50
 
 
 def density(
@@ -30,19 +36,22 @@ def density(
         throw: As for `solve`.
     """
     game = as_game(game)
-    problem, asked = lower(game, throw=throw), as_request(game, times, 0).times
+    problem = lower(game, times, throw=throw)
     if problem.is_symmetric:
         raise ValueError("density cannot take a game of many classes or experts; use play, with many sheep")
     if solver is None or isinstance(solver, Auto):
         solver = HighOrder() if problem.rounds is None else Recursion()
     check_solver(solver)
     check_game(solver, game)
+    kept = changed(problem.kept, has_deadline=True).listed(problem.rounds)
     if isinstance(solver, HighOrder):
-        plan = plan_density(problem, asked, solver.points, solver.backend, solver.memory_limit)
-        planned = DensityPlan(plan, plan.request.kept(None), grid_flow)
+        kept = tuple((np.arange(_INTERVALS + 1) / _INTERVALS).tolist()) if problem.kept.is_all else kept
+        problem = changed(problem, kept=KeptTimes())
+        plan = plan_density(problem, kept, solver.points, solver.backend, solver.memory_limit)
+        planned = DensityPlan(plan, kept, grid_flow)
     elif isinstance(solver, Recursion):
-        kept = tuple(sorted({*Request(asked).kept(problem.rounds), problem.noise.rounds}))
-        planned = DensityPlan(plan_for(solver, game, problem, Request("all")), kept, lattice_flow)
+        problem = changed(problem, kept=KeptTimes.of("all", problem.rounds))
+        planned = DensityPlan(plan_for(solver, game, problem, Request()), kept, lattice_flow)
     else:
         raise ValueError(f"a density needs solvers.HighOrder() or solvers.Recursion(), not {solver!r}")
     result, verdict = density_of(planned, solve_by(problem, planned.plan, throw=throw), problem)

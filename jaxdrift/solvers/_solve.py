@@ -1,25 +1,16 @@
 """`solve` and `value`."""
 
-from collections.abc import Sequence
-from typing import Literal
-
-import numpy as np
-from jaxtyping import ArrayLike
-
 from jaxdrift._core.plan import Plan
 from jaxdrift._core.problem import Problem, Request, lower
 from jaxdrift._core.running import solve_by, value_by
 from jaxdrift._core.solution import Solution
 from jaxdrift._core.solver import Solver, plan_for, with_solver
-from jaxdrift._numerics.arrays import Scalar, is_traced, show
+from jaxdrift._core.times import TimesLike
+from jaxdrift._numerics.arrays import Scalar
 from jaxdrift._numerics.checks import as_size
-from jaxdrift.games._common import AbstractGame, as_game, rounds_of
+from jaxdrift.games._common import AbstractGame, as_game
 from jaxdrift.solvers._auto import choose_solver
-
-MOST_TIMES = 10**6
-
-
-TimesLike = ArrayLike | Sequence[float] | Literal["all"] | None
+from jaxdrift.solvers._lattice.recursion import Recursion
 
 
 def solve(
@@ -44,8 +35,8 @@ def solve(
         throw: Whether a game that is known to fail raises `ValueError`. If not, or where it is traced, it gets a
             failing `status` and NaN in its value and gradient, and the rest of its batch is untouched.
     """
-    game = as_game(game)
-    problem, plan, solver = _prepared(game, solver, as_request(game, times, region), throw=throw)
+    request = Request(as_size(region, "region", zero=True, infinite=True))
+    problem, plan, solver = _prepared(as_game(game), solver, times, request, throw=throw)
     return solve_by(problem, plan, throw=throw, scheme=solver)
 
 
@@ -54,35 +45,16 @@ def value(game: AbstractGame, solver: Solver | None = None) -> Scalar:
 
     This is the function to hand to `jax.grad` and `jax.vmap`; the gradient is a game with the same structure.
     """
-    return value_by(*_prepared(as_game(game), solver, Request(estimate=False), throw=True))
+    return value_by(*_prepared(as_game(game), solver, None, Request(estimate=False), throw=True))
 
 
 def _prepared(
-    game: AbstractGame, solver: Solver | None, request: Request, *, throw: bool
+    game: AbstractGame, solver: Solver | None, times: TimesLike, request: Request, *, throw: bool
 ) -> tuple[Problem, Plan, Solver]:
     """Lower the game, choose its solver, and size the work."""
-    problem = lower(game, throw=throw)
+    problem = lower(game, times, throw=throw)
     solver = choose_solver(problem, solver)
+    if type(solver) is Recursion and not request.estimate:
+        problem = solver._with_spare_rounds(problem)
     plan = plan_for(solver, game, problem, request)
     return with_solver(problem, game, solver), plan, solver
-
-
-def as_request(game: AbstractGame, times: TimesLike, region: float) -> Request:
-    region = as_size(region, "region", zero=True, infinite=True)
-    if isinstance(times, str) and times == "all":
-        return Request("all", region)
-    if (count := len(times) if isinstance(times, range | list) else getattr(times, "size", 0)) > MOST_TIMES:
-        raise ValueError(f"times has {count:,} entries, over the limit of {MOST_TIMES:,}; pass times='all'")
-    if is_traced(times):
-        raise ValueError("times is static, so it cannot be traced; pass Python numbers, or times='all'")
-    values = np.asarray([] if times is None else list(times) if isinstance(times, range) else times).ravel()
-    if values.dtype.kind not in "fiu":
-        raise ValueError(f"times must be a list of numbers or 'all', not {times!r}")
-    rounds = rounds_of(game)
-    if rounds is not None:
-        if not ((values >= 0) & (values <= rounds) & (abs(values - np.round(values)) < 1e-6)).all():
-            raise ValueError(f"times must be whole rounds from 0 to {rounds}, not {show(values)}")
-        return Request(tuple(sorted({0, *np.round(values).astype(int).tolist()})), region)
-    if not ((values >= 0) & (values <= 1)).all():
-        raise ValueError(f"times must lie in [0, 1], not {show(values)}")
-    return Request(tuple(sorted({0.0, *values.astype(float).tolist()})), region)

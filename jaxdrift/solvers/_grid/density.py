@@ -96,7 +96,7 @@ def grid_flow(plan: MonotonePlan, solved: GridPotential, times_kept: tuple[float
     problem, grids, counts, baseline = solved.problem, solved.grids, plan.steps_per_segment, solved.loss.baseline
     reach, _ = plan.measure(jax.lax.stop_gradient(problem))
     payoffs = payoffs_on(problem, grids, baseline.remove(averages(problem, problem.loss, grids)[0]))
-    thetas = np.array(plan.sizes.thetas)[::-1]
+    thetas = np.array(plan.thetas)[::-1]
     # One segment's checkpoints fit in memory even where those of the whole solve would not.
     target = plan.cost.target and plan.cost.target._replace(reversible=True)
 

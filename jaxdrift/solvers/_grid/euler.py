@@ -212,22 +212,31 @@ def euler_steps(
     A kernel keeps to the `cones`, if the cells outside them change the answers only by rounding.
     """
     keep, dimension, centre = times.keep, potentials.ndim - 1, potentials.shape[1] // 2
+    steps, is_keep_traced = times.steps, isinstance(keep, jax.Array)
 
     def definition(bounds: LoopBounds, potentials: Array, stencils: Rule) -> Snapshots:
         def on_level(level: int) -> Float[Array, "times *grid"]:
             own = jax.tree.map(lambda leaf: leaf[level], stencils)
-            return _on_level(own, potentials[level], centre - sizes[level], bounds.ends[level], keep[level])
+            # The bounds have any traced numbers, since this function must close over none.
+            kept = jnp.asarray(bounds.keep[level], int) if is_keep_traced else keep[level]
+            on_level = potentials[level], centre - sizes[level], bounds.ends[level], kept, int(steps[level])
+            return _on_level(own, *on_level)
 
         return jnp.stack([on_level(level) for level in range(len(sizes))])
 
     corners = np.full((len(sizes), 1 + keep.shape[1], dimension), -centre)
     cones = np.array([[[0, size, size, 0]] * dimension for size in sizes]) if cones is None else cones
     bounds = LoopBounds(times.ends, keep, corners, cones)
-    return run_loop(definition, bounds, potentials, stencils, target, int(keep.max()))
+    return run_loop(definition, bounds, potentials, stencils, target, int(steps.max()))
 
 
 def _on_level(
-    stencils: Rule, potential: Inner, unused: int, ends: Int[ArrayLike, " periods"], keep: Int[np.ndarray, " times"]
+    stencils: Rule,
+    potential: Inner,
+    unused: int,
+    ends: Int[ArrayLike, " periods"],
+    keep: Int[EitherArray, " times"],
+    steps: int,
 ) -> Float[Array, "times *grid"]:
     def in_use(table: Array) -> Array:
         return table[(..., *[slice(unused, table.shape[-1] - unused)] * potential.ndim)]
@@ -243,7 +252,7 @@ def _on_level(
             values = stage.after(without_ghosts(padded, ghosts - stage.ghosts), values)
         return by_platform(lambda pad: pad(values, ghosts), cpu=with_ghosts, gpu=_with_gathered_ghosts)  # type: ignore[operator]
 
-    snapshots = march(step, with_ghosts(without_ghosts(potential, unused), ghosts), keep.tolist(), is_cheap=True)
+    snapshots = march(step, with_ghosts(without_ghosts(potential, unused), ghosts), keep, steps, is_cheap=True)
     return jax.vmap(lambda padded: with_ghosts(without_ghosts(padded, ghosts), unused))(snapshots)
 
 

@@ -57,7 +57,7 @@ def plan_high_order(
     has_raised_level = request.estimate and problem.loss.facts.may_hide_breaks
     levels = stacked_levels(with_raised=has_raised_level, with_coarser=request.estimate and d == 1)
     time_steps = math.ceil(_MARGIN * d * (cells / domain.least_half_width) ** 2)
-    sizes = GridSizes.of(problem, request, levels, cells, domain, time_steps)
+    sizes = GridSizes.of(problem, levels, cells, domain, time_steps)
     return HighOrderPlan(
         request, sizes.cost(problem, memory_limit, euler_target(problem, backend)), sizes, has_raised_level
     )
@@ -112,15 +112,13 @@ class HighOrderPlan(GridPlan):
 
         # With dt in proportion to h² on every level, one extrapolation removes the errors of both.
         per_level = staged(math.ceil(sizes.time_steps / sizes.levels[-1] ** 2))
-        times = sizes.timetable(problem, np.outer(np.square(sizes.levels), sizes.step_counts(per_level)), elapsed)
+        times = sizes.timetable(problem, per_level, elapsed)
         plain, payoffs = one_diffusion(problem, softened_stencil), payoffs_on(problem, grids, potentials)
         rules, terms = with_terms(problem, reach, grids, times, elapsed, plain, loss.baseline, payoffs, ends=ends)
         snapshots = self._steps(rules, potentials, times, sizes.of_levels)
 
         model = self._error_model(problem, reach, grids, losses, loss) if self.request.estimate else None
-        solved = GridPotential(
-            problem, self.request, grids, snapshots, sizes.thetas, loss, answer_weights(problem), model
-        )
+        solved = GridPotential(problem, self.request, grids, snapshots, loss, answer_weights(problem), model)
         return solved.finished(
             sizes.levels,
             [*terms.checks(sizes.points), *resolution_checks(problem, self.request, grids, times, elapsed)],

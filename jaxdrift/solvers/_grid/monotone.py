@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
+from jaxdrift._core.loop import timetable
 from jaxdrift._core.plan import Batch, Bound
-from jaxdrift._core.problem import LimitProblem, Request, Times
+from jaxdrift._core.problem import LimitProblem, Request
 from jaxdrift._core.reach import Reach
 from jaxdrift._native.backends import Backend
 from jaxdrift._numerics.arrays import Scalar, epsilon
@@ -34,8 +35,6 @@ from jaxdrift.solvers._grid.terms import payoffs_on, resolution_checks, with_ter
 LEVELS = (1, 2)
 # Euler steps of this share of the stable length leave room for the softened kink of the norm.
 _STEP_SHARE = 2 / 3
-# With times="all", this many equal intervals are kept.
-_INTERVALS = 50
 # By dimension: how far the domain reaches, and the finer grid's cells to a deviation.
 _DEVIATIONS = {1: 6.5, 2: 4.5, 3: 4.0}
 _PER_DEVIATION = {1: 80, 2: 14, 3: 6}
@@ -45,9 +44,10 @@ _PER_DEVIATION = {1: 80, 2: 14, 3: 6}
 class MonotonePlan(GridPlan):
     """Centred steps that are short enough, on grids that are fine enough, to be monotone.
 
-    The time between the request's times is cut into `segments` of equally many steps, with a snapshot at each end.
+    The time between kept times is cut into `segments` of equally many steps, whose ends are the `thetas`.
     """
 
+    thetas: tuple[float, ...]
     segments: tuple[int, ...]
     coarse_steps: int
 
@@ -68,14 +68,15 @@ class MonotonePlan(GridPlan):
         losses, unresolved = averages(problem, problem.loss, grids)
         loss = summarise_loss(problem, grids, losses, unresolved, reach)
         means = loss.baseline.remove(losses)
-        times = sizes.timetable(problem, self.steps_per_segment * (np.array(sizes.thetas) > 0))
+        gaps = np.diff(self.thetas, prepend=0)[None]
+        times = timetable(problem.scheduled_delta, gaps / self.steps_per_segment, self.steps_per_segment * (gaps > 0))
         payoffs = payoffs_on(problem, grids, means)
         rules, terms = with_terms(problem, reach, grids, times, 0.0, monotone_stencil(problem), loss.baseline, payoffs)
         snapshots = euler_steps(
             rules, jax.vmap(_with_ties_broken)(means, grids), sizes.of_levels, times, self.cost.target
         )
         weights = tuple(second_order_weights(LEVELS, 2).tolist())
-        solved = GridPotential(problem, self.request, grids, snapshots, sizes.thetas, loss, weights)
+        solved = GridPotential(problem, self.request, grids, snapshots, loss, weights)
         return solved.finished(
             LEVELS, [*terms.checks(sizes.points), *resolution_checks(problem, self.request, grids, times)]
         )
@@ -116,14 +117,13 @@ def _spread_out(values: Inner, decay: Scalar) -> Inner:
 
 
 def plan_density(
-    problem: LimitProblem, times: Times, points: int | None, backend: Backend, memory_limit: float
+    problem: LimitProblem, kept: tuple[float, ...], points: int | None, backend: Backend, memory_limit: float
 ) -> MonotonePlan:
     d = problem.dimension
     if d > 3:
         raise ValueError(f"a Game has a density in d = 1, 2 or 3, not d={d}; try game.discretize(rounds)")
     if problem.noise.picks_variance:
         raise ValueError("density does not follow an adversary who picks the variance; call game.discretize(rounds)")
-    kept = tuple((np.arange(_INTERVALS + 1) / _INTERVALS).tolist() if times == "all" else sorted({*times, 1.0}))
     domain = Domain(0.0, _DEVIATIONS[d], flat=False)
     cells = 4 * math.ceil((points - 1) / 8) if points else default_half_cells(domain, _PER_DEVIATION[d])
     least = None if points else Batch.of(problem).measure(Bound(least_half_cells, domain))
@@ -135,7 +135,7 @@ def plan_density(
     segments = np.ceil(np.diff(kept) * time_steps / (4 * coarse_steps)).astype(int)
     thetas = 0.0, *np.cumsum(np.repeat(np.diff(kept) / segments, segments)[::-1]).tolist()
     # The segments are short enough to hold the coefficients still.
-    sizes = GridSizes(d, LEVELS, cells, domain, time_steps, thetas, pieces=0)
+    sizes = GridSizes(d, LEVELS, cells, domain, time_steps, len(thetas), pieces=0)
     cost = sizes.cost(problem, memory_limit, euler_target(problem, backend), arrays=2 * len(thetas))
     cost.check("use fewer points or times")
-    return MonotonePlan(Request(kept, checked=points is None), cost, sizes, tuple(segments.tolist()), coarse_steps)
+    return MonotonePlan(Request(checked=points is None), cost, sizes, thetas, tuple(segments.tolist()), coarse_steps)

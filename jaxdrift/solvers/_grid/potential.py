@@ -4,13 +4,11 @@ import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
-from jaxdrift._core.loop import snapshot_weights
 from jaxdrift._core.potential import LimitPotential, errors_from
 from jaxdrift._core.problem import LimitProblem
 from jaxdrift._core.reach import finite_loss
@@ -56,7 +54,7 @@ class GridPotential(LimitPotential):
     """The potentials on the last few of a stack of grids, added up with the `level_weights`.
 
     Attributes:
-        snapshots: The potentials less the baseline, for each of the times to go in `thetas`.
+        snapshots: The potentials less the baseline, at each of the kept times from the last.
         merged: On a line, the same added up once, at the nodes of the finest grid. That makes queries cheap.
         gaps: Likewise, the gaps to rival answers, by which queries are checked.
         pieces: The polynomials between those nodes, if it is for one time alone.
@@ -65,7 +63,6 @@ class GridPotential(LimitPotential):
 
     grids: Grid
     snapshots: Float[Array, "levels times *grid"]
-    thetas: tuple[float, ...] = eqx.field(static=True)
     loss: LossSummary
     level_weights: tuple[Scalar | float, ...] = (1.0,)
     error_model: ErrorModel | None = None
@@ -104,9 +101,12 @@ class GridPotential(LimitPotential):
     def differentiable_in_loss(self) -> Flag:
         return ~self.loss.unresolved.has_jump
 
+    def _in_time(self, theta: Scalar) -> tuple[Int[Array, ""], Float[Array, " used"]]:
+        return self.problem.kept.snapshot_weights(self.snapshots.shape[1], theta)
+
     def on_levels(self, snapshots: Array, point: Point, theta: Scalar, count: int) -> Float[Array, " count"]:
         """The last `count` levels of the snapshots, at a point."""
-        first, weights = snapshot_weights(self.request, self.thetas, theta)
+        first, weights = self._in_time(theta)
         stack = jax.tree.map(lambda leaf: leaf[-count:], (self.grids, snapshots))
         return jax.vmap(lambda grid, snapshots: interpolate(snapshots, first, weights, grid.cell_of(point)))(*stack)
 
@@ -119,7 +119,7 @@ class GridPotential(LimitPotential):
         cell = self.grids.level(-1).cell_of(point)
         if self.pieces is not None:
             return on_pieces(self.pieces, cell[0])
-        return interpolate(self.merged, *snapshot_weights(self.request, self.thetas, theta), cell)
+        return interpolate(self.merged, *self._in_time(theta), cell)
 
     def _restored(self, extrapolated: Scalar, point: Point) -> Scalar:
         potential = self.loss.baseline.restore(extrapolated)
@@ -138,7 +138,7 @@ class GridPotential(LimitPotential):
 
     def before_deadline(self, point: Point, theta: Scalar) -> Scalar:
         # Separate snapshots say nothing of the derivative in time, so it is NaN rather than 0.
-        in_time = nan_gradient_unless(jnp.asarray(self.request.times == "all"), theta)
+        in_time = nan_gradient_unless(jnp.asarray(self.problem.kept.is_all), theta)
         return self._restored(self._from_own_side(lambda at: self._extrapolated(at, theta), point), point) + in_time
 
     def _from_own_side(self, function: Callable[[Point], Array], point: Point, count: int = 5) -> Array:
@@ -190,7 +190,7 @@ class GridPotential(LimitPotential):
     def at_time(self, time: Scalar) -> "GridPotential":
         if self.merged is None or self.problem.adversary_stops:
             return self
-        first, weights = snapshot_weights(self.request, self.thetas, jnp.where(time < 1, 1 - time, 1))
+        first, weights = self._in_time(jnp.where(time < 1, 1 - time, 1))
         row = combine(weights, list(jax.lax.dynamic_slice_in_dim(self.merged, first, len(weights))))
         if self.gaps is None:
             return changed(self, pieces=pieces_of(row))
@@ -212,12 +212,12 @@ class GridPotential(LimitPotential):
         )
 
     def potential(self, point: Point, time: Scalar) -> Scalar:
-        if self.pieces is None or self.kept_times()[-1] < 1:
+        if self.pieces is None or not self.problem.kept.has_deadline:
             return super().potential(point, time)
         return self._before_or_at_deadline(time, lambda potential: potential(point))
 
     def weights(self, point: Point, time: Scalar) -> Point:
-        if self.pieces is None or self.kept_times()[-1] < 1:
+        if self.pieces is None or not self.problem.kept.has_deadline:
             return super().weights(point, time)
         return self._before_or_at_deadline(time, lambda f: -jax.jvp(f, (point,), (jnp.ones_like(point),))[1][None])
 

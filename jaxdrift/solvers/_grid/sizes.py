@@ -11,14 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
-from jaxdrift._core.loop import Timetable, snapshot_thetas, subdivided, timetable
+from jaxdrift._core.loop import Timetable, subdivided, timetable
 from jaxdrift._core.plan import Cost, Plan, sampled_kinks
 from jaxdrift._core.problem import LimitProblem, Request
 from jaxdrift._core.reach import Reach
 from jaxdrift._core.rounding import measure_baseline, position_rounding
 from jaxdrift._native.backends import Backend, choose_target
 from jaxdrift._native.target import Target
-from jaxdrift._numerics.arrays import epsilon
+from jaxdrift._numerics.arrays import epsilon, namespace, real
 from jaxdrift._numerics.checks import Check, Status
 from jaxdrift._numerics.linear import beside, mesh
 from jaxdrift.solvers._grid.averaging import UnresolvedFeatures
@@ -37,7 +37,6 @@ class GridSizes:
     Attributes:
         levels: The proportions of the grids' cells. The finest is last.
         half_cells: The cells of the finest, from its centre to its edge. It takes `time_steps` in a unit of time.
-        thetas: The times to go at which snapshots are kept.
         pieces: Coefficients that change with time are held at their values midway through a period. A level of 1 has
             this many periods, and the others more in proportion, so that the error extrapolates as the cells' does.
     """
@@ -47,22 +46,21 @@ class GridSizes:
     half_cells: int
     domain: Domain
     time_steps: int
-    thetas: tuple[float, ...]
+    snapshots: int
     pieces: int
 
     @classmethod
     def of(
         cls,
         problem: LimitProblem,
-        request: Request,
         levels: tuple[int, ...],
         half_cells: int,
         domain: Domain,
         time_steps: int,
     ) -> "GridSizes":
         pieces = periods_for(half_cells, levels) if problem.varies_in("t") else 0
-        thetas = snapshot_thetas(request, problem.dimension)
-        return cls(problem.dimension, levels, half_cells, domain, time_steps, thetas, pieces)
+        snapshots = len(problem.kept.thetas(problem.dimension))
+        return cls(problem.dimension, levels, half_cells, domain, time_steps, snapshots, pieces)
 
     @property
     def points(self) -> int:
@@ -94,41 +92,45 @@ class GridSizes:
         tables += problem.running_cost is not None or problem.rate is not None
         tables += (2 * d + 1) * (problem.motion_varies + problem.adversary_stops)
         tables += math.prod(problem.noise.given.shape) if "diffusion" in problem.functions else 0
-        periods = len(self.thetas) + 2 * problem.delta.switches
-        periods += self.levels[-1] * int(self.step_counts(self.pieces).sum()) + self.most_jumps if self.pieces else 0
+        periods = self.snapshots + 2 * problem.delta.switches
+        periods += self.levels[-1] * self._step_counts(problem, self.pieces)[1] + self.most_jumps if self.pieces else 0
         # The loop in JAX fills each level at its own size, and then copies it into the stack.
         filled = 0 if target else sum((size / self.half_cells) ** d for size in self.of_levels)
-        arrays += 5 + d + levels + len(self.thetas) * (levels + filled) + 2 * tables * periods * levels
+        arrays += 5 + d + levels + self.snapshots * (levels + filled) + 2 * tables * periods * levels
         cost = Cost.of_loop(
             (self.points + 2) ** d, self.time_steps, arrays, per_step + (levels + 1) / 2, memory_limit, target
         )
         # Extrapolation about doubles the rounding of one grid.
         return cost._replace(rounding=2 * epsilon() * math.sqrt(self.time_steps))
 
-    def step_counts(self, per_unit_time: float) -> Int[np.ndarray, " times"]:
-        """The steps from each snapshot to the next, at no fewer than this rate."""
-        gaps = np.diff(self.thetas, prepend=0)
-        return np.where(gaps > 0, np.maximum(np.ceil(gaps * per_unit_time - 1e-9), 1), 0).astype(int)
+    def _step_counts(self, problem: LimitProblem, per_unit_time: float) -> tuple[Int[Any, " times"], int]:
+        """The steps from each snapshot to the next, at no fewer than this rate, and their total."""
+        thetas = problem.kept.thetas(self.dimension)
+        xp = namespace(thetas)
+        gaps = xp.diff(thetas, prepend=0.0)
+        counts = xp.ceil(gaps * per_unit_time - 1e-9).astype(int)
+        if problem.kept.between is None:
+            return counts, int(counts.sum())
+        # The total must not depend on the times, so the last gap takes all that the others might have needed.
+        counts, total = xp.maximum(counts[:-1], 1), math.ceil(per_unit_time) + len(thetas)
+        return xp.append(counts, total - counts.sum()), total
 
-    def timetable(
-        self, problem: LimitProblem, counts: Int[np.ndarray, "levels times"], elapsed: ArrayLike = 0.0
-    ) -> Timetable:
-        """For that many steps up to each snapshot, on levels that begin with `elapsed` behind them."""
-        ends, begins = np.array([self.thetas], float), np.array([(0.0, *self.thetas[:-1])])
-        durations = (jnp.maximum(ends, elapsed) - jnp.maximum(begins, elapsed)) / np.maximum(counts, 1.0)
-        times = timetable(problem.scheduled_delta, durations, counts, elapsed)
+    def timetable(self, problem: LimitProblem, per_unit_time: float, elapsed: ArrayLike = 0.0) -> Timetable:
+        """With steps at this rate on a level of 1, and more in proportion to 1/h² on the others. Each level begins
+        with `elapsed` behind it."""
+        counts, total = self._step_counts(problem, per_unit_time)
+        factors, ends = np.square(self.levels), jnp.maximum(problem.kept.thetas(self.dimension)[None], elapsed)
+        durations = jnp.diff(ends, prepend=jnp.broadcast_to(elapsed, (len(ends), 1)))
+        counts = factors[:, None] * counts[None]
+        durations /= real(counts.clip(min=1))
+        times = timetable(problem.scheduled_delta, durations, counts, elapsed, factors * total)
         if not self.pieces:
             return times
-        return subdivided(times, elapsed, self._cuts(counts), jumps_in_time(problem, self.most_jumps)[0])
-
-    def _cuts(self, counts: Int[np.ndarray, "levels times"]) -> Int[np.ndarray, "levels cuts"]:
-        shares, firsts = self.step_counts(self.pieces), np.cumsum(counts, 1) - counts
-        cuts = np.zeros((len(counts), self.levels[-1] * shares.sum()), int)
-        for row, level, level_firsts, level_counts in zip(cuts, self.levels, firsts, counts, strict=True):
-            runs = zip(level_firsts, level_counts, level * shares, strict=True)
-            own = np.concatenate([first + np.round(np.arange(n) * count / max(n, 1)) for first, count, n in runs])
-            row[: len(own)] = own
-        return cuts
+        shares, periods = self._step_counts(problem, self.pieces)
+        places = np.arange(self.levels[-1] * periods) / np.array(self.levels)[:, None]
+        period_ends, keep = (real(jnp.pad(each, ((0, 0), (1, 0)))) for each in (shares.cumsum()[None], times.keep))
+        cuts = jax.vmap(jnp.interp, (0, None, 0))(places, period_ends[0], keep).round()
+        return subdivided(times, elapsed, cuts, jumps_in_time(problem, self.most_jumps)[0])
 
     def grids(self, problem: LimitProblem, reach: Reach) -> Grid:
         """For one diffusion, along axes in which it is the identity."""

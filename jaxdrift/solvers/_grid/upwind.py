@@ -36,7 +36,7 @@ def plan_explicit(
     cells = points // 2 if points else default_half_cells(domain, _EXPLICIT_CELLS[d])
     # Monotone needs dt·Σ(1/h² + δ/h) ≤ 1. The half-width exceeds δ, so δ/h is at most the number of cells.
     time_steps = round(d * ((cells / domain.least_half_width) ** 2 + cells) + 1)
-    sizes = GridSizes.of(problem, request, (1,), cells, domain, time_steps)
+    sizes = GridSizes.of(problem, (1,), cells, domain, time_steps)
     return ExplicitPlan(request, sizes.cost(problem, memory_limit, euler_target(problem, backend)), sizes)
 
 
@@ -50,7 +50,7 @@ def plan_implicit(
 ) -> "ImplicitPlan":
     domain = upwind_domain(request.region)
     cells = points // 2 if points else default_half_cells(domain, _IMPLICIT_CELLS[problem.dimension])
-    sizes = GridSizes.of(problem, request, (1,), cells, domain, time_steps or cells // 2)
+    sizes = GridSizes.of(problem, (1,), cells, domain, time_steps or cells // 2)
     cost = sizes.cost(problem, memory_limit, None, arrays=16, per_step=7)
     # A step solves linear systems, directly on a line and by iteration otherwise.
     updates = cost.updates * (100 if problem.dimension == 1 else 500)
@@ -64,7 +64,7 @@ def _begin(problem: LimitProblem, sizes: GridSizes, reach: Reach) -> tuple[Grid,
     loss = summarise_loss(problem, grids, losses, unresolved, reach)
     return (
         grids,
-        sizes.timetable(problem, sizes.step_counts(sizes.time_steps)[None]),
+        sizes.timetable(problem, sizes.time_steps),
         loss,
         loss.baseline.remove(losses),
     )
@@ -76,7 +76,7 @@ class ExplicitPlan(GridPlan):
         plain, payoffs = one_diffusion(problem, upwind_stencil), payoffs_on(problem, grids, potentials)
         rules, terms = with_terms(problem, reach, grids, times, 0.0, plain, loss.baseline, payoffs, upwind=True)
         snapshots = euler_steps(rules, potentials, self.sizes.of_levels, times, self.cost.target)
-        solved = GridPotential(problem, self.request, grids, snapshots, self.sizes.thetas, loss)
+        solved = GridPotential(problem, self.request, grids, snapshots, loss)
         return solved.finished(
             (1,), [*terms.checks(self.sizes.points), *resolution_checks(problem, self.request, grids, times)]
         )
@@ -88,7 +88,7 @@ class ImplicitPlan(GridPlan):
 
     def run(self, problem: LimitProblem, reach: Reach) -> tuple[GridPotential, list[Check]]:
         grids, times, loss, potentials = _begin(problem, self.sizes, reach)
-        keep, ends, durations, deltas = (part[0] for part in times)
+        steps, keep, ends, durations, deltas = (part[0] for part in times)
 
         def step(state: tuple[Inner, Scalar], done: Array) -> tuple[Inner, Scalar]:
             duration, delta = rule_at((durations, deltas), ends, done)
@@ -96,10 +96,8 @@ class ImplicitPlan(GridPlan):
             potential, failed = _backward_euler(hamiltonian, state[0], duration, self.iterations)
             return potential, state[1] + failed
 
-        snapshots, failures = march(step, (potentials[0], jnp.zeros_like(deltas[0])), keep.tolist(), recompute=False)
-        solved, checks = GridPotential(problem, self.request, grids, snapshots[None], self.sizes.thetas, loss).finished(
-            (1,)
-        )
+        snapshots, failures = march(step, (potentials[0], jnp.zeros_like(deltas[0])), keep, int(steps), recompute=False)
+        solved, checks = GridPotential(problem, self.request, grids, snapshots[None], loss).finished((1,))
         message = "the implicit equations did not converge; raise the solver's time_steps or its iterations"
         return solved, [*checks, Check(failures[-1] == 0, message, Status.NOT_CONVERGED)]
 

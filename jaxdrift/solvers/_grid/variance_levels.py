@@ -60,5 +60,5 @@ def cones_of(
     half_width = jnp.minimum(reach.half_width(margin) / grid.spacing + 1, grid.used)
     # A step spreads a sheep by less than a cell. Later times are asked about all over the region, as the first is.
     spread = reach.deviations + reach.growth + reach.drift / grid.spacing / jnp.sqrt(steps)
-    spread = spread if sizes.thetas == (1,) else jnp.full_like(spread, jnp.inf)
+    spread = spread if sizes.snapshots == 1 else jnp.full_like(spread, jnp.inf)
     return jnp.stack([jnp.zeros_like(spread), margin / grid.spacing, half_width, spread], 1)

@@ -79,7 +79,7 @@ def plan_variances(
     cells = levels[-1] * max(math.ceil(wanted / levels[-1]), math.ceil(4 / levels[0]))
     has_raised_level = extrapolates and request.estimate and problem.loss.facts.may_hide_breaks
     levels = levels[1:2] + levels if has_raised_level else levels
-    sizes = GridSizes.of(problem, request, levels, cells, domain, _time_steps(d, cells, domain))
+    sizes = GridSizes.of(problem, levels, cells, domain, _time_steps(d, cells, domain))
     if may_rest:
         # The obstacle's edges move in a jump each period, and the error of that extrapolates poorly.
         sizes = dataclasses.replace(sizes, pieces=4 * periods_for(cells, levels))
@@ -138,7 +138,7 @@ class VariancePlan(GridPlan):
         losses, unresolved = averages(problem, problem.loss, grids, perturb=self.has_raised_level)
         loss = summarise_loss(problem, grids, losses, unresolved, measured.reach)
         snapshots, checks = self._evolve(problem, measured, grids, loss, loss.baseline.remove(losses))
-        parts = problem, self.request, grids, snapshots, self.sizes.thetas, loss
+        parts = problem, self.request, grids, snapshots, loss
         if len(self.sizes.levels) == 1:
             return GridPotential(*parts).finished((1,), checks)
         spacings = grids.spacing[self.has_raised_level :, 0]
@@ -152,16 +152,9 @@ class VariancePlan(GridPlan):
     def _evolve(
         self, problem: LimitProblem, measured: Geometry, grids: Grid, loss: LossSummary, losses: Stack
     ) -> tuple[Snapshots, list[Check]]:
-        finest = self.sizes.step_counts(self.sizes.time_steps / self.sizes.levels[-1] ** 2)
         # The drift's share of the stable rate falls only like h, so the coarsest grid sets the proportion.
-        finest = np.maximum(
-            finest,
-            self.sizes.step_counts(
-                _time_steps(problem.dimension, min(self.sizes.of_levels), self.sizes.domain)
-                / min(self.sizes.levels) ** 2
-            ),
-        )
-        times = self.sizes.timetable(problem, np.outer(np.square(self.sizes.levels), finest))
+        coarsest = _time_steps(problem.dimension, min(self.sizes.of_levels), self.sizes.domain)
+        times = self.sizes.timetable(problem, coarsest / min(self.sizes.levels) ** 2)
         # Beside an obstacle's kink the switch would be averaged over a third difference that does not exist.
         soften = problem.dimension == 1 and len(self.sizes.levels) > 1 and not problem.adversary_stops
         rates = measured.directions.rates(problem.noise.matrices)
@@ -187,7 +180,7 @@ class VariancePlan(GridPlan):
             )
         checks = [*terms.checks(self.sizes.points), *resolution_checks(problem, self.request, grids, times)]
         cones = jax.vmap(functools.partial(cones_of, self.sizes, problem, measured))(
-            grids, jnp.asarray(times.keep[:, -1], float)
+            grids, jnp.asarray(times.steps, float)
         )
         return euler_steps(
             rules, losses, self.sizes.of_levels, times, self.cost.target, None if problem.motion_varies else cones

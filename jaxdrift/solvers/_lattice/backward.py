@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxdrift._core.loop import march, rule_at, run_loop
@@ -28,7 +27,7 @@ def play_back(
     rules: Rules,
     ends: Int[EitherArray, " periods"],
     cones: Float[Array, "d 4"],
-    keep: Int[np.ndarray, " slots"],
+    keep: Int[EitherArray, " slots"],
     target: Target | None,
     back: Back = lambda rule, later, corner, played: rule.back(later),
     *,
@@ -61,7 +60,9 @@ def play_back(
             )
 
         final = Window(values, jnp.asarray(bounds.corners, int)[0])
-        return march(play_round, final, keep.tolist(), is_cheap=layout.lattice.is_simplex)
+        # The bounds have any traced numbers, since this function must close over none.
+        kept = jnp.asarray(bounds.keep, int) if isinstance(keep, jax.Array) else keep
+        return march(play_round, final, kept, layout.rounds - 1, is_cheap=layout.lattice.is_simplex)
 
     def definition(bounds: LoopBounds, values: Array, rules: Rules) -> Array:
         listed = jnp.asarray(bounds.corners, int)[1:]

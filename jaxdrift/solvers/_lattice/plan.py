@@ -64,12 +64,6 @@ class RecursionPlan(Plan):
     def settings(self) -> dict[str, Any]:
         return {"band": self.layout.band}
 
-    @property
-    def keep(self) -> np.ndarray:
-        """After how many rounds, from the last, to keep the window. A query about round t starts from round t + 1."""
-        rounds = self.layout.rounds
-        return np.array([rounds - 1 - played for played in reversed(self.request.kept(rounds)) if played < rounds], int)
-
     def measure(self, problem: LatticeProblem) -> tuple[Geometry, Iterable[Check]]:
         reach = measure_lattice_reach(problem)
         checks = [finite_loss(reach.defined)]
@@ -113,7 +107,9 @@ class RecursionPlan(Plan):
 
     def _play_back(self, problem: LatticeProblem, measured: Geometry, baseline: Baseline, final: Window) -> Window:
         ends, deltas = problem.scheduled_delta.last_rounds_first(problem.deadline)
-        rest = ends, self._cones(problem, measured), self.keep, self.cost.target
+        # The windows are counted from the last round. A query about round t starts from round t + 1.
+        keep = self.layout.rounds - 1 - problem.kept.early(self.layout.rounds)[::-1].astype(int)
+        rest = ends, self._cones(problem, measured), keep, self.cost.target
         if self.pages is not None and self.cost.target is not None:
             chains = jax.vmap(functools.partial(self.pages.chain, problem, baseline, measured.velocity))(deltas)
             return play_back(self.layout, final, chains, *rest, chain_back)
@@ -140,7 +136,7 @@ class RecursionPlan(Plan):
         half_width = layout.half_width(layout.band, layout.unit)
         spread: EitherArray = np.full(len(layout.unit), np.inf)
         # If only the start is asked about, early rounds matter only as far out as its sheep have got by then.
-        if self.request.times == (0,) and not layout.is_whole:
+        if problem.kept.is_start_only and not layout.is_whole:
             spread = reach.furthest() * (layout.lattice.span / 2)
             if self.may_narrow:
                 unit = cells_per_deviation(layout.lattice, problem.deadline)

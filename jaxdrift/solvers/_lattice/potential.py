@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxdrift._core.reach import Reach
@@ -66,8 +65,8 @@ class LatticePotential(RoundsPotential):
         """The potential after round `played` + 1, less its baseline, wherever a block of round `played` can step to."""
         rounds = self.layout.rounds
         slot = rounds - 1 - played
-        if self.request.times != "all":
-            slot = (np.array([kept for kept in self.request.times[1:] if kept < rounds], int) > played).sum()
+        if not self.problem.kept.is_all:
+            slot = (self.problem.kept.early(rounds) > real(played)).sum()
         first = corner - self.windows.corner[slot]
         cells = [first[axis] + jnp.arange(size) for axis, size in enumerate(shape + self.layout.lattice.span)]
         return self.windows.values.at[(slot, *jnp.ix_(*cells))].get(mode="clip", wrap_negative_indices=False)
@@ -106,7 +105,7 @@ class LatticePotential(RoundsPotential):
     def potential(self, point: Point, time: Scalar) -> Scalar:
         cell, played = self.locate(point, time)
         potential = self._of_cell(cell, played)
-        if self.kept_times()[-1] < self.layout.rounds:
+        if not self.problem.kept.has_deadline:
             return potential
         final = losses_at(self.problem, displacements(self.problem, cell, (1,) * len(cell), self.layout.rounds))
         return jnp.where(played == self.layout.rounds, final.reshape(()), potential)

@@ -11,12 +11,13 @@ from jaxtyping import Array, Float
 from jaxdrift._core.plan import DEFAULT_MEMORY_LIMIT, Batch, Bound, Cost, Plan
 from jaxdrift._core.problem import LatticeProblem, Problem, Request
 from jaxdrift._core.reach import ROUNDING_DEVIATIONS
-from jaxdrift._core.rounding import after_rounds, check_rounds
+from jaxdrift._core.rounding import WARNED_ERROR, after_rounds, check_rounds
 from jaxdrift._core.solver import Scheme
 from jaxdrift._native.backends import Backend, as_backend, choose_target
 from jaxdrift._native.target import Target
-from jaxdrift._numerics.arrays import known, real
+from jaxdrift._numerics.arrays import all_known, float_type, known, real
 from jaxdrift._numerics.checks import Status, as_size
+from jaxdrift._numerics.modules import changed
 from jaxdrift.games._discrete import DiscreteGame
 from jaxdrift.solvers._lattice.cases import case_of
 from jaxdrift.solvers._lattice.plan import RecursionPlan
@@ -35,6 +36,7 @@ from jaxdrift.solvers._symmetric.plans import plan_rounds
 _CHEAP = 2**27
 # Sampling the loss on a window of this many cells takes a small part of the time to compile for a smaller one.
 _SMALL_WINDOW = 2**18
+_FEWEST_SHARED_ROUNDS = 256
 _REMEDY = "use fewer rounds or times, or a smaller region"
 
 
@@ -88,7 +90,7 @@ class Recursion(Scheme):
             return updates <= _CHEAP and plan.cost.gigabytes <= self.memory_limit
 
         # Later rounds are asked about wherever sheep are, which can be a band's width from the start.
-        later, region = request.times != (0,), _region_on_lattice(problem, request.region)
+        later, region = not problem.kept.is_start_only, _region_on_lattice(problem, request.region)
         traced = self._with_band(problem, request, batch, region + _traced_band(problem) * (2 if later else 1))
         if (later or traced.layout.is_whole) and is_cheap(self._with_band(problem, request, batch, math.inf)):
             return [math.inf]
@@ -112,7 +114,8 @@ class Recursion(Scheme):
         # A page for every round takes as long to fill as JAX takes to play it, and much memory in a batch.
         target = self._target(problem) if pages is None or pages.cycle or self.backend == "native" else None
         lattice = layout.lattice
-        arrays = 3 + lattice.dimension + (layout.rounds if request.times == "all" else 2 * len(request.times))
+        snapshots = layout.rounds if problem.kept.is_all else 2 * len(problem.kept.listed(layout.rounds))
+        arrays = 3 + lattice.dimension + snapshots
         arrays += 0 if lattice.is_simplex else 2 * len(lattice.offsets)
         cells, in_tables = math.prod(layout.shape), 0
         if pages is not None and target is not None:
@@ -133,6 +136,16 @@ class Recursion(Scheme):
         elif problem.dimension == 2 and problem.norm.kernel is None:
             obstacle = f"its norm is {problem.norm!r}, and not 1, 2 or inf"
         return choose_target(self.backend, obstacle, case_of, on_gpu=not problem.terms)
+
+    def _with_spare_rounds(self, problem: Problem) -> Problem:
+        """One known game as a shortened one of a standard length, so that another length seldom compiles."""
+        if problem.is_symmetric or problem.rounds is None or problem.last_round is not None or self.band is not None:
+            return problem
+        rounds = max(_FEWEST_SHARED_ROUNDS, 4 ** math.ceil(math.log(problem.rounds, 4)))
+        noise, last_round = changed(problem.noise, rounds=rounds), np.array(problem.rounds, float_type())
+        longer = changed(problem, noise=noise, rounds=rounds, last_round=last_round)
+        is_cheap = all_known(problem) is not None and after_rounds(rounds) < WARNED_ERROR
+        return longer if is_cheap and self._serves_fewer_rounds(longer) else problem
 
     def _serves_fewer_rounds(self, problem: LatticeProblem) -> bool:
         """Whether shorter games can use this game's plan at little cost, as `ShortenedGame`s."""

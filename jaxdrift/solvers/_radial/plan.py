@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from jaxdrift._core.loop import snapshot_thetas, with_switches
+from jaxdrift._core.loop import with_switches
 from jaxdrift._core.plan import Cost, Plan, sampled_kinks
 from jaxdrift._core.problem import LimitProblem, Request
 from jaxdrift._core.rounding import Rounding, measure_baseline
@@ -39,7 +39,7 @@ def plan_ray(
     d, length = problem.dimension, least_length(problem.dimension, request.region)
     # In many dimensions a typical δ is many deviations, which the cells must resolve.
     cells = points - 1 if points else length * max(48, 4 * math.sqrt(d)) * (3 if problem.adversary_stops else 1)
-    half_cells, thetas = 4 * math.ceil(cells / 8), snapshot_thetas(request, 1)
+    half_cells, thetas = 4 * math.ceil(cells / 8), tuple(problem.kept.thetas(1).tolist())
     has_raised_level = request.estimate and profile_of(problem).facts.may_hide_breaks
     levels = stacked_levels(with_raised=has_raised_level, with_coarser=request.estimate)
     # A sheep at the origin moves √d deviations in all, and the steps keep that to a cell or two each.
@@ -57,10 +57,10 @@ def plan_ray(
 
 @dataclasses.dataclass(frozen=True)
 class RadialPlan(Plan):
-    """Grids along the ray. Its `levels`, `half_cells` and `thetas` are as in `GridSizes`.
+    """Grids along the ray. Its `levels` and `half_cells` are as in `GridSizes`.
 
     Attributes:
-        counts: The steps to each snapshot on a level of 1.
+        counts: The steps on a level of 1 to each snapshot, at the times to go in `thetas`.
         has_raised_level: As for `HighOrderPlan`.
         follows_anisotropy: Whether to carry what a derivative in the noise needs.
     """
@@ -138,7 +138,7 @@ class RadialPlan(Plan):
         model = self._error_model(problem, measured.reach.truncation(loss_range)) if self.request.estimate else None
         radius = root((problem.origin**2).sum())[None]
         line = on_ray_alone(problem, radius)
-        ray = GridPotential(line, self.request, grids, snapshots, self.thetas, loss, answer_weights(problem), model)
+        ray = GridPotential(line, self.request, grids, snapshots, loss, answer_weights(problem), model)
         checks = [*quadrature_checks(problem, self.request, bounds[-1:], None), *ray.checks(2 * self.half_cells + 1)]
         return RadialPotential(problem, self.request, ray, anisotropy), checks
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
-from jaxdrift._core.loop import march, rule_at, snapshot_thetas
+from jaxdrift._core.loop import march, rule_at
 from jaxdrift._core.plan import Cost, Plan, sampled_kinks
 from jaxdrift._core.problem import Request, ScoresProblem
 from jaxdrift._core.reach import finite_loss
@@ -66,7 +66,9 @@ def plan_limit(
         ExpertsLimit if are_experts else ClassesLimit,
         0.0 if problem.rate is None else _LIFETIMES * widening,
     )
-    plan = kind(request, problem.dimension, resolution, reach, lifetimes, memory_limit)
+    plan = kind(
+        request, tuple(problem.kept.thetas(3).tolist()), problem.dimension, resolution, reach, lifetimes, memory_limit
+    )
     plan.cost.check(
         "use fewer points, times or scores, or a smaller region" + ("" if are_experts else ", or solvers.Sampled()")
     )
@@ -79,6 +81,7 @@ class LimitPlan(Plan):
     lags run up to `reach` of them."""
 
     request: Request
+    thetas: tuple[float, ...]
     dimension: int
     resolution: float
     reach: float
@@ -106,10 +109,6 @@ class LimitPlan(Plan):
     @abc.abstractmethod
     def boundary_error(self, problem: ScoresProblem) -> Scalar | float:
         """As a share of the loss's range. No comparison of levels shows it."""
-
-    @functools.cached_property
-    def thetas(self) -> tuple[float, ...]:
-        return snapshot_thetas(self.request, 3)
 
     @property
     def resolutions(self) -> tuple[float, ...]:
@@ -166,7 +165,7 @@ class LimitPlan(Plan):
         )
         unseen_error = (1e-6 + self.boundary_error(problem)) * size + of_jumps + self._beyond_boundary(problem)
         solved = SortedGridPotential(
-            problem, self.request, deviation, tuple(levels), self.thetas, self.resolutions, unseen_error, size
+            problem, self.request, deviation, tuple(levels), self.resolutions, unseen_error, size
         )
         return solved, [finite_loss(jnp.isfinite(losses).all())]
 

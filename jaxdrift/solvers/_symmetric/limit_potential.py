@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxdrift._core.loop import snapshot_weights
 from jaxdrift._core.potential import LimitPotential, errors_from
 from jaxdrift._core.problem import Request, ScoresProblem
 from jaxdrift._numerics.arrays import Point, Scalar, epsilon, real, show
@@ -64,7 +63,6 @@ class SortedGridPotential(LimitPotential):
 
     deviation: Scalar | float
     levels: tuple[Level, ...]
-    thetas: tuple[float, ...] = eqx.field(static=True)
     resolutions: tuple[float, ...] = eqx.field(static=True)
     unseen_error: Scalar
     loss_range: Scalar
@@ -76,7 +74,7 @@ class SortedGridPotential(LimitPotential):
         return jnp.stack([level.snapshots[-1, 0, level.snapshots.shape[2] // 2] for level in self.levels])
 
     def _on_levels(self, point: Point, theta: Scalar) -> Float[Array, " levels"]:
-        first, weights = snapshot_weights(self.request, self.thetas, theta)
+        first, weights = self.problem.kept.snapshot_weights(len(self.levels[0].snapshots), theta)
         return jnp.stack([level.smoothed(first, weights, point) for level in self.levels])
 
     def value(self) -> Scalar:
@@ -86,14 +84,14 @@ class SortedGridPotential(LimitPotential):
         potential = dot(self._weights(ANSWERING), self._on_levels(point, theta))
         potential += point.mean() if self.problem.noise.are_experts else 0
         # Separate snapshots say nothing of the derivative in time, so it is NaN rather than 0.
-        return potential + nan_gradient_unless(jnp.asarray(self.request.times == "all"), theta)
+        return potential + nan_gradient_unless(jnp.asarray(self.problem.kept.is_all), theta)
 
     def error(self, point: Point, time: Scalar) -> Scalar | None:
         if not self.request.estimate:
             return None
         is_start = (time == 0) & (point.max() == point.min())
         values = self._at_start()
-        if self.request.region or self.request.times != (0,):
+        if self.request.region or not self.problem.kept.is_start_only:
             values = jnp.where(is_start, values, self._on_levels(point, jnp.maximum(1 - time, epsilon())))
         lower, answer, higher = (
             dot(self._weights(count), values) for count in (ANSWERING - 1, ANSWERING, ANSWERING + 1)

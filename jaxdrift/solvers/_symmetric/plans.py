@@ -13,7 +13,7 @@ def plan_rounds(problem: ScoresProblem, request: Request, backend: Backend, memo
     """For many classes or experts."""
     choose_target(backend, NO_KERNEL)
     assert problem.rounds is not None
-    sizes = problem.rounds, problem.dimension, request, memory_limit
+    sizes = problem.rounds, problem.dimension, request, problem.kept.listed(problem.rounds), memory_limit
     plan = ExpertsPlan(*sizes, problem.loss.facts.is_default) if problem.noise.are_experts else ClassesPlan(*sizes)
     plan.check_size()
     check_rounds(problem.rounds)

@@ -46,6 +46,7 @@ class SortedPlan(Plan):
     rounds: int
     dimension: int
     request: Request
+    kept: tuple[int, ...]
     memory_limit: float
 
     @abc.abstractmethod
@@ -79,10 +80,6 @@ class SortedPlan(Plan):
         )
         groups = (list(run) for _, run in itertools.groupby(range(self.rounds - 1, -1, -1), grades.__getitem__))
         return tuple(RoundRange(run[0], run[-1], int(self._needed[run].max())) for run in groups)
-
-    @property
-    def kept(self) -> tuple[int, ...]:
-        return self.request.kept(self.rounds)
 
     def _kept_in(self, run: RoundRange) -> list[int]:
         return [played for played in reversed(self.kept) if run.first <= played <= run.last]
