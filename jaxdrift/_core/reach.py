@@ -43,6 +43,7 @@ class Reach(eqx.Module):
         yield finite_loss(self.defined)
         yield grows_slowly_enough(self.growth < np.inf)
 
+    @jax.jit
     def half_width(self, region: Point | float) -> Point:
         """The half-width that answers queries this far from the start."""
         anywhere = region + self.drift + self.deviations + self.growth

@@ -186,9 +186,10 @@ def _in_kernel(problem: Problem, plan: Plan) -> tuple[Scalar, Outcome]:
 def _in_kernel_tangent(plan: Plan, primals: tuple[Problem], tangents: tuple[Problem]) -> tuple[PyTree, PyTree]:
     moves = jax.tree.map(lambda change: not isinstance(change, jax.custom_derivatives.SymbolicZero), tangents[0])
     result, outcome, gradient = _with_gradient(*eqx.partition(primals[0], moves), plan)
-    may_hide_breaks = primals[0].loss.facts.may_hide_breaks
-    trusted = outcome.differentiable_in_loss if may_hide_breaks else None
-    change = _directional(gradient, eqx.filter(tangents[0], moves), result, trusted)
+    trusted = outcome.differentiable_in_loss if primals[0].loss.facts.may_hide_breaks else np.True_
+    # What is known to be sound needs no guard, which an eager call would have to compile.
+    is_sound = known(trusted) and known(result) is not None and not np.isnan(known(result))
+    change = _directional(gradient, eqx.filter(tangents[0], moves), None if is_sound else (result, trusted))
     return (result, outcome), (change, jax.custom_derivatives.zero_from_primal(outcome, symbolic_zeros=True))
 
 
@@ -200,10 +201,12 @@ def _with_gradient(moving: Problem, held: Problem, plan: Plan) -> tuple[Scalar, 
 
 
 @jit_with_functions
-def _directional(gradient: Problem, change: Problem, result: Scalar, differentiable_in_loss: Flag | None) -> Scalar:
+def _directional(gradient: Problem, change: Problem, outcome: tuple[Scalar, Flag] | None) -> Scalar:
+    """`outcome` is the value, and whether its gradient in the loss can be trusted."""
     terms = jax.tree.leaves(jax.tree.map(lambda slope, move: (slope * move).sum(), gradient, change))
-    untrusted = [] if differentiable_in_loss is None else [nan_unless(differentiable_in_loss, change.loss)]
-    return total([*terms, nan_unless(~jnp.isnan(result), change), *untrusted])
+    if outcome is not None:
+        terms += [nan_unless(~jnp.isnan(outcome[0]), change), nan_unless(outcome[1], change.loss)]
+    return total(terms)
 
 
 def _raise_known_failure(problem: Problem, outcome: Outcome) -> None:

@@ -6,17 +6,13 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from jaxdrift._numerics.arrays import Scalar, epsilon
+from jaxdrift._numerics.arrays import Scalar, epsilon, real
 from jaxdrift._numerics.failures import straight_through
 from jaxdrift._numerics.tables import count_below, take
 
 Rule = tuple[np.ndarray, np.ndarray]
-
-
-def simpson() -> Rule:
-    return np.array([0, 0.5, 1]), np.array([1, 4, 1]) / 6
 
 
 def gauss(order: int) -> Rule:
@@ -28,9 +24,13 @@ def gauss(order: int) -> Rule:
 class Panels(NamedTuple):
     """Intervals that tile a row of cells: the first of each cell, and then one that begins at each breakpoint.
 
-    `floor` and `ceiling` bound the smooth piece of the function that each lies in.
+    `left` and `right` are shares of the cell. `floor` and `ceiling` bound the smooth piece of the function that each
+    lies in. Cell 0 begins at the `centre`.
     """
 
+    centre: Scalar
+    width: Scalar
+    is_cut: Bool[Array, " panels"]
     cell: Int[Array, " panels"]
     left: Float[Array, " panels"]
     right: Float[Array, " panels"]
@@ -40,13 +40,14 @@ class Panels(NamedTuple):
     def sample(
         self, function: Callable[[Array], Array], rule: Rule
     ) -> tuple[Float[Array, "panels order"], Float[Array, "panels order"], Float[Array, "panels order"]]:
-        """The nodes, their weights, and the function there."""
+        """The nodes and their weights, as shares of the cell, and the function there."""
         length = (self.right - self.left)[:, None]
-        nodes = self.left[:, None] + length * rule[0][None]
+        fractions = self.left[:, None] + length * rule[0][None]
+        nodes = self.centre + self.width * (real(self.cell)[:, None] + fractions)
         # A panel of no length, beside a jump, still carries the derivative in the jump's position.
         # It has to see its own side of the jump.
         inside = straight_through(jnp.minimum(jnp.maximum(nodes, self.floor[:, None]), self.ceiling[:, None]), nodes)
-        return nodes, length * rule[1][None], function(inside)
+        return fractions, length * rule[1][None], function(inside)
 
 
 def split(centre: Scalar, width: Scalar, cells: int, breakpoints: Float[Array, " breaks"]) -> Panels:
@@ -62,14 +63,11 @@ def split(centre: Scalar, width: Scalar, cells: int, breakpoints: Float[Array, "
     is_cut = jnp.concatenate([count_below(home, whole, or_at=True), count_below(home, home, or_at=True)]) > piece
     outside = (cell < -cells) | (cell >= cells)
 
-    def edge(number: Array) -> Array:
-        return centre + width * jnp.clip(number, -cells, cells).astype(width.dtype)
-
     padded = jnp.concatenate([jnp.zeros(1), breakpoints, jnp.zeros(1)])
     last, following = take(padded, piece), take(padded, piece + 1)
-    left = jnp.where(outside | (np.arange(len(cell)) < 2 * cells), edge(cell), last)
-    right = jnp.where(outside | ~is_cut, edge(cell + 1), following)
+    left = jnp.where(outside | (np.arange(len(cell)) < 2 * cells), 0, (last - centre) / width - real(cell))
+    right = jnp.where(outside, 0, jnp.where(is_cut, (following - centre) / width - real(cell), 1))
     last, following = jax.lax.stop_gradient((last, following))
     floor = jnp.where(outside | (piece == 0), -jnp.inf, last + 8 * epsilon() * (abs(last) + width))
     ceiling = jnp.where(outside | (piece == len(home)), jnp.inf, following - 8 * epsilon() * (abs(following) + width))
-    return Panels(jnp.clip(cell, -cells, cells - 1), left, right, floor, ceiling)
+    return Panels(centre, width, is_cut, jnp.clip(cell, -cells, cells - 1), left, right, floor, ceiling)

@@ -46,8 +46,7 @@ class Refinement:
 
     def __init__(self, game: AbstractGame, problem: Problem, solver: Solver, request: Request, batch: Batch):
         self._game, self._problem, self._request, self._batch = game, problem, request, batch
-        self.plan = plan_for(solver, game, problem, request, batch)
-        self.solver = dataclasses.replace(solver, **self.plan.settings) if self.plan.settings else solver
+        self.solver, self.plan = solver, plan_for(solver, game, problem, request, batch)
         # The grids that follow a default solver's are named, but are checked as it was.
         self._request = dataclasses.replace(request, checked=self.plan.request.checked)
         self.reference: Refinement | None = None
@@ -55,6 +54,12 @@ class Refinement:
             limit = getattr(solver, "memory_limit", DEFAULT_MEMORY_LIMIT)
             accurate = HighOrder(memory_limit=limit) if problem.rounds is None else Recursion(memory_limit=limit)
             self.reference = Refinement(game, problem, accurate, request, batch)
+
+    def fix_settings(self) -> None:
+        """Name the sizes that the solver chose for itself."""
+        if self.plan.settings:
+            self.solver = dataclasses.replace(self.solver, **self.plan.settings)
+            self.plan = plan_for(self.solver, self._game, self._problem, self._request, self._batch)
 
     def solution(self) -> Solution | None:
         """That of the plan as it now is, or None if its grid is too coarse to give one."""
@@ -129,6 +134,7 @@ def tune(
         request = Request(as_size(region, "region", zero=True))
         problem = lower(game, times, throw=True)
         refinement = Refinement(game, problem, choose_solver(problem, solver), request, Batch.of(problem))
+        refinement.fix_settings()
         while not (excess := _excess(refinement, atol, rtol))[0] <= 1:
             refinement.refine(*excess)
             advance(1)

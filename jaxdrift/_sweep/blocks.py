@@ -42,9 +42,9 @@ class Games(Protocol):
 _CPU_JAX_BYTES, _CPU_KERNEL_BYTES, _CPU_WIDTH_IN_JAX = 2**16, 2**20, 32.0
 # For a plan that knows no sizes. Its compiled program tells the truth, and the blocks then shrink to fit.
 _LEAST_GIGABYTES = 2e-5
-_CPU_BLOCK_UPDATES = 2**28
-_WORTH_A_THREAD, _WORTH_A_THREAD_IN_KERNELS = 2**20, 2**26
-_SURVEY_WIDTH = 2**14
+# A batch takes a few milliseconds, so that padding a short one costs little. A long sweep makes each call of several.
+_CPU_BATCH_UPDATES, _CPU_BLOCK_UPDATES = 2**23, 2**28
+_SHORT_SURVEY, _SURVEY_WIDTH = 2**10, 2**14
 _ACCELERATOR_BATCH_GIGABYTES = 2.0
 _ACCELERATOR_BATCH_UPDATES = 2**38
 
@@ -84,21 +84,26 @@ def choose_blocking(cost: Cost, games: int, *, gradients: bool) -> Blocking:
         return Blocking(width, batches=1, threads=1, devices=devices, gigabytes=budget)
     # XLA runs so small a program on one core, hence the threads.
     threads = max(1, int(min(math.ceil(_cores() / len(devices)), limit / gigabytes)))
-    # A kernel spreads one block over the cores itself, and sooner than threads would start.
-    in_kernel = cost.target is not None and per_device <= in_cache
-    threads = min(
-        threads, math.ceil(per_device * updates / (_WORTH_A_THREAD_IN_KERNELS if in_kernel else _WORTH_A_THREAD))
-    )
-    per_thread, budget = math.ceil(per_device / threads), limit / threads
-    width = _even_share(per_thread, min(in_cache, budget / gigabytes, _CPU_BLOCK_UPDATES / updates))
-    batches = _even_share(math.ceil(per_thread / width), _CPU_BLOCK_UPDATES / (updates * width))
+    budget = limit / threads
+    # The sizes follow the work of a game, and hardly the number of games, so that another length seldom compiles.
+    width = _power_below(min(in_cache, budget / gigabytes, max(_CPU_BATCH_UPDATES / updates, _lanes(cost))), 2)
+    batches = _power_below(min(per_device / (4 * threads * width), _CPU_BLOCK_UPDATES / (updates * width)), 16)
     return Blocking(width, batches, threads, devices, budget)
+
+
+def _lanes(cost: Cost) -> int:
+    """A kernel works on this many short lines at once. It spreads one large game over the cores."""
+    return 8 if cost.target and cost.updates < _CPU_BLOCK_UPDATES / 16 else 1
+
+
+def _power_below(most: float, base: int) -> int:
+    return base ** int(math.log(max(most, 1), base) + 1e-9)
 
 
 def blocking_to_measure(games: int) -> Blocking:
     """For a job that only looks at each game, with no time loop."""
     devices = default_devices()
-    width = _even_share(math.ceil(games / len(devices)), _SURVEY_WIDTH)
+    width = _SURVEY_WIDTH if games > 4 * _SHORT_SURVEY * len(devices) else _SHORT_SURVEY
     return Blocking(width, batches=1, threads=1, devices=devices, gigabytes=_ACCELERATOR_BATCH_GIGABYTES)
 
 

@@ -48,9 +48,14 @@ class _Solve:
             return solution.value, (solution.status, solution.error_estimate)
 
         moves = [jnp.zeros_like(paths.read(template, path)) for path in self.gradients]
-        (value, (status, error)), slopes = (
-            jax.value_and_grad(solved, has_aux=True)(moves) if moves else (solved(moves), [])
-        )
+        if [move.size for move in moves] == [1] and self.plan.cost.target is not None:
+            # For one number, a kernel's tangent is quicker than its adjoint.
+            value, slope, (status, error) = jax.jvp(solved, (moves,), ([1 + moves[0]],), has_aux=True)
+            slopes = [slope.reshape(moves[0].shape)]
+        elif moves:
+            (value, (status, error)), slopes = jax.value_and_grad(solved, has_aux=True)(moves)
+        else:
+            (value, (status, error)), slopes = solved(moves), []
         for slope in slopes:
             status = jnp.where((status == Status.OK) & ~jnp.isfinite(slope).all(), np.int32(Status.BAD_LOSS), status)
         extra = {}
@@ -84,7 +89,7 @@ def solve_group(
     while len(places):
         solver, plan = (group.solver, plan) if refinement is None else (refinement.solver, refinement.plan)
         reference = None if refinement is None or refinement.reference is None else refinement.reference.plan
-        finer = finer_plan(solver, group.problem, plan, batch=group.batch)
+        finer = finer_plan(solver, group.problem, plan, batch=group.batch) if refinement is None else None
         blocking = choose_blocking(plan.cost, count, gradients=bool(gradients))
         blocks = run_blocks(_Solve(group.recipe, solver, plan, gradients, reference), group, places, blocking)
         unmet, reference_errors = [], [np.zeros(1)]

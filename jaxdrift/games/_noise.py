@@ -28,6 +28,7 @@ from jaxdrift._numerics.arrays import (
 )
 from jaxdrift._numerics.checks import Check, GameError, Status, as_float, finite
 from jaxdrift._numerics.failures import nan_gradient_unless, stop_gradient_unless, straight_through, unless_failed
+from jaxdrift._numerics.functions import jit_with_functions
 from jaxdrift._numerics.linear import cholesky, dot, inverse
 from jaxdrift.games._terms import Constant, FunctionTerm
 from jaxdrift.steps._draws import Choices, find_choices
@@ -77,11 +78,13 @@ class Diffusions(eqx.Module):
         return as_choices(self.given(point, time)) if self.given.is_function else self.matrices
 
     @property
+    @jit_with_functions
     def spread(self) -> Matrix:
         """The lower triangular matrix whose product with its transpose is D, or is the mean of several."""
         return cholesky(self.matrices.mean(0) if self.picks_variance else self.matrices[0])
 
     @property
+    @jit_with_functions
     def deviations(self) -> Point:
         """The largest standard deviation of each coordinate of the final position."""
         dimension = self.given.shape[-1]

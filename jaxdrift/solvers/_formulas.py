@@ -144,9 +144,9 @@ def _expected_loss(
     low, high = jnp.maximum(jnp.minimum(low, peak - reach), floor), jnp.maximum(high, peak + reach)
     low, high, cuts = jax.lax.stop_gradient((low, high, cuts))
     panels = split((low + high) / 2, (high - low) / _PANELS, _PANELS // 2, jnp.concatenate([loss.breakpoints(), cuts]))
-    nodes, weights, losses = panels.sample(lambda s: loss.sample(s[..., None]), gauss(_ORDER))
+    _, weights, values = panels.sample(lambda s: jnp.stack([density(s), loss.sample(s[..., None])]), gauss(_ORDER))
     # The masses add up to 1, unless the nodes are so far from the origin that they round.
-    masses = weights * density(nodes)
+    masses, losses = weights * values[0], values[1]
     return (masses * losses).sum() / masses.sum()
 
 

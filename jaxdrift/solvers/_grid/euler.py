@@ -22,6 +22,7 @@ from jaxdrift._native.chain import Chain, Stage, parts_of
 from jaxdrift._native.primitive import LoopBounds
 from jaxdrift._native.target import Target
 from jaxdrift._numerics.arrays import EitherArray, Point, Scalar
+from jaxdrift._numerics.failures import stop_gradient_unless
 from jaxdrift._numerics.kinks import magnitude, overlap, softened
 from jaxdrift._numerics.linear import inverse, shifted
 from jaxdrift._numerics.platforms import by_platform
@@ -65,11 +66,19 @@ class SoftenedStencil(Stencil):
     def change(self, padded: Padded) -> Inner:
         (slopes, hessian), to_weights = differences(padded), self.hamiltonian.to_weights
         if self.peclet is not None:
-            mean_norm = softened_slope(slopes[0], hessian[0][0], self.peclet)
+            slope, bend = by_platform(
+                lambda hold: hold(jnp.stack([slopes[0], hessian[0][0]])), cpu=_stored, gpu=jnp.asarray
+            )
+            slopes, hessian, mean_norm = [slope], [[bend]], softened_slope(slope, bend, self.peclet)
         else:
             assert to_weights is not None
             mean_norm = self.hamiltonian.norm.cell_mean(to_weights, slopes, hessian)
         return self.hamiltonian(slopes, diagonal(hessian), mean_norm=mean_norm)
+
+
+def _stored(differences: Array) -> Array:
+    """XLA would otherwise work out each cell's second derivatives afresh for every neighbour."""
+    return jax.lax.optimization_barrier(differences)
 
 
 def for_step(hamiltonian: Hamiltonian, duration: Scalar) -> Hamiltonian:
@@ -206,21 +215,27 @@ def euler_steps(
     times: Timetable,
     target: Target | None,
     cones: Float[EitherArray, "levels d 4"] | None = None,
+    *,
+    constant_levels: int = 0,
 ) -> Snapshots:
     """The potential at each snapshot. `sizes` are the cells that the levels use, from the centre to the edge.
 
-    A kernel keeps to the `cones`, if the cells outside them change the answers only by rounding.
+    A kernel keeps to the `cones`, if the cells outside them change the answers only by rounding. The first
+    `constant_levels` serve only the error estimate. They may overflow, which must not reach the answer's derivatives.
     """
+    if constant_levels:
+        moves = jnp.asarray(np.arange(len(sizes)) >= constant_levels)
+        stencils, potentials = jax.vmap(stop_gradient_unless)(moves, (stencils, potentials))
     keep, dimension, centre = times.keep, potentials.ndim - 1, potentials.shape[1] // 2
     steps, is_keep_traced = times.steps, isinstance(keep, jax.Array)
 
     def definition(bounds: LoopBounds, potentials: Array, stencils: Rule) -> Snapshots:
         def on_level(level: int) -> Float[Array, "times *grid"]:
-            own = jax.tree.map(lambda leaf: leaf[level], stencils)
+            own = jax.tree.map(lambda leaf: leaf[level], (stencils, potentials))
             # The bounds have any traced numbers, since this function must close over none.
             kept = jnp.asarray(bounds.keep[level], int) if is_keep_traced else keep[level]
-            on_level = potentials[level], centre - sizes[level], bounds.ends[level], kept, int(steps[level])
-            return _on_level(own, *on_level)
+            on_level = centre - sizes[level], bounds.ends[level], kept, int(steps[level])
+            return _on_level(*(jax.lax.stop_gradient(own) if level < constant_levels else own), *on_level)
 
         return jnp.stack([on_level(level) for level in range(len(sizes))])
 

@@ -22,11 +22,12 @@ class Grid(eqx.Module):
 
     There the five-point Laplacian is monotone for any D, which a cross difference is not. Arrays have 2·cells + 1
     entries on each axis. The grid itself ends `used` cells from the centre, and beyond that its last node repeats, so
-    grids of several sizes can be stacked and share one compiled program. If it has a `stretch`, that takes its
+    grids of several `sizes` can be stacked and share one compiled program. If it has a `stretch`, that takes its
     coordinates to positions.
     """
 
     cells: int = eqx.field(static=True)
+    sizes: tuple[int, ...] = eqx.field(static=True)
     used: Scalar
     centre: Point
     spacing: Point
@@ -67,6 +68,7 @@ class Grid(eqx.Module):
     def finer(self, factor: int) -> "Grid":
         return Grid(
             factor * self.cells,
+            tuple(factor * size for size in self.sizes),
             factor * self.used,
             self.centre,
             self.spacing / factor,
@@ -87,7 +89,7 @@ def stacked_grids(centre: Point, spread: Matrix, half_width: Point, sizes: tuple
     centre = centre if stretch is None else stretch.coordinate(centre)
 
     def grid(used: Scalar) -> Grid:
-        return Grid(max(sizes), used, centre, half_width / used, spread * (half_width / used)[None], stretch)
+        return Grid(max(sizes), sizes, used, centre, half_width / used, spread * (half_width / used)[None], stretch)
 
     return jax.vmap(grid)(jnp.asarray(sizes, float_type()))
 
@@ -106,20 +108,21 @@ class Domain:
     """The static choices behind a grid's width. The width itself follows from the game's values, and may be traced.
 
     `flat` lets it shrink for a loss whose type shows it to be constant far away. If it `holds_speed`, it is always
-    wider than the fastest drift.
+    wider than the fastest drift. It is never narrower than a drift of `room_for_drift` deviations needs.
     """
 
     region: float
     deviations: float
     flat: bool
     holds_speed: bool = False
+    room_for_drift: float = 0.0
 
     @property
     def least_half_width(self) -> float:
         """No grid is narrower, so that a stable number of time steps follows from the number of points alone."""
         if self.flat:
-            return max((self.deviations + self.region) / 2 + 0.6, self.region + CLEARANCE)
-        return self.region + self.deviations + 1
+            return max((self.deviations + self.region + self.room_for_drift) / 2 + 0.6, self.region + CLEARANCE)
+        return self.region + self.deviations + self.room_for_drift + 1
 
     def measure(self, problem: LimitProblem, spread: Matrix) -> Reach:
         if problem.motion_varies:

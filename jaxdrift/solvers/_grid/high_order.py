@@ -14,7 +14,6 @@ from jaxdrift._core.reach import Reach
 from jaxdrift._native.backends import Backend
 from jaxdrift._numerics.arrays import Flag, Scalar, epsilon
 from jaxdrift._numerics.checks import Check, Status
-from jaxdrift._numerics.failures import stop_gradient_unless
 from jaxdrift._numerics.interpolation import ANSWER_LEVELS, stacked_levels
 from jaxdrift._numerics.tables import reduce_together
 from jaxdrift.solvers._grid.absorption import ends_on, may_end
@@ -23,18 +22,28 @@ from jaxdrift.solvers._grid.error_estimate import ErrorModel, KnownOrders, Measu
 from jaxdrift.solvers._grid.euler import Rule, Snapshots, euler_steps, one_diffusion, softened_stencil
 from jaxdrift.solvers._grid.grid import Domain, Grid
 from jaxdrift.solvers._grid.potential import GridPotential, LossSummary
-from jaxdrift.solvers._grid.sizes import GridPlan, GridSizes, Stack, default_half_cells, euler_target, summarise_loss
+from jaxdrift.solvers._grid.sizes import (
+    GridPlan,
+    GridSizes,
+    Stack,
+    cones_of,
+    default_half_cells,
+    euler_target,
+    summarise_loss,
+)
 from jaxdrift.solvers._grid.terms import payoffs_on, resolution_checks, with_terms
 
 # The finest grid's cells to a deviation, by dimension. A loss that is flat far away needs a narrower domain, and can
 # afford more.
 _PER_DEVIATION = {1: 60, 2: 12, 3: 6}
 _PER_DEVIATION_IF_FLAT = {1: 64, 2: 16, 3: 8}
+# If no later time is kept, a line needs far fewer. Its error grows with δ, so up to this δ the cells keep one width.
+_PER_DEVIATION_FOR_START, _PER_DEVIATION_FOR_START_IF_FLAT, _ROOM_FOR_DRIFT = 36, 50, 3.0
 # The edge of the region where the adversary stops leaves an error of order h² that does not extrapolate.
 _FINER_FOR_STOPS = {1: 3, 2: 2, 3: 1}
 # Where the noise on a line jumps or dies away, a part of the error is of order h.
 _FINER_FOR_ROUGH_NOISE = 4
-_REFINEMENT = 4
+_REFINEMENT = 3
 # Euler steps are stable while dt·Σ1/h² ≤ 1. The margin damps the sawtooth, which is neutral at that limit.
 _MARGIN = 1.08
 
@@ -45,15 +54,13 @@ def plan_high_order(
     d = problem.dimension
     # A potential that is flat far away spares a grid half of its width.
     flat = problem.payments.facts.is_flat_far_away and not problem.motion_varies
-    if points is None:
-        per_deviation = _PER_DEVIATION_IF_FLAT[d] if flat else _PER_DEVIATION[d]
-        per_deviation *= _FINER_FOR_STOPS[d] if problem.adversary_stops else 1
-        per_deviation *= _FINER_FOR_ROUGH_NOISE if may_end(problem) else 1
-        cells = default_half_cells(Domain(request.region, 7 - d / 1.5, flat), per_deviation)
+    if points is None and d == 1 and problem.kept.is_start_only and not problem.terms:
+        domain = Domain(request.region, 5.75, flat, room_for_drift=_ROOM_FOR_DRIFT)
+        cells = default_half_cells(domain, _PER_DEVIATION_FOR_START_IF_FLAT if flat else _PER_DEVIATION_FOR_START)
     else:
-        cells = 4 * max(2, math.ceil((points - 1) / 8))
-    # The boundary's effect, exp(−deviations²/2), falls like h⁴, as the error of the grid does at a kink.
-    domain = Domain(request.region, min(8.0, math.sqrt(max(16.0, 8 * math.log(cells) - 4))), flat)
+        cells = _default_cells(problem, request, flat) if points is None else 4 * max(2, math.ceil((points - 1) / 8))
+        # The boundary's effect, exp(−deviations²/2), falls like h⁴, as the error of the grid does at a kink.
+        domain = Domain(request.region, min(8.0, math.sqrt(max(16.0, 8 * math.log(cells) - 4))), flat)
     has_raised_level = request.estimate and problem.loss.facts.may_hide_breaks
     levels = stacked_levels(with_raised=has_raised_level, with_coarser=request.estimate and d == 1)
     time_steps = math.ceil(_MARGIN * d * (cells / domain.least_half_width) ** 2)
@@ -61,6 +68,14 @@ def plan_high_order(
     return HighOrderPlan(
         request, sizes.cost(problem, memory_limit, euler_target(problem, backend)), sizes, has_raised_level
     )
+
+
+def _default_cells(problem: LimitProblem, request: Request, flat: bool) -> int:
+    d = problem.dimension
+    per_deviation = _PER_DEVIATION_IF_FLAT[d] if flat else _PER_DEVIATION[d]
+    per_deviation *= _FINER_FOR_STOPS[d] if problem.adversary_stops else 1
+    per_deviation *= _FINER_FOR_ROUGH_NOISE if may_end(problem) else 1
+    return default_half_cells(Domain(request.region, 7 - d / 1.5, flat), per_deviation)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,7 +130,11 @@ class HighOrderPlan(GridPlan):
         times = sizes.timetable(problem, per_level, elapsed)
         plain, payoffs = one_diffusion(problem, softened_stencil), payoffs_on(problem, grids, potentials)
         rules, terms = with_terms(problem, reach, grids, times, elapsed, plain, loss.baseline, payoffs, ends=ends)
-        snapshots = self._steps(rules, potentials, times, sizes.of_levels)
+        cones = None
+        if sizes.domain.room_for_drift:
+            fixed, fixed_grids = jax.lax.stop_gradient((problem, grids))
+            cones = cones_of(sizes, fixed, reach, fixed.noise.spread, fixed_grids, times)
+        snapshots = self._steps(rules, potentials, times, sizes.of_levels, cones)
 
         model = self._error_model(problem, reach, grids, losses, loss) if self.request.estimate else None
         solved = GridPotential(problem, self.request, grids, snapshots, loss, answer_weights(problem), model)
@@ -136,7 +155,7 @@ class HighOrderPlan(GridPlan):
     def _first_instants(
         self, problem: LimitProblem, grids: Grid, potentials: Float[Array, "levels finer"], elapsed: Array | float
     ) -> Stack:
-        # Short steps wipe out the sawtooth, which taking every fourth node would turn into a bias.
+        # Short steps wipe out the sawtooth, which taking every third node would turn into a bias.
         count = math.ceil(1.5 * (LINE_BLUR * _REFINEMENT) ** 2)
         times = timetable(problem.scheduled_delta, elapsed / count, np.full((len(potentials), 1), count))
         sizes = tuple(_REFINEMENT * size for size in self.sizes.of_levels)
@@ -144,12 +163,12 @@ class HighOrderPlan(GridPlan):
         stencils = plain(grids.finer(_REFINEMENT), times.durations, times.deltas)
         return self._steps(stencils, potentials, times, sizes)[:, 0, ::_REFINEMENT]
 
-    def _steps(self, stencils: Rule, potentials: Stack, times: Timetable, sizes: tuple[int, ...]) -> Snapshots:
-        if len(sizes) > len(ANSWER_LEVELS):
-            # The coarsest grid may overflow, which must not reach the derivatives of the answer.
-            in_answer = jnp.asarray(np.arange(len(sizes))[::-1] < len(ANSWER_LEVELS))
-            stencils, potentials = jax.vmap(stop_gradient_unless)(in_answer, (stencils, potentials))
-        return euler_steps(stencils, potentials, sizes, times, self.cost.target)
+    def _steps(
+        self, stencils: Rule, potentials: Stack, times: Timetable, sizes: tuple[int, ...], cones: Array | None = None
+    ) -> Snapshots:
+        return euler_steps(
+            stencils, potentials, sizes, times, self.cost.target, cones, constant_levels=len(sizes) - len(ANSWER_LEVELS)
+        )
 
     def _peclet(self, problem: LimitProblem, reach: Reach) -> Scalar:
         """The cell Péclet number of the finest grid."""

@@ -19,7 +19,8 @@ from jaxdrift._numerics.arrays import Point, Scalar, epsilon
 from jaxdrift._numerics.failures import straight_through
 from jaxdrift._numerics.linear import beside
 from jaxdrift.losses._payoff import Payoff, StructuredLoss
-from jaxdrift.solvers._grid.averaging import find_breaks, in_coordinates_of
+from jaxdrift.solvers._grid.averaging import in_coordinates_of
+from jaxdrift.solvers._grid.breaks import breaks_of
 from jaxdrift.solvers._grid.euler import Edges, Stencil, chain_on
 from jaxdrift.solvers._grid.grid import Grid
 
@@ -48,7 +49,8 @@ def stops_on(loss: Payoff, grid: Grid) -> Stops:
     nodes = grid.nodes()
     losses = loss.sample(nodes)
     if len(grid.centre) == 1:
-        found = [find_breaks(part, grid).positions[:, 0] for part in loss.parts() if part.facts.may_hide_breaks]
+        searches = [breaks_of(part, grid) for part in loss.parts()]
+        found = [breaks.positions[:, 0] for breaks in searches if breaks is not None]
         return Stops(losses, *_on_line(loss, grid, losses, jnp.concatenate([loss.breakpoints(), *found])))
     edges = [_along_axis(loss, grid, losses, axis) for axis in range(len(grid.centre))]
     return Stops(losses, *map(jnp.stack, zip(*edges, strict=True)))

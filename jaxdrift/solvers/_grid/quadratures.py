@@ -1,7 +1,6 @@
 """Whether a scheme's steps and cells see all that the game's functions do, by comparison with finer quadratures."""
 
-import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +11,8 @@ from jaxdrift._core.problem import LimitProblem, Request
 from jaxdrift._numerics.arrays import Flag, Scalar, float_type
 from jaxdrift._numerics.checks import Check, Status
 from jaxdrift._numerics.linear import dot
+from jaxdrift.solvers._grid.breaks import find_breaks
 from jaxdrift.solvers._grid.grid import Grid
-from jaxdrift.solvers._grid.sampling import are_jumps, find_jumps
 
 # A prime number of them shares no beat with a scheme's periods.
 _FINE_TIMES = np.arange(0.5, 2053) / 2053
@@ -23,7 +22,7 @@ LEAST_JUMPS = 12
 _CHECKED, _UNCHECKED = 0.005, 0.04
 
 
-def _histories(problem: LimitProblem, times: Float[Array, " times"]) -> Float[Array, "times entries"]:
+def _histories(problem: LimitProblem) -> Callable[[Float[Array, "*times"]], Float[Array, "*times entries"]]:
     """The functions of time at a few points where sheep are likely to be, each in units of its own size."""
     d = problem.dimension
     if d == 1:
@@ -31,24 +30,24 @@ def _histories(problem: LimitProblem, times: Float[Array, " times"]) -> Float[Ar
     else:
         offsets = np.vstack([np.zeros(d), 1.3 * np.random.default_rng(0).normal(size=(24 if d <= 3 else 4, d))])
     points = problem.origin[None] + offsets.astype(float_type()) * problem.noise.deviations[None]
-    columns = []
-    for coefficient in (each for each in problem.functions.values() if "t" in each.reads):
-        values, typical = (
-            jnp.nan_to_num(jax.vmap(coefficient.sample, (None, 0))(points, each)).reshape(len(each), -1)
-            for each in (times, jnp.asarray(_FINE_TIMES))
-        )
-        columns.append(values / jnp.maximum(abs(typical).mean(0).max(), jnp.finfo(values.dtype).tiny))
-    return jnp.concatenate(columns, 1)
+
+    def columns(times: Array) -> list[Array]:
+        functions = [each for each in problem.functions.values() if "t" in each.reads]
+        values = [jax.vmap(each.sample, (None, 0))(points, times.ravel()) for each in functions]
+        return [jnp.nan_to_num(each).reshape(times.size, -1) for each in values]
+
+    tiny = jnp.finfo(float_type()).tiny
+    sizes = [jnp.maximum(abs(each).mean(0).max(), tiny) for each in columns(jnp.asarray(_FINE_TIMES))]
+    return lambda times: jnp.hstack(list(map(jnp.divide, columns(times), sizes))).reshape(*times.shape, -1)
 
 
 def jumps_in_time(problem: LimitProblem, most: int = 1) -> tuple[Float[Array, " jumps"], Flag]:
     """The times to go of the `most` largest jumps, and whether there is any."""
     if not problem.may_jump_in("t"):
         return jnp.zeros(0), jnp.zeros((), bool)
-    histories, times = functools.partial(_histories, jax.lax.stop_gradient(problem)), jnp.asarray(_FINE_TIMES)
-    values = histories(times)
-    places, before, after = find_jumps(histories, times, values, most)
-    return 1 - places, are_jumps(before, after, values)
+    histories, spacing = _histories(jax.lax.stop_gradient(problem)), jnp.full((1, 1), 1 / len(_FINE_TIMES))
+    found = find_breaks(lambda times: histories(times[..., 0]), jnp.asarray(_FINE_TIMES)[:, None], spacing, most)
+    return jnp.where(found.is_new, 1 - found.positions[:, 0], 1), found.has_jump
 
 
 def quadrature_checks(
@@ -72,13 +71,13 @@ def _missed_in_time(problem: LimitProblem, bounds: Float[Array, "levels bounds"]
 
     def missed(bounds: Float[Array, " bounds"]) -> Float[Array, " entries"]:
         lengths, first, last = jnp.diff(bounds)[:, None], bounds[0], bounds[-1]
-        seen = jnp.where(lengths > 0, lengths * _histories(problem, 1 - (bounds[1:] + bounds[:-1]) / 2), 0).sum(0)
-        fine = _histories(problem, 1 - first - (last - first) * times)
+        seen = jnp.where(lengths > 0, lengths * histories(1 - (bounds[1:] + bounds[:-1]) / 2), 0).sum(0)
+        fine = histories(1 - first - (last - first) * times)
         gap = seen - (last - first) * fine.mean(0)
         # The finer quadrature is itself unsure where a jump lies.
         return jnp.sign(gap) * jnp.maximum(abs(gap) - abs(jnp.diff(fine, axis=0)).max(0) / len(times), 0)
 
-    times = jnp.asarray(_FINE_TIMES)
+    times, histories = jnp.asarray(_FINE_TIMES), _histories(problem)
     of_levels = jax.vmap(missed)(bounds)
     return jnp.minimum(abs(of_levels[-1]), abs(4 * of_levels[-1] - of_levels[0]) / 3).max()
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -14,11 +14,11 @@ from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 from jaxdrift._core.loop import Timetable, subdivided, timetable
 from jaxdrift._core.plan import Cost, Plan, sampled_kinks
 from jaxdrift._core.problem import LimitProblem, Request
-from jaxdrift._core.reach import Reach
+from jaxdrift._core.reach import ROUNDING_DEVIATIONS, Reach
 from jaxdrift._core.rounding import measure_baseline, position_rounding
 from jaxdrift._native.backends import Backend, choose_target
 from jaxdrift._native.target import Target
-from jaxdrift._numerics.arrays import epsilon, namespace, real
+from jaxdrift._numerics.arrays import Matrix, epsilon, namespace, real
 from jaxdrift._numerics.checks import Check, Status
 from jaxdrift._numerics.linear import beside, mesh
 from jaxdrift.solvers._grid.averaging import UnresolvedFeatures
@@ -140,16 +140,17 @@ class GridSizes:
     def measure(self, problem: LimitProblem) -> tuple[Reach, list[Check]]:
         """For one diffusion."""
         reach = self.domain.measure(problem, problem.noise.spread)
-        return reach, [*reach.checks(), *pulse_checks(problem, reach, self.grids(problem, reach))]
+        return reach, [*reach.checks(), *pulse_checks(problem, reach, functools.partial(self.grids, problem, reach))]
 
 
 def periods_for(half_cells: int, levels: tuple[int, ...]) -> int:
     return max(4, math.ceil(half_cells / (8 * levels[-1])))
 
 
-def pulse_checks(problem: LimitProblem, reach: Reach, grids: Grid) -> Iterator[Check]:
+def pulse_checks(problem: LimitProblem, reach: Reach, lay_grids: Callable[[], Grid]) -> Iterator[Check]:
     """The domain has room for the peak of δ all the time, which is what bounds a stable time step."""
     if problem.delta.switches:
+        grids = lay_grids()
         delta, spacing = problem.scheduled_delta, grids.spacing[-1].max()
         idle = 1 - delta.to_go(1.0) / delta.peak()
         yield Check(
@@ -218,3 +219,18 @@ class GridPlan(Plan):
     @property
     def settings(self) -> dict[str, Any]:
         return {"points": self.sizes.points}
+
+
+def cones_of(
+    sizes: GridSizes, problem: LimitProblem, reach: Reach, axes: Matrix, grids: Grid, times: Timetable
+) -> Float[Array, "levels d 4"]:
+    """The cells that the answers depend on by more than rounding, as `LoopBounds` describes them. The `reach` was
+    measured along the `axes`."""
+    reach = dataclasses.replace(reach, deviations=ROUNDING_DEVIATIONS)
+    # The error estimate and the interpolation read a little way beyond the region.
+    margins = sizes.domain.region_along(problem, axes)[None] + 0.25 + 4 * grids.spacing
+    half_widths = jnp.minimum(jax.vmap(reach.half_width)(margins) / grids.spacing + 1, grids.used[:, None])
+    # A step spreads a sheep by less than a cell. Later times are asked about all over the region, as the first is.
+    spreads = reach.deviations + reach.growth + reach.drift[None] / grids.spacing / np.sqrt(times.steps)[:, None]
+    spreads = spreads if sizes.snapshots == 1 else jnp.full_like(spreads, jnp.inf)
+    return jnp.stack([jnp.zeros_like(spreads), margins / grids.spacing, half_widths, spreads], -1)

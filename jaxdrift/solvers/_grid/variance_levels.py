@@ -1,13 +1,12 @@
 """The grids of a game whose adversary picks the variance: which cells matter, and how the grids are extrapolated."""
 
-import dataclasses
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxdrift._core.problem import LimitProblem
-from jaxdrift._core.reach import ROUNDING_DEVIATIONS, Reach
+from jaxdrift._core.reach import Reach
 from jaxdrift._numerics.arrays import Scalar
 from jaxdrift._numerics.interpolation import to_zero
 from jaxdrift._numerics.linear import inverse
@@ -15,8 +14,6 @@ from jaxdrift.solvers._grid.choice_stencil import (
     Directions,
     in_axes_of,
 )
-from jaxdrift.solvers._grid.grid import Grid
-from jaxdrift.solvers._grid.sizes import GridSizes
 
 # The factors of the error estimate's three terms, fitted on the games of tests/random_games.py with the seeds below 10.
 _LOWER, _HIGHER, _UNRESOLVED = 1.0, 1.5, 0.4
@@ -48,17 +45,3 @@ def extrapolation(
     smear = added[-1] + (4 * spacings[-1]) ** 2
     factors = jnp.stack([_LOWER, _HIGHER, _UNRESOLVED * smear / (least + smear)])
     return answer, factors[:, None] * (rivals - answer[None]), jnp.sqrt(smear) / spacings[-1]
-
-
-def cones_of(
-    sizes: GridSizes, problem: LimitProblem, measured: Geometry, grid: Grid, steps: Scalar
-) -> Float[Array, "d 4"]:
-    """The cells that the answers depend on by more than rounding, as `LoopBounds` describes them."""
-    reach = dataclasses.replace(measured.reach, deviations=ROUNDING_DEVIATIONS)
-    # The error estimate and the interpolation read a little way beyond the region.
-    margin = sizes.domain.region_along(problem, measured.directions.axes) + 0.25 + 4 * grid.spacing
-    half_width = jnp.minimum(reach.half_width(margin) / grid.spacing + 1, grid.used)
-    # A step spreads a sheep by less than a cell. Later times are asked about all over the region, as the first is.
-    spread = reach.deviations + reach.growth + reach.drift / grid.spacing / jnp.sqrt(steps)
-    spread = spread if sizes.snapshots == 1 else jnp.full_like(spread, jnp.inf)
-    return jnp.stack([jnp.zeros_like(spread), margin / grid.spacing, half_width, spread], 1)

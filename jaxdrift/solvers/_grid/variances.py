@@ -35,13 +35,14 @@ from jaxdrift.solvers._grid.sizes import (
     GridPlan,
     GridSizes,
     Stack,
+    cones_of,
     euler_target,
     periods_for,
     pulse_checks,
     summarise_loss,
 )
 from jaxdrift.solvers._grid.terms import payoffs_on, resolution_checks, with_terms
-from jaxdrift.solvers._grid.variance_levels import Geometry, cones_of, extrapolation
+from jaxdrift.solvers._grid.variance_levels import Geometry, extrapolation
 
 # By dimension: the proportions of the grids' cells, and the finest one's cells to a deviation.
 _LEVELS = {1: (1, 2, 4, 8, 16), 2: (2, 3, 4, 6), 3: (2, 3, 4, 6)}
@@ -122,7 +123,7 @@ class VariancePlan(GridPlan):
             f"diffusion has singular or nearly singular matrices whose directions fit no common grid, with at most "
             f"{LONGEST} cells to a difference; round them to simple ratios, or add a multiple of the identity"
         )
-        of_pulses = pulse_checks(problem, measured.reach, self.grids(problem, measured))
+        of_pulses = pulse_checks(problem, measured.reach, functools.partial(self.grids, problem, measured))
         return measured, [Check(directions.found, message), *measured.reach.checks(), *of_pulses]
 
     def grids(self, problem: LimitProblem, measured: Geometry) -> Grid:
@@ -179,9 +180,7 @@ class VariancePlan(GridPlan):
                 problem, grids, times, loss.baseline, jax.lax.stop_gradient(2 * loss.range[0] - loss.range[1]), rules
             )
         checks = [*terms.checks(self.sizes.points), *resolution_checks(problem, self.request, grids, times)]
-        cones = jax.vmap(functools.partial(cones_of, self.sizes, problem, measured))(
-            grids, jnp.asarray(times.steps, float)
-        )
+        cones = cones_of(self.sizes, problem, measured.reach, measured.directions.axes, grids, times)
         return euler_steps(
             rules, losses, self.sizes.of_levels, times, self.cost.target, None if problem.motion_varies else cones
         ), checks

@@ -93,13 +93,13 @@ class RadialPlan(Plan):
         return Check(excess <= 1, message, Status.GRID_TOO_COARSE, (8 * jnp.ceil(self.half_cells * excess / 2) + 1,))
 
     def run(self, problem: LimitProblem, measured: RayBounds) -> tuple[RadialPotential, Iterable[Check]]:
-        deviation = deviation_of(problem)
+        deviation, sizes = deviation_of(problem), level_sizes(self.levels, self.half_cells)
 
         def grid(used: Scalar) -> Grid:
             middle, spacing = (measured.inner + measured.length / 2)[None], (measured.length / (2 * used))[None]
-            return Grid(self.half_cells + _MARGIN, used, middle * deviation, spacing, spacing[None] * deviation)
+            return Grid(self.half_cells + _MARGIN, sizes, used, middle * deviation, spacing, spacing[None] * deviation)
 
-        grids = jax.vmap(grid)(jnp.asarray(level_sizes(self.levels, self.half_cells), float_type()))
+        grids = jax.vmap(grid)(jnp.asarray(sizes, float_type()))
         losses, unresolved = averages(problem, profile_of(problem), grids, perturb=self.has_raised_level)
         start = jax.lax.stop_gradient(jnp.linalg.norm(problem.origin) / deviation)
         radii = measured.inner + measured.length / 2 + grids.level(-1).line() * grids.spacing[-1, 0]

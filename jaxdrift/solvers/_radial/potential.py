@@ -5,8 +5,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxdrift._core.potential import NODES_PER_AXIS, LimitPotential
-from jaxdrift._numerics.arrays import Flag, Matrix, Point, Scalar
-from jaxdrift._numerics.failures import without_derivative
+from jaxdrift._numerics.arrays import Flag, Point, Scalar
+from jaxdrift._numerics.failures import straight_through, without_second_derivative
 from jaxdrift._numerics.kinks import root
 from jaxdrift._numerics.linear import combine, dot
 from jaxdrift.solvers._grid.potential import GridPotential
@@ -55,15 +55,6 @@ class RadialPotential(LimitPotential):
         diffusion = self.problem.noise.matrices[0]
         variance = jnp.trace(diffusion) / len(point)
         traceless = (diffusion - variance * jnp.eye(len(point))) / variance
-        return potential + response * dot(point, dot(_to_first_order(traceless), point))
-
-
-@jax.custom_jvp
-def _to_first_order(anisotropy: Matrix) -> Matrix:
-    """Zero, as it is on the ray, with its own first derivative. The ray lacks the second, which is NaN."""
-    return jnp.where(jnp.isnan(anisotropy), anisotropy, 0)
-
-
-@_to_first_order.defjvp
-def _first_order_tangent(primals: tuple[Matrix], tangents: tuple[Matrix]) -> tuple[Matrix, Matrix]:
-    return _to_first_order(*primals), tangents[0] * (1 + without_derivative(primals))
+        # It is zero on the ray, which has its first derivative and lacks the second.
+        traceless = straight_through(0 * traceless, traceless) + without_second_derivative(traceless)
+        return potential + response * dot(point, dot(traceless, point))
