@@ -84,7 +84,7 @@ def test_what_release_2_pickled():
     assert solvers[3:] == [ExplicitUpwind(41), ImplicitUpwind(41, 7), ClosedForm()]
     assert eqx.tree_equal(stored["games"], release_2_games())
     found = [jd.value(line, solvers[0]), jd.value(ball, solvers[1]), jd.value(discrete, solvers[2])]
-    np.testing.assert_allclose(found, stored["values"], rtol=1e-12)
+    np.testing.assert_allclose(found, stored["values"], rtol=1e-8)
     assert (choice.hamiltonian(0, 0, -8), cross.dimension) == (-1, 2)
     assert [loss(-3.0) for loss in stored["own"]] == [-1.5, 3]
     assert (len(stored["design"].history), stored["play"].positions.shape) == (5, (3,))

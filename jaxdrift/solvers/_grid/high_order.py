@@ -43,7 +43,7 @@ _PER_DEVIATION_FOR_START, _PER_DEVIATION_FOR_START_IF_FLAT, _ROOM_FOR_DRIFT = 36
 _FINER_FOR_STOPS = {1: 3, 2: 2, 3: 1}
 # Where the noise on a line jumps or dies away, a part of the error is of order h.
 _FINER_FOR_ROUGH_NOISE = 4
-_REFINEMENT = 3
+_REFINEMENT = 4
 # Euler steps are stable while dt·Σ1/h² ≤ 1. The margin damps the sawtooth, which is neutral at that limit.
 _MARGIN = 1.08
 
@@ -55,7 +55,7 @@ def plan_high_order(
     # A potential that is flat far away spares a grid half of its width.
     flat = problem.payments.facts.is_flat_far_away and not problem.motion_varies
     if points is None and d == 1 and problem.kept.is_start_only and not problem.terms:
-        domain = Domain(request.region, 5.75, flat, room_for_drift=_ROOM_FOR_DRIFT)
+        domain = Domain(request.region, 6.0, flat, room_for_drift=_ROOM_FOR_DRIFT)
         cells = default_half_cells(domain, _PER_DEVIATION_FOR_START_IF_FLAT if flat else _PER_DEVIATION_FOR_START)
     else:
         cells = _default_cells(problem, request, flat) if points is None else 4 * max(2, math.ceil((points - 1) / 8))
@@ -155,7 +155,7 @@ class HighOrderPlan(GridPlan):
     def _first_instants(
         self, problem: LimitProblem, grids: Grid, potentials: Float[Array, "levels finer"], elapsed: Array | float
     ) -> Stack:
-        # Short steps wipe out the sawtooth, which taking every third node would turn into a bias.
+        # Short steps wipe out the sawtooth, which taking every fourth node would turn into a bias.
         count = math.ceil(1.5 * (LINE_BLUR * _REFINEMENT) ** 2)
         times = timetable(problem.scheduled_delta, elapsed / count, np.full((len(potentials), 1), count))
         sizes = tuple(_REFINEMENT * size for size in self.sizes.of_levels)
