@@ -8,6 +8,7 @@ from jaxdrift._studies.calibration import calibrate
 from jaxdrift._studies.designing import Design, design
 from jaxdrift._studies.playing import play
 from jaxdrift._studies.rounds import Play
+from jaxdrift._studies.strategies import worst_case
 from jaxdrift._studies.tuning import tune
 from jaxdrift._sweep import pickles  # noqa: F401
 from jaxdrift._sweep.files import load, save
@@ -43,4 +44,5 @@ __all__ = [
     "training",
     "tune",
     "value",
+    "worst_case",
 ]

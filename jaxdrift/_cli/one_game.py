@@ -25,20 +25,12 @@ from jaxdrift.losses._base import Loss
 from jaxdrift.solvers._auto import choose_solver
 
 
+@options.takes_game()
 def solve(
     loss: options.Loss = None,
     delta: options.Delta = None,
     rounds: options.Rounds = math.inf,
-    norm: options.Norm = None,
-    steps: options.Steps = None,
-    diffusion: options.Diffusion = None,
-    start: options.Start = None,
-    running_cost: options.RunningCost = None,
-    stopping: options.Stopping = None,
-    drift: options.Drift = None,
-    classes: options.Classes = None,
-    experts: options.Experts = None,
-    unscaled: options.Unscaled = False,
+    flags: options.Flags = options.NO_FLAGS,
     solver: options.Solver = None,
     tolerance: options.Tolerance = None,
     gradient: Annotated[
@@ -58,26 +50,16 @@ def solve(
     """
     options.prepare_jax(float32)
     check_picture(plot, overwrite)
-    game = options.read_game(
-        loss,
-        delta,
-        rounds,
-        norm,
-        steps,
-        diffusion,
-        start,
-        unscaled,
-        running_cost=running_cost,
-        stopping=stopping,
-        classes=classes,
-        experts=experts,
-        drift=drift,
-    )
+    game = options.read_game(flags, rounds, loss, delta)
     played = options.as_played(game, rounds)
     _check_plot(played, plot)
     wanted = gradient or [
         *(["delta.times", "delta.values"] if isinstance(game.delta, jd.Schedule) else []),
-        *(name for name in ("delta", "running_cost", "stopping") if isinstance(getattr(game, name), jax.Array)),
+        *(
+            name
+            for name in ("delta", "running_cost", "stopping", "horizon")
+            if isinstance(getattr(game, name, None), jax.Array)
+        ),
         *_loss_paths(game.loss),
     ]
     chosen = choose_solver(lower(played), read_solver(solver))
@@ -127,7 +109,11 @@ def _draw_solution(game: AbstractGame, solver: Solver | None, path: Path, overwr
 
     fractions = [0, 0.5, 0.9] if game.dimension == 1 else [0]
     rounds = rounds_of(game)
-    times = fractions if rounds is None else sorted({int(fraction * rounds) for fraction in fractions})
+    times = (
+        lower(game).in_own_time(np.array(fractions))
+        if rounds is None
+        else np.unique(np.floor(np.multiply(fractions, rounds)))
+    )
     stops = isinstance(game.stopping, str)
     solution = jd.solve(game, solver, times="all" if stops and game.dimension == 1 else times)
     with picture(path, overwrite, panels=2 + stops) as panels:
@@ -137,21 +123,14 @@ def _draw_solution(game: AbstractGame, solver: Solver | None, path: Path, overwr
             plot.stopping(solution, ax=panels[2])
 
 
+@options.takes_game(without=("drift",))
 def play(
     loss: options.Loss = None,
     delta: options.Delta = None,
     rounds: options.Rounds = 100,
     sheep: Annotated[int, Option(help="How many sheep play.")] = 10_000,
     seed: Annotated[int, Option(help="The seed of the adversary's draws.")] = 0,
-    norm: options.Norm = None,
-    steps: options.Steps = None,
-    diffusion: options.Diffusion = None,
-    start: options.Start = None,
-    running_cost: options.RunningCost = None,
-    stopping: options.Stopping = None,
-    classes: options.Classes = None,
-    experts: options.Experts = None,
-    unscaled: options.Unscaled = False,
+    flags: options.Flags = options.NO_FLAGS,
     solver: options.Solver = None,
     plot: options.Plot = None,
     overwrite: options.Overwrite = False,
@@ -166,20 +145,7 @@ def play(
     """
     options.prepare_jax(float32)
     check_picture(plot, overwrite)
-    game = options.read_game(
-        loss,
-        delta,
-        rounds,
-        norm,
-        steps,
-        diffusion,
-        start,
-        unscaled,
-        running_cost=running_cost,
-        stopping=stopping,
-        classes=classes,
-        experts=experts,
-    )
+    game = options.read_game(flags, rounds, loss, delta)
     played, chosen = options.as_played(game, rounds), read_solver(solver)
     if not isinstance(played, jd.DiscreteGame | SymmetricGame) or played.rounds is None:
         raise ValueError("sheep play a finite number of rounds")

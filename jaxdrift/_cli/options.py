@@ -1,10 +1,11 @@
 """The flags that several commands share, and the game that they describe."""
 
+import functools
 import inspect
 import math
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -21,31 +22,14 @@ from jaxdrift.games._continuous import Game
 from jaxdrift.games._discrete import DiscreteGame
 
 LOSS_HELP = "A call such as 'Interval(half_width=1)', a saved FILE.json, or your own MODULE:NAME."
-NORM_HELP = "The norm of the weights: any p ≥ 1, inf, 'Polytope([0,1])' MODULE:NAME, or edge.  [default: 2, or edge]"
-STEPS_HELP = "The steps: -1,1 (the default), '[[0,1],[1,0],[-1,-1]]', triangle or 'regular(3)'."
-DIFFUSION_HELP = "The matrix D, in place of steps: '[[1,0.3],[0.3,1]]', a list for the adversary, or MODULE:NAME."
 DELTA_HELP = (
     "The drift δ: a number, 'Schedule([0.5], [2, 0])', or your function of (s, t) as MODULE:NAME.  [default: 1]"
 )
-COST_HELP = "Paid per unit of τ, or per unscaled round: a number, or your function of (s, t) as MODULE:NAME."
-STOPPING_HELP = "The rate at which the game ends early, its chance in an unscaled round, or adversary."
-DRIFT_HELP = "A velocity that every sheep has: a vector, or your function of (s, t) as MODULE:NAME."
-CLASSES_HELP = "Boost this many classes. The loss is then optional, and takes their scores."
-EXPERTS_HELP = "Follow this many experts. The loss is then optional, and takes their scores."
 SOLVER_HELP = "Such as 'HighOrder(points=201)', 'Recursion(memory_limit=16)' or your own MODULE:NAME.  [default: Auto]"
 
 Loss = Annotated[str | None, Option("--loss", metavar="LOSS", help=LOSS_HELP)]
 Delta = Annotated[str | None, Option("--delta", metavar="DELTA", help=DELTA_HELP)]
 Rounds = Annotated[float, Option("--rounds", metavar="T", help="The rounds to discretize to; inf is the PDE.")]
-Norm = Annotated[str | None, Option("--norm", metavar="NORM", help=NORM_HELP, show_default=False)]
-Steps = Annotated[str | None, Option("--steps", metavar="STEPS", help=STEPS_HELP)]
-Diffusion = Annotated[str | None, Option("--diffusion", metavar="MATRIX", help=DIFFUSION_HELP)]
-Start = Annotated[str | None, Option("--start", metavar="POINT", help="Where the sheep start.  [default: 0]")]
-RunningCost = Annotated[str | None, Option("--running-cost", metavar="COST", help=COST_HELP)]
-Stopping = Annotated[str | None, Option("--stopping", metavar="RATE", help=STOPPING_HELP)]
-Drift = Annotated[str | None, Option("--drift", metavar="VELOCITY", help=DRIFT_HELP)]
-Classes = Annotated[int | None, Option("--classes", help=CLASSES_HELP)]
-Experts = Annotated[int | None, Option("--experts", help=EXPERTS_HELP)]
 Unscaled = Annotated[bool, Option("--unscaled", help="Take δ and the steps as they are in each round.")]
 Solver = Annotated[str | None, Option("--solver", metavar="SOLVER", help=SOLVER_HELP)]
 Tolerance = Annotated[float | None, Option("--tolerance", help="The absolute error to meet.")]
@@ -53,6 +37,57 @@ Plot = Annotated[Path | None, Option("--plot", metavar="FILE", help="Save a pict
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace files that exist.")]
 Float32 = Annotated[bool, Option("--float32", help="Compute in float32 rather than float64.")]
 Json = Annotated[bool, Option("--json", help="Print JSON, for scripts.")]
+
+
+Flags = Mapping[str, Any]
+NO_FLAGS: Flags = {}
+# The flags that describe a game, beside its loss, δ and rounds: what their values are called, and their help.
+GAME_FLAGS = {
+    "norm": (
+        "NORM",
+        "The norm of the weights: any p ≥ 1, inf, 'Polytope([0,1])' MODULE:NAME, or edge.  [default: 2, or edge]",
+    ),
+    "steps": ("STEPS", "The steps: -1,1 (the default), '[[0,1],[1,0],[-1,-1]]', triangle or 'regular(3)'."),
+    "diffusion": (
+        "MATRIX",
+        "The matrix D, in place of steps: '[[1,0.3],[0.3,1]]', a list for the adversary, or MODULE:NAME.",
+    ),
+    "start": ("POINT", "Where the sheep start.  [default: 0]"),
+    "running_cost": (
+        "COST",
+        "Paid per unit of τ, or per unscaled round: a number, or your function of (s, t) as MODULE:NAME.",
+    ),
+    "stopping": ("RATE", "The rate at which the game ends early, its chance in an unscaled round, or adversary."),
+    "drift": ("VELOCITY", "A velocity that every sheep has: a vector, or your function of (s, t) as MODULE:NAME."),
+    "horizon": ("TIME", "The time τ at which the game ends.  [default: 1]"),
+    "classes": ("COUNT", "Boost this many classes. The loss is then optional, and takes their scores."),
+    "experts": ("COUNT", "Follow this many experts. The loss is then optional, and takes their scores."),
+}
+
+
+def takes_game(*, without: tuple[str, ...] = (), repeatable: tuple[str, ...] = ()) -> Callable[[Callable], Callable]:
+    """Give a command the `GAME_FLAGS` and `--unscaled`, in the place of its argument `flags`."""
+
+    def parameter(name: str, annotation: Any, default: object = None) -> inspect.Parameter:
+        return inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD, default=default, annotation=annotation)
+
+    shared = [parameter("unscaled", Unscaled, False)]
+    for name, (metavar, text) in GAME_FLAGS.items():
+        kind = list[str] if name in repeatable else str
+        option = Option(f"--{name.replace('_', '-')}", metavar=metavar, help=text, show_default=False)
+        shared += [] if name in without else [parameter(name, Annotated[kind | None, option])]
+
+    def decorate(command: Callable) -> Callable:
+        @functools.wraps(command)
+        def with_flags(**arguments: Any) -> None:
+            command(flags={each.name: arguments.pop(each.name) for each in shared}, **arguments)
+
+        own = list(inspect.signature(command).parameters.values())
+        place = [each.name for each in own].index("flags")
+        with_flags.__signature__ = inspect.Signature(own[:place] + shared + own[place + 1 :])  # type: ignore[attr-defined]
+        return with_flags
+
+    return decorate
 
 
 def prepare_jax(float32: bool) -> None:
@@ -82,29 +117,12 @@ def _made(make: Callable[..., AbstractGame], flag: str, **fields: Any) -> Abstra
     return make(**fields)
 
 
-def read_game(
-    loss: str | None,
-    delta: str | float | Schedule | None,
-    rounds: float,
-    norm: str | None,
-    steps: str | None,
-    diffusion: str | None,
-    start: str | None,
-    unscaled: bool,
-    **terms: str | int | None,
-) -> AbstractGame:
+def read_game(flags: Flags, rounds: float, loss: str | None, delta: str | float | Schedule | None) -> AbstractGame:
     """The game before it is discretized, from the text of the flags."""
-    return make_game(
-        loss=None if loss is None else read_loss(loss)[1],
-        delta=read_delta(delta) if isinstance(delta, str) else delta,
-        rounds=rounds,
-        norm=read_norm(norm),
-        steps=read(steps, "steps", STEPS),
-        diffusion=read_term(diffusion, "diffusion"),
-        start=read(start, "start"),
-        unscaled=unscaled,
-        **{name: read_term(text, name) for name, text in terms.items()},
-    )
+    readers = {"norm": read_norm, "steps": lambda text: read(text, "steps", STEPS), "unscaled": bool}
+    fields = {name: readers[name](text) if name in readers else read_term(text, name) for name, text in flags.items()}
+    fields["delta"] = read_delta(delta) if isinstance(delta, str) else delta
+    return make_game(loss=None if loss is None else read_loss(loss)[1], rounds=rounds, **fields)
 
 
 def as_played(game: AbstractGame, rounds: float) -> AbstractGame:

@@ -24,6 +24,7 @@ from jaxdrift._sweep.files import loss_path, refuse_to_replace
 from jaxdrift.losses._base import Loss
 
 
+@options.takes_game(without=("classes", "experts"))
 def design(
     loss: Annotated[str, Option("--loss", metavar="LOSS", help=f"Where to start. {options.LOSS_HELP}")] = (
         "ConvexMajorant(ZeroOne, knots=-4:4:161)"
@@ -33,14 +34,7 @@ def design(
         Option(metavar="VALUES", help="The drift δ. For several, minimise the worst ratio to the best loss for each."),
     ] = "1",
     rounds: options.Rounds = math.inf,
-    norm: options.Norm = "2",
-    steps: options.Steps = None,
-    diffusion: options.Diffusion = None,
-    start: options.Start = None,
-    running_cost: options.RunningCost = None,
-    stopping: options.Stopping = None,
-    drift: options.Drift = None,
-    unscaled: options.Unscaled = False,
+    flags: options.Flags = options.NO_FLAGS,
     solver: options.Solver = None,
     fixed: Annotated[list[str] | None, Option(metavar="PATH", help="Hold this parameter of the loss.")] = None,
     iterations: Annotated[int, Option(help="The most to take.")] = 1000,
@@ -63,22 +57,7 @@ def design(
     deltas, chosen = read_deltas(delta), read_solver(solver)
     if isinstance(deltas, list) and len(deltas) > 1:
         raise ValueError("design takes one Schedule or function, or several numbers, as --delta")
-    games = [
-        options.read_game(
-            loss,
-            each,
-            rounds,
-            norm,
-            steps,
-            diffusion,
-            start,
-            unscaled,
-            running_cost=running_cost,
-            stopping=stopping,
-            drift=drift,
-        )
-        for each in deltas
-    ]
+    games = [options.read_game(flags, rounds, loss, each) for each in deltas]
     initial = games[0].loss
     if plot is not None and games[0].dimension > 1:
         raise ValueError("only a loss in d=1 can be plotted")
@@ -129,6 +108,7 @@ def _draw_design(initial: Loss, result: jd.Design, path: Path, overwrite: bool) 
         plot.history(result, ax=right)
 
 
+@options.takes_game(without=("classes", "experts"))
 def calibrate(
     path: Annotated[str, Argument(metavar="PATH", help="The parameter to find, such as delta or loss.half_width.")],
     loss: options.Loss,
@@ -136,14 +116,7 @@ def calibrate(
     bracket: Annotated[str, Option(metavar="LOW,HIGH", help="Where to look.")],
     delta: options.Delta = None,
     rounds: options.Rounds = math.inf,
-    norm: options.Norm = "2",
-    steps: options.Steps = None,
-    diffusion: options.Diffusion = None,
-    start: options.Start = None,
-    running_cost: options.RunningCost = None,
-    stopping: options.Stopping = None,
-    drift: options.Drift = None,
-    unscaled: options.Unscaled = False,
+    flags: options.Flags = options.NO_FLAGS,
     solver: options.Solver = None,
     plot: options.Plot = None,
     overwrite: options.Overwrite = False,
@@ -158,21 +131,10 @@ def calibrate(
     """
     options.prepare_jax(float32)
     check_picture(plot, overwrite)
-    game = options.read_game(
-        loss,
-        0 if path == "delta" else delta,
-        rounds,
-        norm,
-        steps,
-        diffusion,
-        start,
-        unscaled,
-        running_cost=running_cost,
-        stopping=stopping,
-        drift=drift,
-    )
+    game = options.read_game(flags, rounds, loss, 0 if path == "delta" else delta)
+    game = changed(game, horizon=np.ones(())) if path == "horizon" and isinstance(game, jd.Game) else game
     ends, chosen = read_numbers(bracket, "bracket"), read_solver(solver)
-    discretize = None if unscaled or rounds == math.inf else rounds
+    discretize = None if flags["unscaled"] or rounds == math.inf else rounds
 
     def root_at(delta: PyTree) -> Scalar:
         moved = changed(game, delta=delta)

@@ -21,7 +21,7 @@ from jaxdrift._cli.notation import (
     read_term,
     read_terms,
 )
-from jaxdrift._cli.options import make_game
+from jaxdrift._cli.options import GAME_FLAGS, make_game
 from jaxdrift._numerics.arrays import show
 from jaxdrift._sweep.axes import Typed
 from jaxdrift.games._paths import suggestion
@@ -29,20 +29,7 @@ from jaxdrift.games._paths import suggestion
 Settings = dict[str, Any]
 
 _SWITCHES = ("unscaled", "overwrite", "extend", "float32")
-_KEYS: tuple[str, ...] = (
-    "loss",
-    "delta",
-    "rounds",
-    "norm",
-    "steps",
-    "diffusion",
-    "start",
-    "axis",
-    "solver",
-    "tolerance",
-    "gradient",
-)
-_KEYS += ("running_cost", "stopping", "drift", "classes", "experts")
+_KEYS = ("loss", "delta", "rounds", *GAME_FLAGS, "axis", "solver", "tolerance", "gradient")
 # These may name a function of the user's own.
 FUNCTIONS = {"delta", "diffusion", "running_cost", "drift"}
 _SPELLINGS = {folded(key): key for key in (*_KEYS, "output", *_SWITCHES)} | {
@@ -99,7 +86,11 @@ def sweep_arguments(settings: Settings, folder: Path) -> dict[str, Any]:
     sizes = {key: values[0] for key, values in numbers.items()}
     if "delta" in settings or "experts" not in settings:
         numbers["delta"] = read_deltas(settings.get("delta", 1), folder)
-    numbers |= {key: read_terms(settings[key], key, folder) for key in ("running_cost", "stopping") if key in settings}
+    numbers |= {
+        key: read_terms(settings[key], key, folder)
+        for key in ("running_cost", "stopping", "horizon")
+        if key in settings
+    }
     # One function or word is a part of the game, so that its arrays can be axes.
     single = [
         key
@@ -121,7 +112,7 @@ def sweep_arguments(settings: Settings, folder: Path) -> dict[str, Any]:
         key: values for key, values in choices.items() if key == "loss" or len(values) > 1
     } | numbers
     for path, values in settings.get("axis", {}).items():
-        if (path := _as_path(path)) in (*_KEYS, "output") and path not in ("start", "drift"):
+        if (path := _as_path(path)) in (*_KEYS, "output") and path not in ("start", "drift", "horizon"):
             raise ValueError(f"{path!r} is a setting of its own, not an axis; in a file, put it above the [axis] table")
         axes[path] = read_numbers(values, path)
     axes |= {path: Typed(values) for path, values in axes.items() if isinstance(values, np.ndarray)}

@@ -35,6 +35,7 @@ def _many(name: str, metavar: str, help: str) -> Any:
     return Option(name, metavar=metavar, help=help)
 
 
+@options.takes_game(repeatable=tuple(options.GAME_FLAGS.keys() - {"start", "drift"}))
 def sweep(
     file: Annotated[
         Path | None, Argument(metavar="FILE", help="A .toml file whose keys are these flags, or a result to repeat.")
@@ -44,17 +45,8 @@ def sweep(
     rounds: Annotated[
         list[str] | None, _many("--rounds", "VALUES", "The rounds; inf, the default, is the PDE.")
     ] = None,
-    norm: Annotated[list[str] | None, _many("--norm", "NORMS", options.NORM_HELP)] = None,
-    steps: Annotated[list[str] | None, _many("--steps", "STEPS", options.STEPS_HELP)] = None,
-    diffusion: Annotated[list[str] | None, _many("--diffusion", "MATRIX", options.DIFFUSION_HELP)] = None,
-    start: options.Start = None,
-    running_cost: Annotated[list[str] | None, _many("--running-cost", "VALUES", options.COST_HELP)] = None,
-    stopping: Annotated[list[str] | None, _many("--stopping", "VALUES", options.STOPPING_HELP)] = None,
-    drift: options.Drift = None,
-    classes: Annotated[list[str] | None, _many("--classes", "VALUES", options.CLASSES_HELP)] = None,
-    experts: Annotated[list[str] | None, _many("--experts", "VALUES", options.EXPERTS_HELP)] = None,
+    flags: options.Flags = options.NO_FLAGS,
     axis: Annotated[list[str] | None, _many("--axis", "PATH=VALUES", "Any other axis: loss.half_width=0.5,1.")] = None,
-    unscaled: options.Unscaled = False,
     solver: Annotated[list[str] | None, _many("--solver", "SOLVER", options.SOLVER_HELP)] = None,
     tolerance: options.Tolerance = None,
     gradient: Annotated[list[str] | None, _many("--gradient", "PATH", "Differentiate the value in this.")] = None,
@@ -87,17 +79,10 @@ def sweep(
       jaxdrift sweep --loss ZeroOne --loss 'Interval(1)' --delta 0:2:1024 --rounds 2001,inf -o sweep.nc
     """
     _join_cluster(distributed, coordinator, processes, process_id)
-    flags: Settings = {"loss": loss, "delta": delta, "rounds": rounds, "norm": norm, "steps": steps, "start": start}
-    flags |= {"diffusion": diffusion, "solver": solver, "tolerance": tolerance, "gradient": gradient}
-    flags |= {
-        "running_cost": running_cost,
-        "stopping": stopping,
-        "drift": drift,
-        "classes": classes,
-        "experts": experts,
-    }
-    flags |= {"axis": _split_axes(axis) or None, "unscaled": unscaled or None, "float32": float32 or None}
-    settings, arguments = _arguments(file, {key: value for key, value in flags.items() if value is not None})
+    given = {"loss": loss, "delta": delta, "rounds": rounds, "solver": solver, "tolerance": tolerance, **flags}
+    given |= {"gradient": gradient, "axis": _split_axes(axis) or None, "float32": float32}
+    given = {key: value for key, value in given.items() if value is not None and value is not False}
+    settings, arguments = _arguments(file, given)
     output, overwrite = output or settings.get("output"), overwrite or settings.get("overwrite", False)
     extend = extend or settings.get("extend", False)
     check_picture(plot, overwrite)

@@ -18,6 +18,7 @@ from jaxdrift._numerics.arrays import (
     Flag,
     Scalar,
     epsilon,
+    is_traced,
     known,
     left_to_right,
     show,
@@ -26,7 +27,7 @@ from jaxdrift._numerics.checks import Check, Status, Verdict, as_float, enforce,
 from jaxdrift._numerics.failures import nan_gradient_unless, unless_failed
 from jaxdrift._numerics.functions import forget_old_code, jit_with_functions
 from jaxdrift._numerics.modules import printed
-from jaxdrift.losses._base import Loss
+from jaxdrift.losses._base import Loss, takes_time
 from jaxdrift.losses._payoff import Payoff, as_payoff, checked_loss
 
 
@@ -81,21 +82,24 @@ class Density(eqx.Module):
     @property
     def times(self) -> np.ndarray:
         """The kept τ, or rounds."""
-        return np.array(self._times)
+        return self._flow.problem.in_own_time(np.array(self._times))
 
     def expect(self, f: Callable[[Array], ArrayLike], t: float | None = None) -> Float[Array, "..."]:
         """The mean of `f` over the sheep. `f` is a loss, or a function from one point to a number or an array.
 
         A sheep that has stopped counts where it stopped.
         """
-        dimension, slot = self._flow.problem.dimension, self._slot(t)
-        if callable(f) and not isinstance(f, Loss | type):
-            shape = jax.eval_shape(lambda s: jnp.asarray(f(s)), self._flow.problem.start).shape
+        problem, slot = self._flow.problem, self._slot(t)
+        if takes_time(f) and problem.may_stop and problem.rounds is None:
+            raise ValueError("a Game's density does not keep when its sheep stopped, so f cannot take the time")
+        if callable(f) and not isinstance(f, Loss | type) and not takes_time(f):
+            shape = jax.eval_shape(lambda s: jnp.asarray(f(s)), problem.start).shape
             if shape:
                 entries = [self.expect(lambda s, i=index: jnp.asarray(f(s))[i], t) for index in np.ndindex(shape)]  # type: ignore[misc]
                 return jnp.stack(entries).reshape(shape)
         forget_old_code()
-        mean, is_accurate = _expect(self, as_payoff(checked_loss(f, dimension), dimension), slot)
+        time = self._times[slot] * (1 if problem.horizon is None else problem.horizon)
+        mean, is_accurate = _expect(self, as_payoff(checked_loss(f, problem.dimension), problem.dimension, time), slot)
         message = (
             "the density's grid cannot give this mean to 1%, since f grows too fast, or the grid is too coarse; solve "
             "a game with f for its loss, or give density a solvers.HighOrder with more points"
@@ -123,10 +127,14 @@ class Density(eqx.Module):
     def _slot(self, t: float | None) -> int:
         if self.status.ndim:
             raise ValueError("this is a batch of densities; query it under jax.vmap, as it was made")
-        time = self._times[-1] if t is None else known(as_float(t, "t", ndim=(0,)))
-        if time is None or not abs(self.times - time).min() <= 4 * epsilon():
-            raise ValueError(f"t = {t} is not among the kept times {show(self.times)}; pass times=[...] to density")
-        return int(np.argmin(abs(self.times - time)))
+        if t is None:
+            return len(self._times) - 1
+        if is_traced(self._flow.problem.horizon):
+            raise ValueError("a density whose horizon is traced or differentiated answers only at the end; leave t out")
+        time, times = known(as_float(t, "t", ndim=(0,))), self.times
+        if time is None or not abs(times - time).min() <= 4 * epsilon() * times[-1]:
+            raise ValueError(f"t = {t} is not among the kept times {show(times)}; pass times=[...] to density")
+        return int(np.argmin(abs(times - time)))
 
 
 @jit_with_functions

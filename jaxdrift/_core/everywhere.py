@@ -18,7 +18,7 @@ from jaxdrift._core.plan import Batch
 from jaxdrift._core.potential import Potential, finite_point
 from jaxdrift._core.problem import Problem, Request
 from jaxdrift._core.rounds_potential import RoundsPotential
-from jaxdrift._numerics.arrays import Flag, Point, Scalar
+from jaxdrift._numerics.arrays import Flag, Point, Scalar, epsilon, float_type
 from jaxdrift._numerics.checks import Check, GameError, Status
 
 # In deviations: how far a sheep in the tail must be from the last bend of the loss; the same for a formula, whose small
@@ -30,9 +30,27 @@ def has_known_tails(problem: Problem) -> bool:
     return not problem.is_symmetric and not problem.functions and problem.loss.facts.has_straight_tails
 
 
+def _probed_radius(problem: Problem) -> Scalar:
+    """The distance from the origin beyond which the loss is seen to be straight on a line, and constant otherwise."""
+    d = problem.dimension
+    rays = np.vstack([np.eye(d), np.random.default_rng(0).normal(size=(64 * (d > 1), d))])
+    rays = np.vstack([rays, -rays]) / np.tile(np.linalg.norm(rays, axis=1, keepdims=True), (2, 1))
+    radii = np.append(np.arange(0, 64, 1 / 32), np.geomspace(64, 1e6, 256)) * problem.noise.deviations.max()
+    losses = problem.loss.sample(radii[:, None, None] * rays.astype(float_type())[None])
+    rises, gaps = jnp.diff(losses, axis=0), jnp.diff(radii)[:, None]
+    bends = abs(rises - rises[-1:] * gaps / gaps[-1:]) if d == 1 else abs(losses[:-1] - losses[-1, 0])
+    # A tail that only tends to a line, as a sigmoid's does, ends where the rest is negligible.
+    allowed = 16 * epsilon() * (abs(losses[1:]) + abs(losses[:-1])) + 1e-12 * jnp.ptp(losses[:128])
+    radius = jnp.where((bends <= allowed).all(1), 0, radii[1:]).max()
+    return jnp.where(radius < radii[-8], radius, jnp.inf)
+
+
 def _last_bend(problem: Problem) -> Scalar:
     """How many deviations from the start a sheep can be, and be driven to a bend of the loss."""
-    distances = problem.loss.tail_radius(problem.dimension) + abs(problem.origin)
+    radius = problem.loss.tail_radius(problem.dimension)
+    if not problem.loss.facts.has_straight_tails:
+        radius = jnp.maximum(radius, _probed_radius(problem))
+    distances = radius + abs(problem.origin)
     if problem.rounds is not None:
         # Its small values keep their digits, so no sheep from the edge may reach a bend at all.
         distances += (problem.rounds + 4) * abs(problem.noise.steps).max(0)
@@ -52,13 +70,9 @@ def last_bend(problem: Problem, batch: Batch) -> float:
 
 def finite_request(problem: Problem, request: Request, batch: Batch, clear: float) -> Request:
     """The request with a region that reaches this `clear` of the last bend of the loss."""
-    if not has_known_tails(problem):
-        cause = (
-            f"its {next(iter(problem.functions))} varies" if problem.functions else "only a built-in loss shows that"
-        )
-        raise GameError(
-            f"region=inf needs to know that the loss is flat or straight far away, but {cause}; pass a finite region"
-        )
+    if problem.is_symmetric or problem.functions:
+        cause = f"its {next(iter(problem.functions))} varies" if problem.functions else "its loss is one of scores"
+        raise GameError(f"region=inf needs a game that is simple far away, but {cause}; pass a finite region")
     bound = last_bend(problem, batch)
     return dataclasses.replace(request, region=bound + clear, last_bend=bound)
 
@@ -66,6 +80,10 @@ def finite_request(problem: Problem, request: Request, batch: Batch, clear: floa
 def tail_checks(problem: Problem, request: Request) -> Iterator[Check]:
     if request.last_bend is not None:
         needed = _last_bend(problem)
+        yield Check(
+            needed < np.inf,
+            "region=inf needs a loss that is flat, or on a line straight, far away; pass a finite region",
+        )
         message = "the loss's tails begin {:.7g} deviations out, too far for region=inf where it is traced"
         yield Check(needed <= request.last_bend * (1 + 1e-4), message, Status.TOO_LARGE, (needed,))
 

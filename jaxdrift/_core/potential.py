@@ -87,8 +87,8 @@ class Potential(eqx.Module):
     def spread_of_times(self, most: int) -> np.ndarray:
         """At most this many of the times that can be queried, from the first to the last."""
         if self.problem.kept.is_all and self.problem.rounds is None:
-            return np.linspace(0, 1, most)
-        kept = np.array(self.problem.kept.listed(self.problem.rounds))
+            return self.problem.in_own_time(np.linspace(0, 1, most))
+        kept = self.problem.in_own_time(np.array(self.problem.kept.listed(self.problem.rounds)))
         return kept[np.unique(np.linspace(0, len(kept) - 1, most).round().astype(int))]
 
     def extent(self) -> Float[Array, "2 d"]:
@@ -137,7 +137,7 @@ class LimitPotential(Potential):
     def stops(self, point: Point, time: Scalar) -> Scalar:
         if not self.problem.adversary_stops:
             return jnp.zeros(())
-        loss, potential = self.problem.loss(point), self.potential(point, time)
+        loss, potential = self.problem.loss.at_time(time)(point), self.potential(point, time)
         return real(potential <= loss + 64 * epsilon() * abs(loss))
 
     def curvature(self, point: Point, time: Scalar) -> Matrix:
@@ -145,10 +145,12 @@ class LimitPotential(Potential):
 
     def query_checks(self, point: Point, time: Scalar, *, move: bool) -> Iterator[Check]:
         def message() -> str:
+            asked, kept = (
+                show(self.problem.in_own_time(each)) for each in (time, np.array(self.problem.kept.listed(None)))
+            )
             if self.problem.kept.is_all:
-                return f"t must be in [0, 1], not {show(time)}"
-            times = show(np.array(self.problem.kept.listed(None)))
-            return f"t = {show(time)} is not among the kept times {times}; pass times=[...] or 'all' to solve"
+                return f"t must be in {kept}, not {asked}"
+            return f"t = {asked} is not among the kept times {kept}; pass times=[...] or 'all' to solve"
 
         yield Check(self.problem.kept.holds(time, None), message)
         yield self.region_check(point, time)

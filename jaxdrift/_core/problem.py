@@ -3,7 +3,7 @@
 
 import dataclasses
 import math
-from typing import ClassVar, Generic, Literal, TypeVar
+from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 import equinox as eqx
 import jax
@@ -12,13 +12,14 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxdrift._core.times import KeptTimes, TimesLike
-from jaxdrift._numerics.arrays import Count, EitherArray, Point, Scalar, float_type
+from jaxdrift._numerics.arrays import Count, EitherArray, Point, Scalar, float_type, peek
 from jaxdrift._numerics.checks import enforce, first_failure
 from jaxdrift._numerics.functions import Function
 from jaxdrift.games._coefficients import as_term
 from jaxdrift.games._common import AbstractGame, rounds_of
 from jaxdrift.games._noise import Diffusions, LatticeSteps, Scores
 from jaxdrift.games._terms import Constant, FunctionTerm, Scheduled, Term
+from jaxdrift.losses._base import takes_time
 from jaxdrift.losses._payoff import Facts, Payoff, StructuredLoss, as_payoff
 from jaxdrift.norms._base import Gauge
 
@@ -29,6 +30,9 @@ class Problem(eqx.Module, Generic[Noise]):
     """A game with its cases worked out, and with the user's code traced. Equal structures share a compilation.
 
     Attributes:
+        loss: What is paid at the deadline.
+        early_loss: What is paid before it, if the loss depends on the time and the game may stop.
+        horizon: The user's time at the deadline, if a continuous game has one. Here its time still runs from 0 to 1.
         start: As the user gave it, which on a line is a scalar.
         rate: The rate, or the chance in a round, at which the game ends early.
         rounds: None in the limit, where time runs from 0 to 1.
@@ -39,6 +43,8 @@ class Problem(eqx.Module, Generic[Noise]):
     """
 
     loss: Payoff
+    early_loss: FunctionTerm | None
+    horizon: Scalar | None
     norm: Gauge
     noise: Noise
     start: Float[Array, "*d"]
@@ -69,6 +75,12 @@ class Problem(eqx.Module, Generic[Noise]):
         return isinstance(self.noise, Scores)
 
     @property
+    def is_limit_of_regret(self) -> bool:
+        """Whether it is the limit of experts, with the best score for its loss."""
+        is_of_experts = isinstance(self.noise, Scores) and self.noise.are_experts
+        return is_of_experts and self.rounds is None and self.loss.facts.is_default
+
+    @property
     def may_stop(self) -> bool:
         return self.adversary_stops or self.rate is not None
 
@@ -77,6 +89,7 @@ class Problem(eqx.Module, Generic[Noise]):
         """The coefficients that are functions, by the names of their arguments."""
         diffusion = self.noise.given if isinstance(self.noise, Diffusions) else None
         terms = {"delta": self.delta, "diffusion": diffusion, "drift": self.drift, "running_cost": self.running_cost}
+        terms["loss"] = self.early_loss
         return {name: term for name, term in terms.items() if isinstance(term, FunctionTerm)}
 
     def varies_in(self, argument: Literal["s", "t"]) -> bool:
@@ -94,12 +107,15 @@ class Problem(eqx.Module, Generic[Noise]):
             "drift": self.drift is not None,
         }
         given = [name for name in has if has[name]]
-        return given + [f"a {name} that is a function" for name in self.functions if name not in given]
+        functions = [name for name in self.functions if name not in given]
+        return given + [
+            "a loss of the time" if name == "loss" else f"a {name} that is a function" for name in functions
+        ]
 
     @property
     def motion_varies(self) -> bool:
         """Whether the sheep's motion needs coefficients for each cell."""
-        return self.drift is not None or bool(self.functions.keys() - {"running_cost"})
+        return self.drift is not None or bool(self.functions.keys() - {"running_cost", "loss"})
 
     @property
     def scheduled_delta(self) -> Constant | Scheduled:
@@ -113,10 +129,24 @@ class Problem(eqx.Module, Generic[Noise]):
     @property
     def payments(self) -> Payoff:
         """All that a sheep may pay at a point, by which a solver tells how far out the paths that matter go."""
-        if "running_cost" not in self.functions:
-            return self.loss
         deadline = jnp.asarray(self.deadline, float)
-        return Payoff.of(_WithCost, loss=self.loss, cost=self.running_cost, origin=self.origin, deadline=deadline)
+        factors = {"running_cost": deadline, "loss": jnp.ones(())}
+        on_the_way = [(factors[name], term) for name, term in self.functions.items() if name in factors]
+        if not on_the_way:
+            return self.loss
+        return Payoff.of(_WithCost, loss=self.loss, on_the_way=on_the_way, origin=self.origin, deadline=deadline)
+
+    @property
+    def stays_in_range(self) -> bool:
+        """Whether the potential is a mean of the final loss."""
+        return self.running_cost is None and self.early_loss is None
+
+    def in_unit_time(self, time: Float[Array, "*times"]) -> Float[Array, "*times"]:
+        return time if self.horizon is None else jnp.where(time == 0, 0, time / self.horizon)
+
+    def in_own_time(self, time: Any) -> Any:
+        """On the user's scale."""
+        return time if self.horizon is None else time * peek(self.horizon)
 
     def near_start(self, loss: Payoff) -> tuple[Payoff, Point | None]:
         """The loss as a function of s − origin, and that origin. It is the start if the loss can be moved there, so
@@ -132,19 +162,26 @@ ScoresProblem = Problem[Scores]
 
 
 class _WithCost(StructuredLoss):
-    """How far the loss is from that at the `origin`, plus the most that the cost could come to by the `deadline`."""
+    """How far the loss is from that at the `origin`, plus the most that the terms paid `on_the_way` could come to by
+    the `deadline`. Each comes with its factor."""
 
     loss: Payoff
-    cost: FunctionTerm
+    on_the_way: list[tuple[Scalar, FunctionTerm]]
     origin: Point
     deadline: Scalar
     _facts: ClassVar[Facts] = Facts(may_hide_breaks=True)
 
     def _at(self, point: Point, slack: Scalar | float) -> Scalar:
-        times = self.deadline * (np.arange(0.5, 8) / 8 if "t" in self.cost.reads else np.array([0.5]))
-        costs = abs(jax.vmap(self.cost, (None, 0))(point, times))
-        change = abs(self.loss.at(point, slack) - self.loss.at(self.origin, slack))
-        return change + self.deadline * jnp.where(jnp.isnan(costs), 0, costs).max()
+        most = abs(self.loss.at(point, slack) - self.loss.at(self.origin, slack))
+        for factor, term in self.on_the_way:
+            times = self.deadline * (np.arange(0.5, 8) / 8 if "t" in term.reads else np.array([0.5]))
+            sizes = abs(jax.vmap(term, (None, 0))(point, times))
+            most += factor * jnp.where(jnp.isnan(sizes), 0, sizes).max()
+        return most
+
+
+def _at_time(loss: Payoff, point: Point, time: Scalar) -> Scalar:
+    return loss.at_time(time).at(point)
 
 
 def lower(game: AbstractGame, times: TimesLike = None, *, throw: bool = False, check: bool = True) -> Problem:
@@ -152,9 +189,15 @@ def lower(game: AbstractGame, times: TimesLike = None, *, throw: bool = False, c
     checks = list(game._checks()) if check else []
     if throw:
         enforce(checks)
+    horizon, last_round = getattr(game, "horizon", None), getattr(game, "last_round", None)
+    game, rounds = game._in_unit_time(), rounds_of(game)
     drift = getattr(game, "drift", None)
+    loss = as_payoff(game.loss, game.dimension, (rounds or 1) if last_round is None else last_round)
+    is_paid_early = game.stopping is not None and takes_time(game.loss)
     return Problem(
-        loss=as_payoff(game.loss, game.dimension),
+        loss=loss,
+        early_loss=FunctionTerm.of(_at_time, loss, dimension=game.dimension) if is_paid_early else None,
+        horizon=horizon,
         norm=game.norm._lowered(game.dimension),
         noise=game._noise,  # type: ignore[type-var]
         start=np.zeros(game.dimension, float_type()) if isinstance(game.start, tuple) else game.start,  # type: ignore[arg-type]
@@ -164,10 +207,10 @@ def lower(game: AbstractGame, times: TimesLike = None, *, throw: bool = False, c
         rate=game._rate,
         adversary_stops=isinstance(game.stopping, str),
         dimension=game.dimension,
-        rounds=rounds_of(game),
-        last_round=getattr(game, "last_round", None),
+        rounds=rounds,
+        last_round=last_round,
         status=first_failure(checks),
-        kept=KeptTimes.of(times, rounds_of(game)),
+        kept=KeptTimes.of(times, rounds, horizon),
     )
 
 

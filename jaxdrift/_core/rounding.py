@@ -35,8 +35,8 @@ class Baseline(eqx.Module):
         return potential * self.scale + self.shift
 
     def for_game(self, problem: Problem) -> "Baseline":
-        """A running cost does not shrink with the loss."""
-        return self if problem.running_cost is None else Baseline(self.shift, jnp.ones_like(self.scale))
+        """What is paid on the way need not shrink with the final loss."""
+        return self if problem.stays_in_range else Baseline(self.shift, jnp.ones_like(self.scale))
 
     def magnified(self, losses: Range, wanted: Flag) -> "Baseline":
         """If that is `wanted`, with the largest potential near the largest number whose square is finite."""

@@ -57,6 +57,11 @@ def losses_at(problem: Problem, moves: Float[Array, "*cells d"], loss: Payoff | 
     return loss.sample(moves + beside(offset, moves), problem.noise.rounding(problem.origin, moves, problem.deadline))
 
 
+def early_losses(problem: Problem, moves: Float[Array, "*cells d"], played: Count) -> Values:
+    """What is paid if the game ends after this many rounds."""
+    return losses_at(problem, moves, problem.loss.at_time(played))
+
+
 def costs_at(problem: LatticeProblem, moves: Float[Array, "*cells d"], played: Count) -> Values | float:
     return 0.0 if problem.running_cost is None else term_at(problem, problem.running_cost, moves, played)
 
@@ -66,17 +71,15 @@ def stop_chances(
 ) -> Values:
     """The chance that the game ends before a round, where the round alone would leave this potential."""
     if problem.adversary_stops:
-        return real(losses_at(problem, moves) > after_round + costs_at(problem, moves, played))
+        return real(early_losses(problem, moves, played) > after_round + costs_at(problem, moves, played))
     return jnp.broadcast_to(0.0 if problem.rate is None else problem.rate, after_round.shape)
 
 
-def with_stopping(problem: Problem, moves: Float[Array, "*cells d"], going_on: Values) -> Values:
+def with_stopping(problem: Problem, losses: Values, going_on: Values) -> Values:
     """The potential before a round, from that of a sheep whose game goes on."""
     if problem.adversary_stops:
-        return stop_or_go_on(losses_at(problem, moves), going_on)
-    return (
-        going_on if problem.rate is None else (1 - problem.rate) * going_on + problem.rate * losses_at(problem, moves)
-    )
+        return stop_or_go_on(losses, going_on)
+    return going_on if problem.rate is None else (1 - problem.rate) * going_on + problem.rate * losses
 
 
 def round_checks(potential: Potential, time: Scalar, *, move: bool) -> Iterator[Check]:

@@ -22,6 +22,7 @@ from jaxdrift._numerics.arrays import (
     is_traced,
     known,
     left_to_right,
+    peek,
     rearranged,
     show,
 )
@@ -74,7 +75,8 @@ class Solution(eqx.Module):
         """The kept times. For a continuous game solved with `times="all"`, the two ends of the range."""
         problem = self._solved.problem
         kept = changed(problem.kept, between=np.array(self._between) if self._between else None)
-        return np.array(kept.listed(problem.rounds))
+        times = np.array(kept.listed(problem.rounds))
+        return times if problem.horizon is None else times * peek(problem.horizon)[..., None]
 
     def potential(self, s: Points, t: QueryTimes = 0) -> Float[Array, "*points"]:
         """φ at time t, or after t rounds: the minimax loss of a sheep at s."""
@@ -165,7 +167,7 @@ class Solution(eqx.Module):
             return
         solved, points, times = values
         with jax.core.eval_context():
-            time = times[index] if times.ndim else times
+            time = solved.problem.in_unit_time(times[index] if times.ndim else times)
             enforce(query_checks(solved, question, points[index].reshape(-1), time))
 
 
@@ -188,6 +190,7 @@ def _answer(solution: Solution, question: str, points: Array, times: Array) -> t
     """
     solved, is_solved = solution._solved, solution.status == Status.OK
     constant = jax.lax.stop_gradient(solved)
+    times = solved.problem.in_unit_time(times)
     points, time_axis = points.reshape(len(points), solved.problem.dimension), 0 if times.ndim else None
 
     def is_fair(point: Point, time: Scalar) -> Flag:
@@ -203,6 +206,9 @@ def _answer(solution: Solution, question: str, points: Array, times: Array) -> t
         then = solved.at_time(time)
         ask = functools.partial(answer, then, question, time=time)
         results, accurate = jax.vmap(ask)(inside) if then.is_elementwise else _in_batches(ask, inside)
+
+    if question in ("drift", "diffusion") and solved.problem.horizon is not None:
+        results /= solved.problem.horizon
 
     def checked(ok: Flag, point: Point, time: Scalar, result: Array) -> Array:
         return unless_failed(ok, result, solution._nan_gradient + nan_gradient_unless(ok, (point, time, result)))

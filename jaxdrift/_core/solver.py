@@ -31,8 +31,8 @@ class Solver(eqx.Module):
 
     Attributes:
         solves: The kind of game, which is `Game` unless a subclass sets `solves = DiscreteGame`.
-        terms: Which of "running_cost", "stopping" and "drift" it takes, and "delta" or "diffusion" if it takes a
-            function for those. It is given no game with any other.
+        terms: Which of "running_cost", "stopping" and "drift" it takes, and "delta", "diffusion" or "loss" if it
+            takes a function of (s, t) for those. It is given no game with any other.
     """
 
     solves: ClassVar[type[AbstractGame]] = Game
@@ -48,7 +48,8 @@ class Solver(eqx.Module):
     def potential(self, game: AbstractGame) -> PointFunction:
         """φ as a function `(s, t)` of one point, with s as a loss takes it. t is τ, or the number of rounds played.
 
-        Write it with `jax.numpy`. It is not asked at the deadline, where φ is the loss.
+        Write it with `jax.numpy`. It is not asked at the deadline, where φ is the loss. A game with a `horizon` comes
+        rescaled, so that τ runs from 0 to 1.
         """
 
     def refusal(self, game: AbstractGame) -> str | None:
@@ -109,7 +110,8 @@ class Scheme(Solver):
         solution = self._solution(game)
 
         def error(s: ArrayLike, t: ArrayLike) -> Scalar:
-            estimate = solution._solved.error(as_float(s, "s").reshape(-1), as_float(t, "t"))
+            time = solution._solved.problem.in_unit_time(as_float(t, "t"))
+            estimate = solution._solved.error(as_float(s, "s").reshape(-1), time)
             assert estimate is not None
             return jnp.where(jnp.isnan(solution.potential(s, t)), jnp.nan, estimate)
 
@@ -159,7 +161,7 @@ def estimates_error(solver: Solver) -> bool:
 
 def with_solver(problem: Problem, game: AbstractGame, solver: Solver) -> Problem:
     """The game's problem, with the solver in it if that is the user's own."""
-    return problem if is_built_in(solver) else changed(problem, own_solver=traced_solver(solver, game))
+    return problem if is_built_in(solver) else changed(problem, own_solver=traced_solver(solver, game._in_unit_time()))
 
 
 def plan_for(
@@ -171,7 +173,7 @@ def plan_for(
     if refusal is not None:
         raise GameError(refusal)
     batch, is_formula = batch or Batch.of(problem), not is_built_in(solver) or solver._is_formula
-    if request.region == math.inf and (has_known_tails(problem) or not is_formula):
+    if request.region == math.inf and (has_known_tails(problem) or not (is_formula or problem.is_limit_of_regret)):
         request = finite_request(problem, request, batch, CLEAR_OF_FORMULA if is_formula else CLEAR)
     if not is_built_in(solver):
         _check_terms(solver, problem)
@@ -184,7 +186,7 @@ def plan_for(
 def _check_terms(solver: Solver, problem: Problem) -> None:
     """A user's solver would ignore a term that it was not written for."""
     for term in problem.terms:
-        name = term.removeprefix("a ").removesuffix(" that is a function")
+        name = term.removeprefix("a ").split()[0]
         if name not in solver.terms:
             raise GameError(
                 f"{type(solver).__name__} cannot take {term}; if it does, declare terms = ({name!r},) in its class"

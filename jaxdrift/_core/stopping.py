@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxdrift._native.chain import Stage
-from jaxdrift._numerics.arrays import Scalar, Values
+from jaxdrift._numerics.arrays import Count, Scalar, Values, real
 
 
 def stop_or_go_on(stopping: Values, going_on: Values) -> Values:
@@ -40,3 +40,20 @@ class Obstacle(Stage):
 
     def after(self, later: Array, before: Values) -> Values:
         return stop_or_go_on(self.losses, before)
+
+
+class MovingObstacle(Stage):
+    """The same with losses that rise by `slope` for each step from the start of the game."""
+
+    losses: Values
+    slope: Values
+
+    @property
+    def kernel(self) -> str:
+        return "moving obstacle"
+
+    def in_round(self, played: Count) -> Obstacle:
+        return Obstacle(self.losses + real(played) * self.slope)
+
+    def after(self, later: Array, before: Values) -> Values:
+        return self.in_round(0).after(later, before)

@@ -30,7 +30,7 @@ class KeptTimes(eqx.Module):
     is_all: bool = eqx.field(static=True, default=False)
 
     @classmethod
-    def of(cls, times: TimesLike, rounds: int | None) -> "KeptTimes":
+    def of(cls, times: TimesLike, rounds: int | None, horizon: Scalar | None = None) -> "KeptTimes":
         """Convert the argument `times`."""
         if isinstance(times, str) and times == "all":
             return cls(None, has_deadline=True, is_all=True)
@@ -42,8 +42,14 @@ class KeptTimes(eqx.Module):
         values = np.asarray([] if times is None else times).ravel()
         if values.dtype.kind not in "fiu":
             raise ValueError(f"times must be a list of numbers or 'all', not {times!r}")
-        if rounds is None and not ((values >= 0) & (values <= 1)).all():
-            raise ValueError(f"times must lie in [0, 1], not {show(values)}")
+        if is_traced(horizon) and values.any():
+            # Their shares of the horizon are not known, or have a derivative.
+            return cls.of("all", None)
+        if rounds is None and not is_traced(horizon):
+            end = 1.0 if horizon is None else float(np.asarray(horizon))
+            if not ((values >= 0) & (values <= end * (1 + epsilon()))).all():
+                raise ValueError(f"times must lie in [0, {end:.7g}], not {show(values)}")
+            values = np.where(abs(values - end) <= epsilon() * end, 1, values / end)
         if rounds is not None:
             if not ((values >= 0) & (values <= rounds) & (abs(values - np.round(values)) < 1e-6)).all():
                 raise ValueError(f"times must be whole rounds from 0 to {rounds}, not {show(values)}")

@@ -80,8 +80,8 @@ struct Chain {
   }
 
   template <class Number>
-  Fields<Number> fields(Link link, const Number* coefficients, ptrdiff_t first_entry) const {
-    return {coefficients + link.first, link.count, first_entry, table.column, table_size()};
+  Fields<Number> fields(Link link, const Number* coefficients, ptrdiff_t first_entry, int round) const {
+    return {coefficients + link.first, link.count, first_entry, table.column, table_size(), round};
   }
 };
 
@@ -110,7 +110,7 @@ struct CompiledSteps {
         chain.rule->value(coefficients, from, strip);
         for (const auto& link : chain.links) {
           const Fields<T> fields =
-              chain.fields(link, coefficients, first + ptrdiff_t(row) * chain.table.column + column);
+              chain.fields(link, coefficients, first + ptrdiff_t(row) * chain.table.column + column, round);
           link.stage->value(fields, from.on(strip.box), strip, strip);
         }
         if (column + width >= columns) clear_beyond(strip);
@@ -124,7 +124,7 @@ struct CompiledSteps {
     if (chain.links.empty()) return;
     const ptrdiff_t first = first_entry(coefficients, to.box);
     for (const auto& link : chain.links) {
-      link.stage->tangent(chain.fields(link, coefficients, first), d_coefficients + link.first, from.on(to.box),
+      link.stage->tangent(chain.fields(link, coefficients, first, round), d_coefficients + link.first, from.on(to.box),
                           d_from.on(to.box), to, d_to);
     }
     clear_beyond(to), clear_beyond(d_to);
@@ -142,7 +142,7 @@ struct CompiledSteps {
     };
     const Window<T> taps = from.on(mass.box), to_taps = scratch(0), passed = scratch(1);
     const ptrdiff_t first = first_entry(coefficients, mass.box);
-    auto fields = [&](int k) { return chain.fields(chain.links[k], coefficients, first); };
+    auto fields = [&](int k) { return chain.fields(chain.links[k], coefficients, first, round); };
 
     const int stages = int(chain.links.size());
     int replayed = stages;
@@ -178,7 +178,7 @@ struct CompiledSteps {
     if (chain.links.empty()) return;
     const ptrdiff_t first = chain.first_entry([&](int k) { return coefficients[k][0]; }, round, {{0, 1}, range});
     for (const auto& link : chain.links) {
-      link.stage->interleaved(chain.fields(link, coefficients, first), from, to, range.size);
+      link.stage->interleaved(chain.fields(link, coefficients, first, round), from, to, range.size);
     }
   }
 

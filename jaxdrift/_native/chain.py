@@ -8,6 +8,8 @@ import equinox as eqx
 import jax
 from jaxtyping import Array, Float
 
+from jaxdrift._numerics.arrays import Count
+
 First = TypeVar("First")
 
 
@@ -25,6 +27,10 @@ class Stage(eqx.Module):
     @abc.abstractmethod
     def after(self, later: Float[Array, "*outer"], before: Float[Array, "*inner"]) -> Float[Array, "*inner"]:
         """From the potential that the step began with, and what the passes before this one made of it."""
+
+    def in_round(self, played: Count) -> "Stage":
+        """The pass that is made after this many steps from the start of the game."""
+        return self
 
     def cut(self, to_block: Callable[[Array], Array]) -> Self:
         """The same on some of its cells."""

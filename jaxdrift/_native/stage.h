@@ -2,6 +2,7 @@
 //
 // Its formula is written like a rule of step.h, and `field<kFields>(x)` is the cell's value after the passes before it.
 // The first `kScalars` fields are numbers, and the rest are tables with an entry for each cell.
+// `field<kFields + 1>(x)` is the round, counted from the start of the game.
 #pragma once
 
 #include <string>
@@ -17,6 +18,7 @@ template <class Number>
 struct Fields {
   const Number* numbers;
   ptrdiff_t count, first, pitch, size;
+  int round;
 
   ptrdiff_t place(int scalars, int table, int row, int column) const {
     return scalars + table * size + first + row * pitch + column;
@@ -93,8 +95,10 @@ class Stage {
         return scalars[k - kTaps];
       } else if constexpr (k < kTaps + kFields) {
         return load(fields.numbers + fields.place(kScalars, k - kTaps - kScalars, row, column));
-      } else {
+      } else if constexpr (k == kTaps + kFields) {
         return load(&before(row, column));
+      } else {
+        return in_every_lane(T(fields.round));
       }
     }
   };
@@ -158,6 +162,7 @@ class Stage {
                 constexpr int kField = decltype(k)::value - kTaps;
                 if constexpr (kField < 0) return Dual<T>{from[i + Rule::tap(k).column], {}};
                 if (kField == kFields) return Dual<T>{to[i], {}};
+                if (kField > kFields) return Dual<T>{in_every_lane(T(fields.round)), {}};
                 return Dual<T>{
                     fields.numbers[kField < kScalars ? kField : fields.place(kScalars, kField - kScalars, 0, i)], {}};
               }).value;

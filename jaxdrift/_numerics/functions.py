@@ -240,10 +240,13 @@ class ModuleSkeleton:
         return hash(self._identity)
 
 
+def unwrapped(fn: Any) -> Any:
+    """The user's own function or module."""
+    return fn.function if isinstance(fn, PlainFunction) else fn.skeleton if isinstance(fn, ModuleSkeleton) else fn
+
+
 def name_of(fn: Callable) -> str:
-    """The name of the user's function or module."""
-    inner = fn.function if isinstance(fn, PlainFunction) else fn.skeleton if isinstance(fn, ModuleSkeleton) else fn
-    return getattr(inner, "__name__", type(inner).__name__)
+    return getattr(unwrapped(fn), "__name__", type(unwrapped(fn)).__name__)
 
 
 def returned_shape(name: str, function: Callable[..., ArrayLike], *shapes: Shape) -> Shape:
@@ -266,8 +269,8 @@ def returned_shape(name: str, function: Callable[..., ArrayLike], *shapes: Shape
     return returned
 
 
-def check_function(name: str, function: Callable[..., ArrayLike], shape: Shape) -> None:
-    """Refuse the argument `name` unless it takes a point of this shape to a scalar."""
-    returned = returned_shape(name, function, shape)
+def check_function(name: str, function: Callable[..., ArrayLike], shape: Shape, *others: Shape) -> None:
+    """Refuse the argument `name` unless it takes a point of this shape, and perhaps a time, to a scalar."""
+    returned = returned_shape(name, function, shape, *others)
     if returned != ():
         raise ValueError(f"{name} must return a scalar for one point of shape {shape}, but returned shape {returned}")

@@ -5,7 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from jaxdrift._numerics.arrays import Values
+from jaxdrift._numerics.arrays import Scalar, Values
 from jaxdrift._numerics.linear import combine, total
 
 
@@ -78,3 +78,8 @@ def softened(x: Values, width: Values) -> Values:
     """The mean of |x + width·u| for u with the triangular density on [−1, 1]."""
     share = overlap(x, width)
     return magnitude(x) + width * (share * share) * (share * (1 / 3))
+
+
+def scaled_time(time: Values, factor: Scalar) -> Values:
+    """Their product. At the start it has no derivative, since one of √t would be NaN there."""
+    return jnp.where(time == 0, 0, time * factor)

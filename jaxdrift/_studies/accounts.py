@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxdrift._core.problem import Problem
-from jaxdrift._core.rounds_potential import costs_at, losses_at
+from jaxdrift._core.rounds_potential import costs_at, early_losses, losses_at
 from jaxdrift._numerics.arrays import Count, Scalar
 
 Moves = Float[Array, "sheep d"]
@@ -37,7 +37,10 @@ class Accounts(NamedTuple):
     ) -> "Accounts":
         paid, playing, stops = self
         if stops is not None:
-            paid, playing = paid + _weighted_mean(playing * chances, losses_at(problem, moves)), playing * (1 - chances)
+            paid, playing = (
+                paid + _weighted_mean(playing * chances, early_losses(problem, moves, played)),
+                playing * (1 - chances),
+            )
             drawn = jax.random.uniform(jax.random.fold_in(key, 1), chances.shape, chances.dtype) < chances
             stops = stops[0] | drawn, self.moves(moves)
         if problem.running_cost is not None:

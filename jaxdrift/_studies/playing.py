@@ -1,19 +1,18 @@
 """The `play` function."""
 
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+from jaxtyping import PRNGKeyArray
 
 from jaxdrift._core.plan import DEFAULT_MEMORY_LIMIT, check_memory, planned
-from jaxdrift._core.problem import Request, lower
+from jaxdrift._core.problem import Problem, Request, lower
 from jaxdrift._core.solver import Solver
-from jaxdrift._numerics.arrays import all_known, float_type, gigabytes_of
-from jaxdrift._numerics.checks import as_count, enforce
-from jaxdrift._numerics.functions import Function
-from jaxdrift._studies.rounds import Play, Positions, play_rounds
+from jaxdrift._numerics.arrays import all_known, gigabytes_of
+from jaxdrift._numerics.checks import GameError, Status, as_count, enforce
+from jaxdrift._studies.players import OwnAdversary, Shepherd, traced_adversary, traced_shepherd
+from jaxdrift._studies.rounds import Play, play_rounds
+from jaxdrift._studies.strategies import Response, best_response
 from jaxdrift.games._common import as_game
 from jaxdrift.games._discrete import DiscreteGame
 from jaxdrift.games._symmetric import SymmetricGame
@@ -21,9 +20,6 @@ from jaxdrift.solvers import Recursion
 from jaxdrift.solvers._lattice.potential import LatticePotential
 from jaxdrift.solvers._solve import solve
 from jaxdrift.solvers._symmetric.rounds import SortedPotential
-
-Shepherd = Callable[[Positions, Int[Array, ""]], ArrayLike]
-OwnAdversary = Callable[[Positions, Positions, Int[Array, ""], PRNGKeyArray], ArrayLike]
 
 
 def play(
@@ -46,7 +42,8 @@ def play(
         key: A `jax.random.key`.
         shepherd: `shepherd(positions, t)` returns the weights for the round after t rounds. The default is optimal.
         adversary: `adversary(positions, weights, t, key)` returns each sheep's step, one of `game.steps`. The default
-            draws the best steps for the weights, then changes as few as it needs to meet (1) with none to spare.
+            is the best response to the shepherd, so with many sheep `loss` comes to its `worst_case`. It draws its
+            steps, and then changes as few as it needs to meet (1) with none to spare.
         trajectories: Whether to keep the positions of every round.
         solver: A `Recursion`. The default keeps the whole lattice if that fits in memory.
         throw: Whether an illegal move raises `ValueError`. If not, or where it is traced, the `loss` is NaN and the
@@ -78,16 +75,14 @@ def play(
     if not isinstance(solution._solved, LatticePotential | SortedPotential):
         raise ValueError("sheep play a DiscreteGame, on the lattice of solvers.Recursion()")
 
-    positions, played = (
-        np.zeros((sheep, *np.shape(problem.start)), float_type()),
-        jax.ShapeDtypeStruct((), jnp.result_type(int)),
-    )
+    response = _response_to(problem, shepherd, throw) if shepherd is not None and adversary is None else None
     result, verdicts = play_rounds(
         solution,
         sheep,
         key,
-        shepherd and Function.of(_move_of, shepherd, positions=positions, t=played),
-        adversary and Function.of(_move_of, adversary, positions=positions, weights=positions, t=played, key=key),
+        None if shepherd is None else traced_shepherd(shepherd, problem, sheep),
+        None if adversary is None else traced_adversary(adversary, problem, sheep, key),
+        response,
         trajectories,
     )
     if throw and (seen := all_known(verdicts)) is not None:
@@ -96,11 +91,12 @@ def play(
     return result
 
 
-def _move_of(player: Callable[..., ArrayLike], positions: Positions, *others: Array) -> Float[Array, "sheep d"]:
-    """A vector for each sheep, from a player who may also give one for all."""
-    move = jnp.asarray(player(positions, *others), float_type())
-    sheep, dimension = len(positions), positions[0].size
-    if move.shape not in (positions.shape, (sheep, dimension), positions.shape[1:]):
-        name = "shepherd" if len(others) == 1 else "adversary"
-        raise ValueError(f"{name} must return the shape of the positions, {positions.shape}, not {move.shape}")
-    return jnp.broadcast_to(move.reshape(-1, dimension), (sheep, dimension))
+def _response_to(problem: Problem, shepherd: Shepherd, throw: bool) -> Response:
+    try:
+        response = best_response(problem, shepherd, playable=True)
+        enforce(response.verdict.checks() if throw else ())
+    except GameError as error:
+        if error.status == Status.ILLEGAL_MOVE:
+            raise
+        raise GameError(f"{error}. To play this shepherd, pass an adversary", error.status) from error
+    return response

@@ -20,14 +20,13 @@ from jaxdrift._numerics.modules import printed
 from jaxdrift._numerics.tables import take
 from jaxdrift._studies.accounts import Accounts
 from jaxdrift._studies.adversary import Move, best_move, for_each, played_round, score_move
-
-Positions = Float[Array, "sheep *d"]
-
+from jaxdrift._studies.players import ILLEGAL_WEIGHTS, Positions
 
 Cells = Int[Array, "sheep d"]
 
 
-_State = tuple[Cells, Accounts]
+# With each sheep's place in the tables of a best response.
+_State = tuple[Cells, Int[Array, " sheep"], Accounts]
 
 
 # The rounds played, a key, and random bits.
@@ -72,7 +71,7 @@ class Verdicts(NamedTuple):
         first = passed.all(0).argmin()
         faults = (
             "a sheep left the lattice that was solved; pass solver=Recursion(band=inf), with room in its memory_limit",
-            "the shepherd made an illegal move: its weights are not finite, or for experts do not add up to −1",
+            ILLEGAL_WEIGHTS,
             "the adversary made an illegal move: it gave a sheep a step that is not one of the game's steps",
             "the adversary made an illegal move: it broke constraint (1), since the mean of w·z − δ‖w‖ is {}",
         )
@@ -91,14 +90,17 @@ def play_rounds(
     key: PRNGKeyArray,
     shepherd: Function | None,
     adversary: Function | None,
+    response: Any,
     keep: bool,
 ) -> tuple[Play, Verdicts]:
+    """A `shepherd` comes with an `adversary`, or with the best `response` to it."""
+    response = jax.lax.stop_gradient(response)
     solved: Any = jax.lax.stop_gradient(solution._solved)
     problem = solved.problem
     assert problem.rounds is not None
     positions_shape = (sheep, *np.shape(problem.start))
 
-    def places(moves: Float[Array, "sheep d"]) -> Positions:
+    def positions_at(moves: Float[Array, "sheep d"]) -> Positions:
         return (problem.origin[None] + moves).reshape(positions_shape)
 
     def chosen(steps: Float[Array, "sheep d"]) -> tuple[Int[Array, " sheep"], Flag]:
@@ -111,22 +113,26 @@ def play_rounds(
         return Verdicts(in_band, jnp.isfinite(move.size), known_steps, has_drift, move.surplus / sheep)
 
     def play_scores(state: _State, inputs: _Round) -> tuple[_State, tuple[Verdicts, Positions | None]]:
-        (cells, accounts), (played, key, seeds) = state, inputs
+        (cells, places, accounts), (played, key, seeds) = state, inputs
         scores, stops = real(cells) * problem.noise.unit, jnp.full(sheep, 0.0 if problem.rate is None else problem.rate)
+        if problem.adversary_stops:
+            stops = for_each(solved.stops, scores, played) if response is None else response.stops(cells, played)
         accounts = accounts.before_round(problem, scores, played, stops, key)
         weights = for_each(solved.weights, scores, played) if shepherd is None else shepherd(scores, played)
-        choices, known_steps = (
-            (None, jnp.ones((), bool)) if adversary is None else chosen(adversary(scores, weights, played, key))
-        )
+        choices, known_steps = None, jnp.ones((), bool)
+        if adversary is not None:
+            choices, known_steps = chosen(adversary(scores, weights, played, key))
+        elif response is not None:
+            choices = response.choices(cells, played, weights)
         move, costs = played_round(solved, scores, played, weights, choices, (key, tags, seeds))
         cells += jnp.asarray(np.rint(problem.noise.steps / problem.noise.unit), cells.dtype)[move.choices]
-        return (cells, accounts.charged(costs)), (
+        return (cells, places, accounts.charged(costs)), (
             judged(move, jnp.ones((), bool), known_steps),
             accounts.moves(scores) if keep else None,
         )
 
     def play_round(state: _State, inputs: _Round) -> tuple[_State, tuple[Verdicts, Positions | None]]:
-        (cells, accounts), (played, key, seeds) = state, inputs
+        (cells, places, accounts), (played, key, seeds) = state, inputs
         corner, rule, following, scale, stops, covers = solved.round_block(played)
         shape = following[0].shape
         kinds = jnp.zeros(sheep, cells.dtype)
@@ -137,52 +143,54 @@ def play_rounds(
             problem.noise.frame.displacement(cells.astype(int), played),
         )
         rule = dataclasses.replace(rule, delta=rule.delta.ravel()) if rule.delta.ndim else rule
-        accounts = accounts.before_round(problem, moves, played, stops.ravel()[kinds], key)
-        positions = places(accounts.moves(moves))
-        seen = positions if problem.adversary_stops else places(moves)
+        stops = stops.ravel()[kinds]
+        if problem.adversary_stops and response is not None:
+            stops = response.stops(places, played, accounts.playing, jax.random.fold_in(key, 2))
+        accounts = accounts.before_round(problem, moves, played, stops, key)
+        positions = positions_at(accounts.moves(moves))
+        seen = positions if problem.adversary_stops else positions_at(moves)
 
         # Many sheep share a cell, so the optimal moves are found for the cells.
-        if shepherd is None:
-            best = rule.weights(following)
-            weights, chances, delta = scale * jnp.stack(best, -1), rule.probabilities(following, best), rule.delta
-        else:
-            delta = rule.delta[kinds] if rule.delta.ndim else rule.delta
-            weights = shepherd(seen, played)
-            chances = dataclasses.replace(rule, delta=delta).probabilities(
-                [values[kinds] for values in following], list(weights.T)
-            )
-            kinds = jnp.arange(sheep, dtype=cells.dtype)
-        if problem.adversary_stops:
-            # A sheep that the adversary has stopped has no weight, so its further steps count for nothing.
+        best = rule.weights(following)
+        weights, chances, delta = scale * jnp.stack(best, -1), rule.probabilities(following, best), rule.delta
+        if shepherd is not None or problem.adversary_stops:
             delta, chances = delta[kinds] if delta.ndim else delta, [chance[kinds] for chance in chances]
-            weights, kinds = weights[kinds] * accounts.playing[:, None], jnp.arange(sheep, dtype=cells.dtype)
-
-        known_steps = jnp.ones((), bool)
-        if adversary is None:
-            move = best_move(problem, delta, weights, chances, kinds, tags, seeds)
-        else:
+            weights = weights[kinds] if shepherd is None else shepherd(seen, played)
+            kinds = jnp.arange(sheep, dtype=cells.dtype)
+        # A sheep that the adversary has stopped has no weight, so its further steps count for nothing.
+        playing = accounts.playing if problem.adversary_stops else jnp.ones(1)
+        weights, known_steps = weights * playing[:, None], jnp.ones((), bool)
+        if adversary is not None:
             choices, known_steps = chosen(adversary(seen, weights[kinds].reshape(positions_shape), played, key))
             move = score_move(problem, delta, weights, kinds, choices)
+        elif response is not None:
+            choices, places = response.choices(places, played, playing, key)
+            move = score_move(problem, delta, weights, kinds, choices)
+        else:
+            move = best_move(problem, delta, weights, chances, kinds, tags, seeds)
         verdicts = judged(move, covers(cells), known_steps)
         taken = jnp.stack(
             [take(jnp.asarray(axis, cells.dtype), move.choices) for axis in problem.noise.lattice.offsets.T], -1
         )
-        return (cells + taken, accounts), (verdicts, positions if keep else None)
+        return (cells + taken, places, accounts), (verdicts, positions if keep else None)
 
-    # Only the default adversary uses the bits, and only another uses the keys.
+    # Only the optimal adversary uses the bits, and only the others use the keys.
     tags, seeds = jnp.split(jax.random.bits(key, (sheep + 3 * problem.rounds,), jnp.uint32), [sheep])
     per_round = jnp.arange(problem.rounds), jax.random.split(key, problem.rounds), seeds.reshape(-1, 3)
     cells = jnp.zeros((sheep, problem.dimension), jnp.int32)
-    (cells, accounts), (verdicts, before) = jax.lax.scan(
-        play_scores if problem.is_symmetric else play_round, (cells, Accounts.opened(problem, sheep)), per_round
+    (cells, _, accounts), (verdicts, before) = jax.lax.scan(
+        play_scores if problem.is_symmetric else play_round,
+        (cells, cells[:, 0], Accounts.opened(problem, sheep)),
+        per_round,
     )
     moves = (
         problem.noise.frame.displacement(cells.astype(int), problem.rounds)
         if not problem.is_symmetric
         else real(cells) * problem.noise.unit
     )
-    final = places(accounts.moves(moves))
-    status = jnp.where(solution.status == Status.OK, first_failure(verdicts.checks()), solution.status)
+    final = positions_at(accounts.moves(moves))
+    checks = [*([] if response is None else response.verdict.checks()), *verdicts.checks()]
+    status = jnp.where(solution.status == Status.OK, first_failure(checks), solution.status)
     # Random steps hide how the loss depends on the game, so its derivative is NaN rather than 0.
     nan_gradient = without_derivative(solution._solved.problem)
     loss = unless_failed(

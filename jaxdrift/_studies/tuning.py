@@ -166,11 +166,11 @@ def _excess(refinement: Refinement, atol: float, rtol: float) -> tuple[float, fl
 
 def _samples(solution: Solution) -> tuple[Float[Array, "count d"], Float[Array, " times"]]:
     """Points all over the region, and each kept time."""
-    nodes = solution._solved.nodes(jnp.zeros(()))
+    problem, nodes = solution._solved.problem, solution._solved.nodes(jnp.zeros(()))
     stride = max(1, len(nodes) // _SAMPLES_PER_AXIS.get(nodes.ndim - 1, 2))
     chosen = np.unique([*range(0, len(nodes), stride), len(nodes) // 2, len(nodes) - 1])
     points = nodes[np.ix_(*[chosen] * (nodes.ndim - 1))].reshape(-1, nodes.shape[-1])
-    return points, jnp.asarray(_ANY_TIME if solution._solved.problem.kept.is_all else solution.times, float)
+    return points, jnp.asarray(_ANY_TIME if problem.kept.is_all else problem.kept.listed(problem.rounds), float)
 
 
 def _potentials_and_errors(solution: Solution, points: Array, times: Array) -> tuple[np.ndarray, np.ndarray]:

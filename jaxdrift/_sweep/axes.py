@@ -20,7 +20,7 @@ from jaxdrift.losses._base import as_loss
 
 MOST_GAMES = 10**8
 # An axis of numbers replaces whatever the game has for one of these.
-TERMS = ("delta", "running_cost", "stopping", "drift")
+TERMS = ("delta", "running_cost", "stopping", "drift", "horizon")
 # The axes that change the number of scores, and their arguments.
 SIZES = {"classes": "classes", "experts": "count", "count": "count"}
 
@@ -94,8 +94,8 @@ def read_axes(game: AbstractGame, axes: Mapping[str, Any]) -> list[Axis]:
             raise ValueError(f"path {path!r}: a {type(game).__name__} has none; {suggestion(path, arguments(game))}")
     if "diffusion" in axes and not isinstance(game, Game):
         raise ValueError("path 'diffusion': a DiscreteGame has none; sweep a Game, with a 'rounds' axis")
-    if "drift" in axes and not isinstance(game, Game):
-        raise ValueError("path 'drift': a DiscreteGame has none; sweep a Game")
+    for path in axes.keys() & {"drift", "horizon"} if not isinstance(game, Game) else ():
+        raise ValueError(f"path {path!r}: a DiscreteGame has none; sweep a Game")
     _check_count(len(values) for values in axes.values() if isinstance(values, range | list | Mapping))
     read = [_read_axis(game, path, values) for path, values in axes.items()]
     _check_count(len(axis.labels) for axis in read)

@@ -127,7 +127,9 @@ def make_groups(
     for path in {axis.path for axis in parameters} & set(TERMS):
         if not hasattr(getattr(game, path), "shape"):
             zero = np.zeros(game.start.shape if path == "drift" else (), float_type())
-            game = changed(game, **{path: zero})
+            game = changed(game, **{path: np.ones_like(zero) if path == "horizon" else zero})
+    if "horizon" in gradients and isinstance(game, Game) and game.horizon is None:
+        game = changed(game, horizon=np.ones((), float_type()))
     structural = [axis for axis in axes if not axis.is_parameter and axis.path != "rounds"]
     rounds = next((axis for axis in axes if axis.path == "rounds"), None)
     groups = []

@@ -20,7 +20,7 @@ from jaxdrift._sweep.plain import is_own, own_parts
 from jaxdrift.games._coefficients import Coefficient
 from jaxdrift.games._common import AbstractGame
 from jaxdrift.losses import Loss, Region
-from jaxdrift.losses._base import declared_breakpoints, evaluate
+from jaxdrift.losses._base import declared_breakpoints, evaluate, takes_time
 from jaxdrift.losses._payoff import is_structured
 from jaxdrift.norms import Norm
 
@@ -66,11 +66,12 @@ def _traced(part: Part, dimension: int, with_gradients: bool) -> ClosedJaxpr:
                 return jnp.asarray(part(point), float_type())
             if isinstance(part, Region) and type(part).__call__ is Region.__call__:
                 return evaluate(part._function, point)
-            return evaluate(part, point)
+            return evaluate(part, point[1:], point[0]) if takes_time(part) else evaluate(part, point)
 
     def everything(part: Part, point: Point) -> PyTree[Array]:
         # A rule for derivatives shows only in a derivative.
         result = (jax.value_and_grad(function, (0, 1)) if with_gradients else function)(part, point)
         return result, declared_breakpoints(part) if isinstance(part, Loss) else None
 
-    return jax.make_jaxpr(everything)(part, np.ones(dimension + isinstance(part, Coefficient), float_type()))
+    has_time = isinstance(part, Coefficient) or takes_time(part)
+    return jax.make_jaxpr(everything)(part, np.ones(dimension + has_time, float_type()))

@@ -21,7 +21,7 @@ from jaxtyping import PyTree
 from jaxdrift import losses, norms, solvers
 from jaxdrift._numerics.arrays import Tree
 from jaxdrift._numerics.checks import as_float, enforce
-from jaxdrift._numerics.functions import ModuleSkeleton, PlainFunction
+from jaxdrift._numerics.functions import unwrapped
 from jaxdrift._numerics.modules import arguments
 from jaxdrift.games._coefficients import Coefficient, Schedule
 from jaxdrift.games._common import AbstractGame
@@ -57,7 +57,7 @@ _ACTIVATIONS = {"identity": _IDENTITY, "tanh": jnp.tanh, "sin": jnp.sin, "exp": 
     name: getattr(jax.nn, name) for name in ("relu", "softplus", "sigmoid", "silu", "gelu", "elu", "leaky_relu")
 }
 # A game without these keeps the record, and so the fingerprint, that every release gives it.
-_OPTIONAL_TERMS = ("running_cost", "stopping", "drift")
+_OPTIONAL_TERMS = ("running_cost", "stopping", "drift", "horizon")
 _MLP_SETTINGS = ("in_size", "out_size", "width_size", "depth", "use_bias", "use_final_bias")
 
 
@@ -146,7 +146,7 @@ def source_of(own: Any) -> object:
     fn = (
         own.fn if type(own) in (Custom, norms.Custom, Coefficient) else own.level if type(own) is losses.Region else own
     )
-    return fn.function if isinstance(fn, PlainFunction) else fn.skeleton if isinstance(fn, ModuleSkeleton) else fn
+    return unwrapped(fn)
 
 
 def _name(own: Own) -> str:

@@ -80,7 +80,7 @@ def advance(clock: float, means: Float[np.ndarray, " times"], level: float) -> t
 def tabulate(game: AbstractGame, last_time: float = _LAST_TIME) -> Table:
     """The clock reads 1 at `last_time`, which is a share of a discrete game's rounds."""
     with jax.enable_x64(True):
-        game = as_game(game)
+        game = as_game(game)._in_unit_time()
         if game.dimension != 1:
             raise ValueError(f"a learner needs a game in one dimension, not d={game.dimension}")
         times = np.linspace(0, last_time, _TIMES)

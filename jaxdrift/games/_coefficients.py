@@ -10,9 +10,21 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from jaxdrift._numerics.arrays import Numbers, Point, Scalar, Shape, float_type, namespace, peek, show
+from jaxdrift._numerics.arrays import (
+    EitherArray,
+    Numbers,
+    Point,
+    Scalar,
+    Shape,
+    float_type,
+    namespace,
+    peek,
+    plain,
+    show,
+)
 from jaxdrift._numerics.checks import Check, GameError, Status, as_float, enforce, finite, require
-from jaxdrift._numerics.functions import Function, ModuleSkeleton, PlainFunction, name_of, returned_shape
+from jaxdrift._numerics.functions import ModuleSkeleton, PlainFunction, name_of, returned_shape
+from jaxdrift._numerics.kinks import scaled_time
 from jaxdrift._numerics.modules import as_constructed, as_parameters, changed, field_checks, restore_fields
 from jaxdrift.games._terms import Constant, FunctionTerm, Scheduled, Term
 
@@ -95,14 +107,6 @@ class Coefficient(eqx.Module):
     def _checks(self) -> Iterator[Check]:
         return field_checks(self)
 
-    def _lowered(self) -> "Term":
-        point, time = np.ones(self._dimension, float_type()), np.ones((), float_type())
-        function = Function.of(Coefficient._at, self, s=point, t=time)
-        reads, jumps, kinks = function.program.dependence
-        return FunctionTerm(
-            function=function, dimension=self._dimension, shape=self._shape, reads=reads, jumps=jumps, kinks=kinks
-        )
-
 
 @jax.tree_util.register_static
 class Adversary(str):
@@ -152,7 +156,7 @@ def as_coefficient(name: str, function: Varying, d: int) -> Coefficient:
 def as_term(given: Array | Schedule | Coefficient) -> Term:
     """Lower a coefficient. A function is traced here, and so reads what it closes over afresh."""
     if isinstance(given, Coefficient):
-        return given._lowered()
+        return FunctionTerm.of(Coefficient._at, given, dimension=given._dimension)
     return Scheduled(given.times, given.values) if isinstance(given, Schedule) else Constant(given)
 
 
@@ -177,6 +181,26 @@ def per_round(given: Delta, rounds: Any) -> Delta:
     if isinstance(given, Schedule):
         return changed(given, times=given.times * rounds, values=given.values / rounds)
     return given / rounds
+
+
+def over_horizon(given: Any, horizon: EitherArray) -> Any:
+    """A rate, in a time that runs from 0 to 1 while the user's runs to the horizon."""
+    if isinstance(given, Coefficient):
+        return changed(given, fn=_OverHorizon(given.fn), params=(given.params, as_float(horizon, "horizon")))
+    if isinstance(given, Schedule):
+        return changed(
+            given, times=over_horizon(given.times, 1 / horizon).clip(max=1), values=over_horizon(given.values, horizon)
+        )
+    return given if given is None or isinstance(given, str) else as_float(plain(given) * horizon, "horizon")
+
+
+@dataclasses.dataclass(frozen=True)
+class _OverHorizon:
+    fn: Callable[..., ArrayLike]
+
+    def __call__(self, s: Array, t: Scalar, params: tuple[PyTree, Scalar]) -> Array:
+        own, horizon = params
+        return horizon * jnp.asarray(self.fn(s, scaled_time(t, horizon), own), float_type())
 
 
 def chance_in_a_round(rate: Any, rounds: int) -> Any:

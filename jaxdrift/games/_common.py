@@ -89,6 +89,10 @@ class AbstractGame(eqx.Module):
     def _lasting(self, rounds: int, last_round: Scalar | None = None) -> "AbstractGame":
         """The discrete game of this many rounds; or, if `last_round` is given, a `ShortenedGame` of that many."""
 
+    def _in_unit_time(self) -> "AbstractGame":
+        """The same game, with any horizon taken into its coefficients."""
+        return self
+
     def _checks(self) -> Iterator[Check]:
         if isinstance(self.delta, Schedule):
             yield from self.delta._checks()

@@ -24,7 +24,7 @@ from jaxdrift._numerics.arrays import (
     show,
 )
 from jaxdrift._numerics.checks import Check, GameError, Status, as_count, as_float, enforce, require
-from jaxdrift._numerics.modules import restore_fields, unchecked
+from jaxdrift._numerics.modules import changed, restore_fields, unchecked
 from jaxdrift.games._coefficients import (
     Coefficient,
     Schedule,
@@ -33,6 +33,7 @@ from jaxdrift.games._coefficients import (
     as_coefficient,
     as_term,
     chance_in_a_round,
+    over_horizon,
     per_round,
 )
 from jaxdrift.games._common import UNIT_STEPS, AbstractGame
@@ -49,7 +50,7 @@ from jaxdrift.games._noise import (
     spreading,
     steps_checks,
 )
-from jaxdrift.losses._base import LossLike
+from jaxdrift.losses._base import LossLike, retimed
 from jaxdrift.losses._payoff import as_payoff
 from jaxdrift.norms._base import NormLike
 from jaxdrift.steps._draws import Choices
@@ -58,7 +59,7 @@ from jaxdrift.steps._sets import as_steps, lattice_of
 
 
 class Game(AbstractGame):
-    """The continuous game on τ in [0, 1], whose potential solves PDE (12).
+    """The continuous game on τ from 0 to the `horizon`, which is 1 unless it is given. Its potential solves PDE (12).
 
     Give either `steps`, any set that surrounds the origin, or the matrix `diffusion`. With neither, the steps are ±1.
     With more than d + 1 steps, or a list of matrices `(k, d, d)`, the adversary also picks the diffusion at every point
@@ -66,12 +67,14 @@ class Game(AbstractGame):
 
     `running_cost` is paid per unit of τ, and `drift` is a velocity that every sheep has. Those two, `delta` and
     `diffusion` may be functions or Equinox modules of `(s, τ)`. `stopping` is the rate at which the game ends early, or
-    "adversary", who may end it at any time; the loss is then paid where the sheep is.
+    "adversary", who may end it at any time; the loss is then paid where the sheep is. A loss of `(s, τ)` is also told
+    when the game ends.
     """
 
     steps: Steps | None
     diffusion: Float[Array, "*choices d d"] | Coefficient | None
     drift: Float[Array, "*d"] | Coefficient | None = eqx.field(default=None, kw_only=True)
+    horizon: Scalar | None = eqx.field(default=None, kw_only=True)
     _choices: Choices | None = eqx.field(static=True)
     _lattice: Lattice | None = eqx.field(static=True)
 
@@ -87,7 +90,9 @@ class Game(AbstractGame):
         running_cost: ArrayLike | Varying | None = None,
         stopping: StoppingLike = None,
         drift: Numbers | Varying | None = None,
+        horizon: ArrayLike | None = None,
     ):
+        self.horizon = None if horizon is None else as_float(horizon, "horizon", ndim=(0,))
         if diffusion is None:
             self.steps, self.diffusion = as_steps(UNIT_STEPS if steps is None else steps), None
             dimension, self._choices = self.steps.shape[1], choices_of(self.steps)
@@ -113,12 +118,17 @@ class Game(AbstractGame):
     def discretize(self, rounds: int) -> DiscreteGame:
         """The game of this many rounds that tends to this one: its steps are divided by √T, and each round gets its
         integral of δ. Round t gets 1/T of a function's value at τ = t/T, and ends the game with the chance that the
-        rate `stopping` does in that time. A `drift`, or a `diffusion` that is a function, has no such counterpart.
+        rate `stopping` does in that time; with a `horizon`, a round lasts horizon/T.
+
+        A `drift`, or a `diffusion` that is a function, has no such counterpart.
 
         Given one `diffusion`, the steps are `steps.regular(d)` mapped by the Cholesky factor of d·D. Given several on
         a line, they are three with the same least and greatest variance.
         """
         self._refuse_own_hamiltonian("discretize")
+        if self.horizon is not None:
+            enforce(self._checks())
+            return self._in_unit_time().discretize(rounds)
         if self.drift is not None or callable(self.diffusion):
             term = "a diffusion that is a function" if self.drift is None else "a drift"
             raise GameError(f"discretize cannot take {term}, since the sheep would leave the lattice; solve the Game")
@@ -144,7 +154,7 @@ class Game(AbstractGame):
             "stopping": stopping if self._rate is None else chance_in_a_round(stopping, rounds),
         }
         parts = jax.tree.map(lambda leaf: as_float(leaf, "delta"), parts)
-        game = unchecked(DiscreteGame, rounds=rounds, **parts, **self._discrete_fields)
+        game = unchecked(DiscreteGame, rounds=rounds, **parts, **self._discrete_fields(rounds))
         if not callable(self.delta):
             enforce([self._enough(game, steps)])
         enforce(game._checks())
@@ -174,7 +184,8 @@ class Game(AbstractGame):
                 f"hamiltonian takes one point's gradient ({d},) and hessian ({d}, {d}), not {slopes.shape} and "
                 f"{bends.shape}; use jax.vmap for many"
             )
-        enforce([require("t", time, lambda t: (t >= 0) & (t <= 1), "in [0, 1]")])
+        is_in_game = self._within_horizon("t", time)
+        enforce([is_in_game])
         given = {"delta": self.delta, "running_cost": self.running_cost, "drift": self.drift}
         terms, noise = {name: as_term(each) for name, each in given.items() if each is not None}, self._noise
         if s is None and (self._rate is not None or any("s" in each.reads for each in (*terms.values(), noise.given))):
@@ -192,8 +203,22 @@ class Game(AbstractGame):
         trace = spreading(noise.at(point, time), bends.reshape(d, d)).max()
         result = rule(list(slopes.reshape(d)), [trace]) + here.get("running_cost", 0)
         if self._rate is not None and value is not None:
-            result += self._rate * (as_payoff(self.loss, d)(point) - as_float(value, "value", ndim=(0,)))
-        return jnp.where((time >= 0) & (time <= 1), result, jnp.nan)
+            result += self._rate * (as_payoff(self.loss, d, time)(point) - as_float(value, "value", ndim=(0,)))
+        return jnp.where(is_in_game.passed, result, jnp.nan)
+
+    def _within_horizon(self, name: str, times: Array) -> Check:
+        end = 1 if self.horizon is None else peek(self.horizon)
+        return require(name, times, lambda t: (t >= 0) & (t <= end), f"in [0, {show(end)}]")
+
+    def _in_unit_time(self) -> "Game":
+        if self.horizon is None:
+            return self
+        self._refuse_own_hamiltonian("a horizon")
+        horizon = plain(self.horizon)
+        rates = {name: getattr(self, name) for name in ("delta", "running_cost", "stopping", "drift", "diffusion")}
+        fields = {name: over_horizon(rate, horizon) for name, rate in rates.items()}
+        fields["steps"] = over_horizon(self.steps, horizon**0.5)
+        return changed(self, **fields, loss=retimed(self.loss, horizon), horizon=None)
 
     def _refuse_own_hamiltonian(self, caller: str) -> None:
         if type(self).hamiltonian is not Game.hamiltonian:
@@ -225,17 +250,23 @@ class Game(AbstractGame):
             "and be concrete when the game is built: a list need not be that of any steps. Give the game's steps"
         )
 
-    @property
-    def _discrete_fields(self) -> dict[str, PyTree]:
-        return {"loss": self.loss, "norm": self.norm, "start": self.start, "_lattice": self._round_lattice}
+    def _discrete_fields(self, rounds: Scalar | int) -> dict[str, PyTree]:
+        return {
+            "loss": retimed(self.loss, 1 / rounds),
+            "norm": self.norm,
+            "start": self.start,
+            "_lattice": self._round_lattice,
+        }
 
     def _lasting(self, rounds: int, last_round: Scalar | None = None) -> DiscreteGame:
         if last_round is None:
             return self.discretize(rounds)
+        if self.horizon is not None:
+            return self._in_unit_time()._lasting(rounds, last_round)
         sound = [check.passed for check in self._noise_checks()]
         _, steps = discrete_steps(self._round_lattice, self.steps is not None, self._given, sound, jnp.sqrt(last_round))
         delta = per_round(self.delta, last_round)
-        return ShortenedGame(last_round, rounds=rounds, delta=delta, steps=steps, **self._discrete_fields)
+        return ShortenedGame(last_round, rounds=rounds, delta=delta, steps=steps, **self._discrete_fields(last_round))
 
     def _enough(self, played: DiscreteGame, steps: Steps) -> Check:
         _, limit, _ = measure_steps(self._round_lattice, steps, self.norm._lowered(self.dimension))
@@ -255,8 +286,10 @@ class Game(AbstractGame):
 
     def _checks(self) -> Iterator[Check]:
         yield from super()._checks()
+        if self.horizon is not None:
+            yield require("horizon", self.horizon, lambda x: (x > 0) & (x < np.inf), "positive and finite")
         if isinstance(self.delta, Schedule):
-            yield require("a Game's times", self.delta.times, lambda t: t <= 1, "in [0, 1]")
+            yield self._within_horizon("a Game's times", self.delta.times)
         if not callable(self.diffusion):
             yield from self._noise_checks()
 

@@ -11,11 +11,11 @@ from jaxtyping import ArrayLike, Float
 from jaxdrift._numerics.arrays import Scalar, peek, plain, show
 from jaxdrift._numerics.checks import Check, GameError, Status, as_count, as_float, enforce, require
 from jaxdrift._numerics.modules import changed
-from jaxdrift.games._coefficients import chance_in_a_round
+from jaxdrift.games._coefficients import StoppingLike, as_stopping, chance_in_a_round
 from jaxdrift.games._common import AbstractGame
 from jaxdrift.games._discrete import within_limit
 from jaxdrift.games._noise import Scores
-from jaxdrift.losses._base import Loss, LossLike
+from jaxdrift.losses._base import Loss, LossLike, retimed
 from jaxdrift.losses._payoff import checked_loss
 from jaxdrift.losses._scores import BestScore, NotLeading, symmetry_checks
 from jaxdrift.norms._gauges import PNorm
@@ -49,10 +49,10 @@ class SymmetricGame(AbstractGame):
         if self.rounds is not None:
             raise GameError("this game has rounds already; discretize takes the limit, which is made without them")
         rounds, rate = as_count(rounds, "rounds"), self._rate
-        stopping = None if rate is None else as_float(chance_in_a_round(plain(rate), rounds), "stopping")
+        stopping = self.stopping if rate is None else as_float(chance_in_a_round(plain(rate), rounds), "stopping")
         delta = None if self.delta is None else as_float(plain(self.delta) / math.sqrt(rounds), "delta")
         changes = {"delta": delta, "stopping": stopping, "rounds": rounds, "unit": 1 / math.sqrt(rounds)}
-        game = changed(self, **changes)
+        game = changed(self, **changes, loss=retimed(self.loss, 1 / rounds))
         enforce(game._checks())
         return game
 
@@ -101,7 +101,9 @@ class Multiclass(SymmetricGame):
 
     def _checks(self) -> Iterator[Check]:
         yield from super()._checks()
-        yield from symmetry_checks(self.loss, self.classes, fixed=1, rise=0, alike="rivals", reach=self._reach)
+        yield from symmetry_checks(
+            self.loss, self.classes, fixed=1, rise=0, alike="rivals", reach=self._reach, deadline=self.rounds or 1
+        )
         if self.rounds is None:
             return
         limit = 1.0 if self.norm.is_edge else 1 / (self.classes - 1)
@@ -124,14 +126,12 @@ class Experts(SymmetricGame):
         count: int,
         rounds: int | None,
         loss: LossLike | None,
-        stopping: ArrayLike | None = None,
+        stopping: StoppingLike = None,
         unit: float = 1.0,
     ):
         self.count = _as_size(count, "count", MOST_EXPERTS)
-        if isinstance(stopping, str) or callable(stopping):
-            raise GameError(f"a game of experts takes a number for stopping, not {stopping!r}")
         self._set(self.count, checked_loss(BestScore() if loss is None else loss, self.count), rounds, unit)
-        self.stopping = None if stopping is None else as_float(stopping, "stopping", ndim=(0,))
+        self.stopping = as_stopping(stopping)
         self.delta, self.norm = None, PNorm(1.0)  # type: ignore[assignment]
         enforce(self._checks())
 
@@ -139,7 +139,9 @@ class Experts(SymmetricGame):
         yield from super()._checks()
         if self._rate is not None and self.rounds is not None:
             yield require("stopping", self._rate, lambda x: x <= 1, "a chance, from 0 to 1")
-        yield from symmetry_checks(self.loss, self.count, fixed=0, rise=1, alike="experts", reach=self._reach)
+        yield from symmetry_checks(
+            self.loss, self.count, fixed=0, rise=1, alike="experts", reach=self._reach, deadline=self.rounds or 1
+        )
 
 
 def multiclass(
@@ -164,7 +166,7 @@ def multiclass(
 
 
 def experts(
-    count: int, *, rounds: int | None = None, loss: LossLike | None = None, stopping: ArrayLike | None = None
+    count: int, *, rounds: int | None = None, loss: LossLike | None = None, stopping: StoppingLike = None
 ) -> Experts:
     """Prediction with expert advice: each round gives each expert a gain of 0 or 1. The value is the minimax regret.
 
@@ -174,7 +176,8 @@ def experts(
         count: How many experts, up to 14.
         rounds: How many; scores are then whole gains. Without, it is the limit, where scores are gains over √T.
         loss: A function of the scores that treats the experts alike, and rises by c when every score does. The default
-            is the best score.
-        stopping: The chance that the game ends before each round, or in the limit the rate at which it does.
+            is the best score. It may be a function of `(scores, t)`, where t is when the game ends.
+        stopping: The chance that the game ends before each round, or in the limit the rate at which it does. A game
+            with rounds also takes "adversary", who may end it at any time.
     """
     return Experts(count, rounds, loss, stopping)

@@ -1,15 +1,17 @@
 """A coefficient as solvers see it: a constant, a schedule or a function, behind one interface."""
 
 import abc
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
-from jaxdrift._numerics.arrays import Count, EitherArray, Point, Scalar, Shape, eagerly, peek, real
+from jaxdrift._numerics.arrays import Count, EitherArray, Point, Scalar, Shape, eagerly, float_type, peek, real
+from jaxdrift._numerics.functions import Function
 from jaxdrift._numerics.tables import count_below
 
 Inputs = frozenset[str | int]
@@ -161,6 +163,13 @@ class FunctionTerm(Term):
     jumps: Inputs = eqx.field(static=True)  # type: ignore[misc]
     kinks: Inputs = eqx.field(static=True)  # type: ignore[misc]
     is_function: ClassVar[bool] = True
+
+    @classmethod
+    def of(cls, code: Callable[..., Array], part: PyTree, *, dimension: int) -> "FunctionTerm":
+        """`code(part, point, time)`, traced."""
+        function = Function.of(code, part, s=np.ones(dimension, float_type()), t=np.ones((), float_type()))
+        shape, (reads, jumps, kinks) = function.program.results.shape, function.program.dependence
+        return cls(function=function, dimension=dimension, shape=shape, reads=reads, jumps=jumps, kinks=kinks)
 
     def __call__(self, point: Point, time: Scalar) -> Float[Array, "*shape"]:
         return self.function(point, time)

@@ -13,14 +13,24 @@ from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from jaxdrift._numerics.arrays import Numbers, Point, Scalar, float_type, is_traced
 from jaxdrift._numerics.checks import Check, as_float, enforce, finite
-from jaxdrift._numerics.functions import ModuleSkeleton, Parametrised, PlainFunction, name_of
+from jaxdrift._numerics.functions import ModuleSkeleton, Parametrised, PlainFunction, name_of, unwrapped
+from jaxdrift._numerics.kinks import scaled_time
 from jaxdrift._numerics.linear import combine, total
-from jaxdrift._numerics.modules import as_constructed, as_parameters, convert_fields, field_checks, printed, unchecked
+from jaxdrift._numerics.modules import (
+    as_constructed,
+    as_parameters,
+    changed,
+    convert_fields,
+    field_checks,
+    printed,
+    unchecked,
+)
 
 
 class Loss(eqx.Module):
     """The base class of losses. Declare array fields, and write `__call__(s)` with `jax.numpy` for one point: a scalar
-    in d = 1, and `(d,)` otherwise. Fields are converted to floating arrays, and gradients are taken in them.
+    in d = 1, and `(d,)` otherwise. Fields are converted to floating arrays, and gradients are taken in them. With
+    `__call__(s, t)`, the payoff depends on when the game ends.
 
     Sums and multiples of losses and numbers are losses, and keep their jumps and their gradients.
     """
@@ -73,12 +83,13 @@ class Loss(eqx.Module):
         return field_checks(self)
 
 
-LossLike = Loss | Callable[[Array], ArrayLike]
+LossLike = Loss | Callable[..., ArrayLike]
 Summand = LossLike | ArrayLike
 
 
 class Custom(Loss):
-    """`fn(s, params)` for one point s. `params` is any pytree of numbers, and is what gradients are taken in.
+    """`fn(s, params)` for one point s, or `fn(s, t, params)`. `params` is any pytree of numbers, and is what gradients
+    are taken in.
 
     In one dimension `breakpoints(params)` lists the jumps and kinks. Declaring them gives the gradient in their
     positions; a grid solver that meets an undeclared jump refuses the gradient in `params`. New code compiles
@@ -105,11 +116,11 @@ class Custom(Loss):
         count = sum(np.size(leaf) for leaf in jax.tree.leaves(self.params))
         return printed(f"Custom[{name_of(self.fn)}]", {"parameters": count or None})
 
-    def __call__(self, s: Float[ArrayLike, "*d"]) -> Scalar:
-        return evaluate(self._function, one_point(self, s))
+    def __call__(self, s: Float[ArrayLike, "*d"], *t: ArrayLike) -> Scalar:
+        return evaluate(self._function, one_point(self, s), *t)
 
-    def _function(self, s: Array) -> ArrayLike:
-        return self.fn(s, self.params)
+    def _function(self, s: Array, *t: ArrayLike) -> ArrayLike:
+        return self.fn(s, *t, self.params)  # type: ignore[call-arg]
 
     def _declared(self) -> Numbers:
         return () if self.breakpoints is None else self.breakpoints(self.params)
@@ -134,9 +145,10 @@ class Sum(Loss):
             raise ValueError("a sum of losses needs a loss for each of its weights")
         _check_dimensions(self.terms)
 
-    def __call__(self, s: Float[Array, "*d"]) -> Scalar:
+    def __call__(self, s: Float[Array, "*d"], *t: ArrayLike) -> Scalar:
         point = one_point(self, s)
-        return self.constant + combine(self.weights, [evaluate(term, point) for term in self.terms])
+        values = [evaluate(term, point, *(t if takes_time(term) else ())) for term in self.terms]
+        return self.constant + combine(self.weights, values)
 
     def breakpoints(self) -> Float[Array, " breaks"]:
         """In d = 1, the positions of the jumps and kinks."""
@@ -145,6 +157,43 @@ class Sum(Loss):
     @property
     def _dimension(self) -> int | None:
         return next((term._dimension for term in self.terms if term._dimension), None)
+
+
+class Retimed(Loss):
+    """A `loss` of (s, t), in a game whose unit of time is `unit` of the loss's own."""
+
+    loss: Loss
+    unit: Scalar
+
+    def __call__(self, s: Float[Array, "*d"], t: Scalar) -> Scalar:  # type: ignore[override]
+        return self.loss(s, scaled_time(as_float(t, "t"), self.unit))  # type: ignore[call-arg]
+
+    def breakpoints(self) -> Float[Array, " breaks"]:
+        return declared_breakpoints(self.loss)
+
+
+def retimed(loss: Loss, unit: ArrayLike) -> Loss:
+    if type(loss) is Sum:
+        return changed(loss, terms=tuple(retimed(term, unit) for term in loss.terms))
+    return unchecked(Retimed, loss=loss, unit=as_float(unit, "unit")) if takes_time(loss) else loss
+
+
+def takes_time(loss: object) -> bool:
+    """Whether the function or the loss is one of (s, t)."""
+    if type(loss) is Sum:
+        return any(map(takes_time, loss.terms))
+    function, others = loss, 1
+    if isinstance(loss, Custom) and type(loss).__call__ is Custom.__call__:
+        function = unwrapped(loss.fn)
+        others += function is loss.fn
+    try:
+        parameters = inspect.signature(function.__call__ if isinstance(function, eqx.Module) else function).parameters  # type: ignore[arg-type, operator]
+    except (TypeError, ValueError):
+        return False
+    needed = [
+        each for each in parameters.values() if each.kind.name.startswith("POSITIONAL") and each.default is each.empty
+    ]
+    return len(needed) == others + 1
 
 
 def _as_sum(term: Summand) -> Sum:
@@ -198,9 +247,9 @@ def one_point(loss: Loss, s: Numbers) -> Point:
     return point
 
 
-def evaluate(function: Callable[[Array], ArrayLike], point: Point) -> Scalar:
+def evaluate(function: Callable[..., ArrayLike], point: Point, *time: ArrayLike) -> Scalar:
     """A user's function at a point, which it gets as a scalar on a line."""
-    return jnp.asarray(function(point[0] if len(point) == 1 else point), float_type())
+    return jnp.asarray(function(point[0] if len(point) == 1 else point, *time), float_type())
 
 
 def declared_breakpoints(loss: Loss) -> Float[Array, " breaks"]:

@@ -14,13 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from jaxdrift._numerics.arrays import Matrix, Point, Scalar, epsilon, float_type
-from jaxdrift._numerics.checks import GameError
+from jaxdrift._numerics.arrays import Count, Matrix, Point, Scalar, epsilon, float_type
+from jaxdrift._numerics.checks import GameError, as_float
 from jaxdrift._numerics.failures import straight_through
 from jaxdrift._numerics.functions import Function, check_function
 from jaxdrift._numerics.linear import combine
 from jaxdrift._numerics.modules import changed, unchecked
-from jaxdrift.losses._base import Loss, LossLike, Sum, as_loss, declared_breakpoints, evaluate, one_point
+from jaxdrift.losses._base import Loss, LossLike, Sum, as_loss, declared_breakpoints, evaluate, one_point, takes_time
 
 Drifts = Float[Array, " 2"] | None
 
@@ -112,10 +112,11 @@ class StructuredLoss(Loss):
 
 
 class TracedLoss(StructuredLoss):
-    """A loss of the user's own, which is known only by its values and the breakpoints that it declares."""
+    """A loss of the user's own, known only by its values and its declared breakpoints. It may be held at a `time`."""
 
     function: Function
     declared: Function
+    time: Scalar | None
     _facts: ClassVar[Facts] = Facts(may_hide_breaks=True)
 
     def _breakpoints(self) -> Float[Array, " breaks"]:
@@ -124,7 +125,7 @@ class TracedLoss(StructuredLoss):
     def _at(self, point: Point, slack: Scalar | float) -> Scalar:
         if not isinstance(slack, float):
             point = straight_through(self._snapped(point, slack), point)
-        return self.function(point)
+        return self.function(point) if self.time is None else self.function(point, self.time)
 
     def _snapped(self, point: Point, slack: Scalar) -> Point:
         declared = self._breakpoints()
@@ -176,6 +177,14 @@ class Payoff(eqx.Module):
     def at(self, point: Point, slack: Scalar | float = 0.0) -> Scalar:
         """The loss, where a point within `slack` of a jump is on it."""
         return self._sum([term._at(point, slack) for term in self.terms])
+
+    def at_time(self, time: Scalar | Count) -> "Payoff":
+        """The loss of a game that ends at this time."""
+        terms = [
+            term if getattr(term, "time", None) is None else changed(term, time=jnp.asarray(time, float))
+            for term in self.terms
+        ]
+        return changed(self, terms=tuple(terms))
 
     def sample(self, points: Float[Array, "*batch d"], slack: Float[Array, "*batch"] | float = 0.0) -> Array:
         """The loss at many points."""
@@ -250,14 +259,18 @@ def is_structured(loss: Loss) -> TypeGuard[StructuredLoss]:
     return kind.__call__ is StructuredLoss.__call__ and kind.breakpoints is StructuredLoss.breakpoints
 
 
-def as_payoff(loss: Loss, dimension: int) -> Payoff:
-    """Lower a loss. The user's own code is traced here, and so reads what it closes over afresh."""
+def as_payoff(loss: Loss, dimension: int, time: ArrayLike | None = None) -> Payoff:
+    """Lower a loss, at this time. The user's own code is traced here, and so reads what it closes over afresh."""
+    if time is None and takes_time(loss):
+        raise ValueError(f"this needs a loss of s alone, but {loss!r} also takes the time")
 
     def lowered(term: Loss) -> StructuredLoss:
         if is_structured(term):
             return term._lowered(dimension)
-        function = Function.of(evaluate, term, s=np.ones(dimension, float_type()))
-        return unchecked(TracedLoss, function=function, declared=Function.of(declared_breakpoints, term))
+        held = {"t": as_float(time, "t")} if takes_time(term) else {}  # type: ignore[arg-type]
+        function = Function.of(evaluate, term, s=np.ones(dimension, float_type()), **held)
+        declared = Function.of(declared_breakpoints, term)
+        return unchecked(TracedLoss, function=function, declared=declared, time=held.get("t"))
 
     if type(loss) is Sum:
         return Payoff(tuple(map(lowered, loss.terms)), loss.weights, loss.constant)
@@ -275,7 +288,8 @@ def checked_loss(loss: LossLike, dimension: int) -> Loss:
         if dimension > 1 and not isinstance(term, StructuredLoss) and len(declared_breakpoints(term)):
             raise GameError(f"the loss's breakpoints are for d=1, but the game has d={dimension}")
         if not is_structured(term) or hasattr(term, "_function"):
-            check_function("loss", getattr(term, "_function", term), () if dimension == 1 else (dimension,))
+            shapes = [() if dimension == 1 else (dimension,)] + [()] * takes_time(term)
+            check_function("loss", getattr(term, "_function", term), *shapes)
     return loss
 
 

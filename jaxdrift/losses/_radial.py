@@ -10,7 +10,7 @@ from jaxdrift._numerics.arrays import Matrix, Point, Scalar
 from jaxdrift._numerics.kinks import root
 from jaxdrift._numerics.modules import changed, unchecked
 from jaxdrift._numerics.tables import short_sum
-from jaxdrift.losses._base import Loss, LossLike
+from jaxdrift.losses._base import Loss, LossLike, takes_time
 from jaxdrift.losses._payoff import Facts, Payoff, StructuredLoss, as_payoff, checked_loss
 from jaxdrift.losses._regions import across_sphere
 
@@ -22,6 +22,8 @@ class Radial(StructuredLoss):
 
     def __init__(self, profile: LossLike):
         self.profile = checked_loss(profile, 1)
+        if takes_time(self.profile):
+            raise ValueError("a Radial loss cannot take a profile of the time; write the loss as a function of (s, t)")
 
     _dimension: ClassVar[None] = None
 

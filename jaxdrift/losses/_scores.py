@@ -35,7 +35,9 @@ class BestScore(StructuredLoss):
         return point.max()
 
 
-def symmetry_checks(loss: Loss, count: int, *, fixed: int, rise: int, alike: str, reach: float) -> Iterator[Check]:
+def symmetry_checks(
+    loss: Loss, count: int, *, fixed: int, rise: int, alike: str, reach: float, deadline: int
+) -> Iterator[Check]:
     """Whether the loss treats all but the first `fixed` scores alike, and rises by `rise`·c when all rise by c.
     It is tried on whole scores, with their ties, and on others of several sizes up to about `reach`."""
     if type(loss) in (NotLeading, BestScore):
@@ -48,7 +50,9 @@ def symmetry_checks(loss: Loss, count: int, *, fixed: int, rise: int, alike: str
     shuffled = np.hstack([scores[:, :fixed], random.permuted(scores[:, fixed:], axis=1)])
     shifts = np.broadcast_to(random.integers(1, 6, sizes.shape), scores.shape)
     probes = np.stack([scores, shuffled, scores + shifts]).astype(float_type())
-    losses = peek(eagerly(_sampled, jax.tree.map(peek, as_payoff(loss, count)), probes))
+    times = np.round(random.uniform(0, 1, len(sizes)) * deadline * 1024) / 1024
+    times = (times if deadline == 1 else times.round()).astype(float_type())
+    losses = peek(eagerly(_sampled, jax.tree.map(peek, as_payoff(loss, count, deadline)), probes, times))
     rounding = 16 * epsilon() * abs(probes).max((0, 2))
     yield Check(
         _agree(losses[0], losses[1], rounding),
@@ -60,8 +64,8 @@ def symmetry_checks(loss: Loss, count: int, *, fixed: int, rise: int, alike: str
 
 
 @jax.jit
-def _sampled(loss: Payoff, probes: Float[Array, "3 count d"]) -> Float[Array, "3 count"]:
-    return loss.sample(probes)
+def _sampled(loss: Payoff, probes: Float[Array, "3 count d"], times: Float[Array, " count"]) -> Float[Array, "3 count"]:
+    return jax.vmap(lambda probes, time: loss.at_time(time).sample(probes), (1, 0), 1)(probes, times)
 
 
 def _agree(

@@ -52,7 +52,7 @@ def stopping(solution: Solution, time: float | None = None, *, ax: Axes | None =
         raise ValueError("only a game with stopping='adversary' has a region where it stops")
     if solution._dimension == 1:
         times = solution._solved.spread_of_times(101) if time is None else _checked(solution, "stops", time)
-        x, y = np.meshgrid(times[times < problem.deadline], *region_lines(solution, 301))
+        x, y = np.meshgrid(times[times < problem.in_own_time(problem.deadline)], *region_lines(solution, 301))
         stops = near(solution, "stops", y[..., None], x)
     else:
         x, y = np.meshgrid(*region_lines(solution, 161))

@@ -39,6 +39,8 @@ def density(
     problem = lower(game, times, throw=throw)
     if problem.is_symmetric:
         raise ValueError("density cannot take a game of many classes or experts; use play, with many sheep")
+    if problem.rounds is None and problem.early_loss is not None:
+        raise ValueError("density cannot take a Game that stops with a loss of the time; call game.discretize(rounds)")
     if solver is None or isinstance(solver, Auto):
         solver = HighOrder() if problem.rounds is None else Recursion()
     check_solver(solver)

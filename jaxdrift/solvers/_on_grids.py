@@ -77,6 +77,9 @@ class HighOrder(GridSolver, Scheme):
         self.backend = as_backend(backend)
 
     def _refusal(self, problem: Problem) -> str | None:
+        if problem.is_symmetric and (problem.adversary_stops or problem.early_loss is not None):
+            term = "stopping='adversary'" if problem.adversary_stops else "stopping with a loss of the time"
+            return f"the limit of experts cannot take {term}; give the game rounds"
         return _too_many_dimensions(self, problem)
 
     def _plan(self, problem: Problem, request: Request, batch: Batch) -> Plan:

@@ -130,7 +130,7 @@ class PotentialLoss(eqx.Module):
 
 
 def _potential_of(game: AbstractGame, solver: Solver | None) -> Potential:
-    if isinstance(game := as_game(game), Game | DiscreteGame) and game.dimension == 1:
+    if isinstance(game := as_game(game)._in_unit_time(), Game | DiscreteGame) and game.dimension == 1:
         return on_line(game, solver)
     if not isinstance(game, Multiclass):
         raise ValueError(f"a training loss takes a game in one dimension, or games.multiclass, and not {game!r}")

@@ -1,6 +1,8 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy.special import ndtr
 from scipy.stats import binom, norm
 
 import jaxdrift as jd
@@ -42,7 +44,7 @@ def test_a_discrete_game_is_answered_on_its_whole_lattice():
 
 
 def test_unknown_tails_are_refused_by_name():
-    with pytest.raises(ValueError, match="region=inf needs to know that the loss is flat or straight"):
+    with pytest.raises(ValueError, match="region=inf needs a (loss|game) that is"):
         jd.solve(jd.Game(loss=lambda s: jax.numpy.sin(s), delta=1), region=np.inf)
 
 
@@ -52,3 +54,24 @@ def test_one_time_for_all_points_equals_a_time_for_each():
     solution, s = jd.solve(game, times="all"), np.random.default_rng(0).uniform(-3, 3, 17_000)
     for question in (solution.potential, solution.weights):
         np.testing.assert_allclose(question(s, 0.37), question(s, np.full(len(s), 0.37)), atol=1e-11)
+
+
+def test_a_loss_of_ones_own_that_is_flat_far_away():
+    own = jd.solve(jd.Game(loss=lambda s: jnp.clip(1 - s, 0, 1), delta=1), region=np.inf)
+    built_in = jd.solve(jd.Game(loss=jd.losses.Monotone([0, 1]), delta=1), region=np.inf)
+    points = np.array([-1e5, -9, 0, 2, 30])
+    np.testing.assert_allclose(own.potential(points), built_in.potential(points), atol=1e-6)
+    with pytest.raises(ValueError, match="straight, far away"):
+        jd.solve(jd.Game(loss=lambda s: jnp.sin(s), delta=1), region=np.inf)
+
+
+@pytest.mark.parametrize("count", [2, pytest.param(4, marks=pytest.mark.exhaustive)])
+def test_the_weights_of_experts_are_a_distribution_at_any_scores(count):
+    random, solution = np.random.default_rng(0), jd.solve(jd.games.experts(count), times="all", region=np.inf)
+    scores = random.normal(size=(200, count)) * np.geomspace(0.01, 300, 200)[:, None]
+    times = 1 - random.permutation(np.geomspace(1e-4, 1, 200))
+    chances = -jax.jit(jd.Solution.weights)(solution, scores, times)
+    assert chances.min() >= 0
+    np.testing.assert_allclose(chances.sum(1), 1, atol=1e-12)
+    if count == 2:
+        np.testing.assert_allclose(chances[:, 0], ndtr((scores[:, 0] - scores[:, 1]) / np.sqrt(1 - times)), atol=1e-4)

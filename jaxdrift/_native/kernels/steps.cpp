@@ -21,7 +21,7 @@ template <>
 const std::vector<CompiledStage<REAL>>& compiled_stages() {
   auto of = [](auto... stages) { return std::vector{Stage<decltype(stages), REAL>::compiled()...}; };
   static const auto stages = [&] {
-    auto all = of(Payments{}, Obstacle{}, VaryingRound<1>{}, VaryingRound<2>{}, Euler<Varying<1>>{},
+    auto all = of(Payments{}, Obstacle{}, MovingObstacle{}, VaryingRound<1>{}, VaryingRound<2>{}, Euler<Varying<1>>{},
                   Euler<Varying<2>>{}, VaryingChoice{}, Edges<1>{}, Edges<2>{});
     all.insert(all.end(), {Widest<REAL, false>::compiled(), Widest<REAL, true>::compiled()});
     return all;

@@ -39,4 +39,15 @@ struct Obstacle : WithoutTaps {
   }
 };
 
+struct MovingObstacle : WithoutTaps {
+  static std::string name() { return "moving obstacle"; }
+  static std::string fields() { return "losses slope"; }
+  enum { kScalars, kLosses = kScalars, kSlope, kFields, kRound };
+
+  template <class X>
+  static auto next(const X& x) {
+    return stop_or_go_on(field<kLosses>(x) + stop_gradient(field<kRound>(x)) * field<kSlope>(x), field<kFields>(x));
+  }
+};
+
 }  // namespace jaxdrift

@@ -11,7 +11,7 @@ from jaxtyping import Array
 
 from jaxdrift._core.loop import timetable
 from jaxdrift._core.problem import lower
-from jaxdrift._core.stopping import Payments
+from jaxdrift._core.stopping import MovingObstacle, Payments
 from jaxdrift._native.chain import Chain
 from jaxdrift._native.target import Case, Target, dimension_of, norm_of, waves_on
 from jaxdrift._numerics.arrays import Scalar
@@ -115,6 +115,7 @@ def _stencils_with_terms(dimension: int, norm: NormLike, width: int, count: int)
             VaryingHamiltonian(varying, dimension),
             choice,
             Payments(1 - delta / 9, delta / 9 * waves[5]),
+            MovingObstacle(waves[7] - 4 * delta, delta / 50 * waves[0]),
             Edges(waves[6 : 6 + dimension] - 2 * delta, delta * by_axis, dimension),
         )
         return Chain(unit, stages, jnp.full((1, dimension), -float(width // 2)), jnp.zeros(dimension), shape)

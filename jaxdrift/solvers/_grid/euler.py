@@ -264,7 +264,7 @@ def _on_level(
         first, stages = rule_at(parts, ends, done)
         values = without_ghosts(padded, ghosts) + first.change(without_ghosts(padded, ghosts - first.ghosts))
         for stage in stages:
-            values = stage.after(without_ghosts(padded, ghosts - stage.ghosts), values)
+            values = stage.in_round(steps - 1 - done).after(without_ghosts(padded, ghosts - stage.ghosts), values)
         return by_platform(lambda pad: pad(values, ghosts), cpu=with_ghosts, gpu=_with_gathered_ghosts)  # type: ignore[operator]
 
     snapshots = march(step, with_ghosts(without_ghosts(potential, unused), ghosts), keep, steps, is_cheap=True)

@@ -121,11 +121,11 @@ class GridPotential(LimitPotential):
             return on_pieces(self.pieces, cell[0])
         return interpolate(self.merged, *self._in_time(theta), cell)
 
-    def _restored(self, extrapolated: Scalar, point: Point) -> Scalar:
+    def _restored(self, extrapolated: Scalar, point: Point, theta: Scalar | float) -> Scalar:
         potential = self.loss.baseline.restore(extrapolated)
         if self.problem.adversary_stops:
-            return stop_or_go_on(self.problem.loss(point), potential)
-        if self.problem.running_cost is not None:
+            return stop_or_go_on(self.problem.loss.at_time(1 - theta)(point), potential)
+        if not self.problem.stays_in_range:
             return potential
         # The true potential lies in the range of the loss. Interpolation and extrapolation can overshoot it.
         return straight_through(jnp.clip(potential, *self.loss.range), potential)
@@ -134,12 +134,14 @@ class GridPotential(LimitPotential):
         return self.snapshots[(slice(None), -1) + (self.grids.cells,) * self.problem.dimension]
 
     def value(self) -> Scalar:
-        return self._restored(self._combined(self._at_start()), self.problem.origin)
+        return self._restored(self._combined(self._at_start()), self.problem.origin, 1.0)
 
     def before_deadline(self, point: Point, theta: Scalar) -> Scalar:
         # Separate snapshots say nothing of the derivative in time, so it is NaN rather than 0.
         in_time = nan_gradient_unless(jnp.asarray(self.problem.kept.is_all), theta)
-        return self._restored(self._from_own_side(lambda at: self._extrapolated(at, theta), point), point) + in_time
+        return (
+            self._restored(self._from_own_side(lambda at: self._extrapolated(at, theta), point), point, theta) + in_time
+        )
 
     def _from_own_side(self, function: Callable[[Point], Array], point: Point, count: int = 5) -> Array:
         """Where the adversary stops at a jump the potential has a kink, which interpolation must not cross. Beside
@@ -228,10 +230,12 @@ class GridPotential(LimitPotential):
         grid = self.grids.level(-1)
         node = grid.positions((grid.centre + dot(grid.axes, jnp.round(grid.cell_of(point))))[None])[0]
         potential = self.loss.baseline.restore(self.on_levels(self.snapshots, node, 1 - time, 1)[0])
-        loss, own = self.problem.loss(node), self.problem.loss(point)
+        loss, own = map(self.problem.loss.at_time(time), (node, point))
         # Beside a jump the nearest node may be on the other side, and then the point's own loss decides.
         is_alike = abs(own - loss) <= 0.1 * (jnp.maximum(own, loss) - self.loss.range[0])
-        stops = jnp.where(is_alike, potential <= loss + epsilon() ** 0.6 * abs(loss), own > potential)
+        # Within a period, the steps took a loss of the time for a straight line.
+        slack = epsilon() ** 0.6 if self.problem.early_loss is None else 1e-5
+        stops = jnp.where(is_alike, potential <= loss + slack * abs(loss), own > potential)
         return real(stops | (time >= 1))
 
     def curvature(self, point: Point, time: Scalar) -> Matrix:

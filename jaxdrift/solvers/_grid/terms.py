@@ -12,10 +12,12 @@ from jaxdrift._core.loop import Timetable, period_bounds
 from jaxdrift._core.problem import LimitProblem, Request
 from jaxdrift._core.reach import Reach
 from jaxdrift._core.rounding import Baseline
-from jaxdrift._core.stopping import Payments
-from jaxdrift._native.chain import parts_of
-from jaxdrift._numerics.arrays import Flag, Scalar
+from jaxdrift._core.stopping import MovingObstacle, Payments
+from jaxdrift._native.chain import Stage, parts_of
+from jaxdrift._numerics.arrays import Flag, Scalar, real
 from jaxdrift._numerics.checks import Check, Status
+from jaxdrift._numerics.modules import changed
+from jaxdrift.losses._payoff import Payoff
 from jaxdrift.solvers._grid.absorption import Ends
 from jaxdrift.solvers._grid.averaging import in_coordinates_of
 from jaxdrift.solvers._grid.euler import Rule, chain_on
@@ -34,6 +36,15 @@ class Payoffs(NamedTuple):
     means: Float[Array, "levels *grid"]
     stops: Stops | None
     cost_factor: Float[Array, " levels"]
+
+
+class Period(NamedTuple):
+    """The times at which a period begins and ends, and the steps from the start of the game to each."""
+
+    earlier: Scalar
+    later: Scalar
+    first_step: Scalar
+    last_step: Scalar
 
 
 class TermChecks(NamedTuple):
@@ -78,22 +89,24 @@ def with_terms(
     """A rule for each grid and each period. `plain(grid, duration, δ)` is the scheme's step without the terms."""
     if not problem.terms:
         return jax.vmap(jax.vmap(plain, (None, 0, 0)))(grids, times.durations, times.deltas), TermChecks({})
-    bounds = period_bounds(times, begin)
+    bounds, steps_left = (
+        1 - period_bounds(times, begin),
+        real(times.steps[:, None] - jnp.pad(times.ends, ((0, 0), (1, 0)))),
+    )
     # An empty period may lie at an end, where a function need not be defined.
-    middles = jnp.where(bounds[:, 1:] > bounds[:, :-1], 1 - (bounds[:, 1:] + bounds[:, :-1]) / 2, 0.5)
+    earlier, later = (jnp.where(bounds[:, 1:] < bounds[:, :-1], each, 0.5) for each in (bounds[:, 1:], bounds[:, :-1]))
+    periods = Period(earlier, later, steps_left[:, 1:], steps_left[:, :-1])
     jumps_later = jumps_in_time(problem)[1]
 
     def rule(
-        grid: Grid, ends: Ends | None, payoffs: Payoffs, duration: Scalar, delta: Scalar, time: Scalar
+        grid: Grid, ends: Ends | None, payoffs: Payoffs, duration: Scalar, delta: Scalar, period: Period
     ) -> tuple[Rule, TermChecks]:
         first, stages = parts_of(plain(grid, duration, delta))
-        values, sound = {}, {}
+        values, sound, untrusted, time = {}, {}, {}, (period.earlier + period.later) / 2
         for name, function in problem.functions.items():
             found, jumps = on_grid(function, grid, placer(reach, grid), time, harmonic=name == "diffusion")
-            values[name], sound[name] = (
-                found + unless_it_moves_a_jump(function, jumps | jumps_later),
-                is_sound(name, found),
-            )
+            untrusted[name] = unless_it_moves_a_jump(function, jumps | jumps_later)
+            values[name], sound[name] = found + untrusted[name], is_sound(name, found)
             if ends is not None:
                 is_end = ends.is_end.reshape(-1, *(1,) * len(function.shape))
                 at_ends = (
@@ -110,18 +123,42 @@ def with_terms(
         if problem.running_cost is not None or problem.rate is not None:
             cost = values.get("running_cost", problem.constant_cost)
             survival = jnp.exp(-duration * (0.0 if problem.rate is None else problem.rate))
-            paid = (1 - survival) * payoffs.means + duration * (1 + survival) / 2 * payoffs.cost_factor * cost
+            means = baseline.remove(values["loss"]) if "loss" in values else payoffs.means
+            paid = (1 - survival) * means + duration * (1 + survival) / 2 * payoffs.cost_factor * cost
             stages += (Payments(survival, paid),)
         if payoffs.stops is not None:
             is_plain_line = problem.dimension == 1 and not problem.motion_varies and problem.norm.is_unit_on_line
             peclet = delta * grid.axes[0, 0] / problem.noise.matrices.max() if is_plain_line else 0.0
-            stages += payoffs.stops.stages(baseline, peclet)
+            if problem.early_loss is None:
+                stages += payoffs.stops.stages(baseline, peclet)
+            else:
+                stages += _moving_stops(problem, grid, period, baseline, peclet, untrusted["loss"])
         return chain_on(grid, first, stages), TermChecks(sound, is_stable, is_monotone)
 
     rules, found = jax.vmap(jax.vmap(rule, (None, None, None, 0, 0, 0)))(
-        grids, ends, payoffs, times.durations, times.deltas, middles
+        grids, ends, payoffs, times.durations, times.deltas, periods
     )
     return rules, jax.tree.map(jnp.all, found)
+
+
+def _moving_stops(
+    problem: LimitProblem, grid: Grid, period: Period, baseline: Baseline, peclet: Scalar | float, untrusted: Scalar
+) -> tuple[Stage, ...]:
+    """For a loss of the time. Held still for a period, it would leave an error of first order, since the adversary
+    would wait for the period's end. So at the nodes it is linear in time."""
+
+    def at(share: float) -> Payoff:
+        return problem.loss.at_time(period.earlier + share * (period.later - period.earlier))
+
+    # The period's very ends may be on the other side of a jump in time.
+    first, last = (at(share).sample(grid.positions(grid.nodes())) + untrusted for share in (1e-3, 1 - 1e-3))
+    stops = stops_on(at(0.5) if grid.stretch is None else grid.stretch.of_loss(at(0.5)), changed(grid, stretch=None))
+    # A node with no edge is its own, which would hold the loss still.
+    at_edge = jnp.where(stops.at_edge == stops.losses[None], jnp.minimum(first, last)[None], stops.at_edge)
+    edges, _ = stops._replace(at_edge=at_edge).stages(baseline, peclet)
+    first, last = baseline.remove(first), baseline.remove(last)
+    slope = (last - first) / jnp.maximum(period.last_step - period.first_step, 1)
+    return edges, MovingObstacle(first - period.first_step * slope, slope)
 
 
 def payoffs_on(problem: LimitProblem, grids: Grid, means: Float[Array, "levels *grid"]) -> Payoffs:

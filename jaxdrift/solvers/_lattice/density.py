@@ -38,21 +38,21 @@ class LatticeFlow(Flow):
     def expect(self, loss: Payoff, slot: Int[Array, ""]) -> tuple[Scalar, Flag]:
         moves, _, mass = _at(self, slot)
 
-        def total_loss(moves: Array, mass: Array) -> Scalar:
+        def total_loss(loss: Payoff, moves: Array, mass: Array) -> Scalar:
             losses = losses_at(self.problem, moves, loss)
             return (mass * jnp.where((mass == 0) & ~jnp.isfinite(losses), 0, losses)).sum()
 
         def of_round(inputs: tuple[Window, Array]) -> Scalar:
             ended, played = inputs
             mass = jnp.where(played < jnp.asarray(self.rounds)[slot], ended.values, 0)
-            return total_loss(displacements(self.problem, ended.corner, mass.shape, played), mass)
+            return total_loss(loss.at_time(played), displacements(self.problem, ended.corner, mass.shape, played), mass)
 
         early = (
             0
             if self.ended is None
             else jax.lax.map(of_round, (self.ended, jnp.arange(self.problem.noise.rounds))).sum()
         )
-        return total_loss(moves, mass) + early, jnp.ones((), bool)
+        return total_loss(loss, moves, mass) + early, jnp.ones((), bool)
 
     def cost(self, slot: int) -> Scalar:
         return self.costs[slot]

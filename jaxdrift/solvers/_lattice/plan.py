@@ -82,7 +82,7 @@ class RecursionPlan(Plan):
         losses = jnp.where(matters, losses, 0)
         baseline, loss_range, central_range = measure_baseline(losses, central)
         baseline = baseline.for_game(problem)
-        if problem.dimension > 1 and problem.running_cost is None:
+        if problem.dimension > 1 and problem.stays_in_range:
             # A norm squares the weights, which underflow long before the potential does.
             baseline = baseline.magnified(loss_range, measured.tail > underflow_deviations() / 2)
 

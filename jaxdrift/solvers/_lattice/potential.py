@@ -14,6 +14,7 @@ from jaxdrift._core.rounds_potential import (
     Cell,
     RoundsPotential,
     costs_at,
+    early_losses,
     known_round,
     losses_at,
     round_at,
@@ -97,7 +98,11 @@ class LatticePotential(RoundsPotential):
         moves, going_on = self.problem.noise.frame.displacement(cell, played), self.after_round(cell, played)
         if self.problem.running_cost is not None:
             going_on += costs_at(self.problem, moves, played)
-        return with_stopping(self.problem, moves, going_on)
+        return (
+            with_stopping(self.problem, early_losses(self.problem, moves, played), going_on)
+            if self.problem.may_stop
+            else going_on
+        )
 
     def value(self) -> Scalar:
         return self._of_cell(jnp.zeros(self.problem.dimension, int), 0)

@@ -17,7 +17,7 @@ from jaxdrift._core.problem import LatticeProblem
 from jaxdrift._core.reach import finite_loss
 from jaxdrift._core.rounding import Baseline
 from jaxdrift._core.rounds import LineRound, Round, VaryingRound
-from jaxdrift._core.rounds_potential import Cell, costs_at, losses_at, round_at, round_with, term_at
+from jaxdrift._core.rounds_potential import Cell, costs_at, early_losses, round_at, round_with, term_at
 from jaxdrift._core.stopping import Obstacle, Payments
 from jaxdrift._native.chain import Chain, Stage
 from jaxdrift._numerics.arrays import Count, Flag, Point, Scalar, epsilon, known, peek, real
@@ -54,9 +54,13 @@ def payments(
         survival = jnp.ones(()) if problem.rate is None else 1 - problem.rate
         paid = survival * jnp.where(jnp.isfinite(costs), costs, 0)
         if problem.rate is not None:
-            paid += problem.rate * baseline.remove(losses_at(problem, moves))
+            paid += problem.rate * baseline.remove(early_losses(problem, moves, played))
         stages.append(Payments(survival, paid))
-    return (*stages, Obstacle(baseline.remove(losses_at(problem, moves)))) if problem.adversary_stops else tuple(stages)
+    return (
+        (*stages, Obstacle(baseline.remove(early_losses(problem, moves, played))))
+        if problem.adversary_stops
+        else tuple(stages)
+    )
 
 
 def round_back(
@@ -140,7 +144,7 @@ class RoundTables:
             room = real(played) * facets[:, 0] + abs(facets[:, 1:]) @ layout.margin + 0.01
             reached = (heights + beside(room, heights) >= 0).all(-1)
             deltas = term_at(problem, problem.functions.get("delta", Constant(jnp.zeros(()))), moves, played)
-            early = 0.0 if not problem.may_stop else losses_at(problem, moves)
+            early = 0.0 if not problem.may_stop else early_losses(problem, moves, played)
             faults = (real(reached & ~jnp.isfinite(each)) for each in (costs_at(problem, moves, played), early))
             return reduce_together(
                 ("max", jnp.where(reached, -deltas, -jnp.inf)),

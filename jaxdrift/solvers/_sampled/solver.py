@@ -64,6 +64,8 @@ class Sampled(Scheme):
             return "Sampled cannot take a choice of variance; give one diffusion, or d + 1 steps"
         if problem.adversary_stops:
             return "Sampled cannot take stopping='adversary'; give a rate"
+        if problem.early_loss is not None:
+            return "Sampled cannot take stopping with a loss of the time; in d = 1 to 3, leave the solver out"
         if (dimension := problem.dimension - problem.is_symmetric) > MOST_DIMENSIONS:
             return f"Sampled solves up to d={MOST_DIMENSIONS}, not d={dimension}"
         return None

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxdrift._core.envelope import Support, best_fair_draw, support_of_rows
 from jaxdrift._core.problem import ScoresProblem
-from jaxdrift._core.rounds_potential import losses_at, with_stopping
+from jaxdrift._core.rounds_potential import early_losses, with_stopping
 from jaxdrift._numerics.arrays import Count, Flag, Point, Scalar, real
 from jaxdrift._numerics.failures import non_negative, without_derivative
 from jaxdrift.games._noise import gains
@@ -69,10 +69,6 @@ def _best_mean_tangent(primals: tuple[Rows], tangents: tuple[Rows]) -> tuple[Pot
     return best_mean(*primals), (_best_law(*primals).chances * tangents[0]).sum(1)
 
 
-def _unless_stopped(problem: ScoresProblem, losses: Array, going_on: Array) -> Array:
-    return going_on if problem.rate is None else problem.rate * losses + (1 - problem.rate) * going_on
-
-
 @dataclasses.dataclass(frozen=True)
 class ExpertsPlan(SortedPlan):
     """If it `prunes`, the loss is the best score, and experts who can no longer catch up are all alike."""
@@ -104,8 +100,14 @@ class ExpertsPlan(SortedPlan):
 
     def prepare(self, problem: ScoresProblem) -> tuple[Potentials, Callable[[int], Step], Flag]:
         states, count = self.states, self.states.count(self.states.largest - 1)
+
+        def losses_after(played: Count, size: int) -> Potentials:
+            return excess_losses(
+                functools.partial(early_losses, problem, played=played), states, size, problem.noise.unit
+            )
+
         losses, neighbours = (
-            excess_losses(functools.partial(losses_at, problem), states, count, problem.noise.unit),
+            losses_after(self.rounds, count),
             after_gains(states, count, gains(problem.dimension)[:-1]).T,
         )
         lags = in_blocks(states.entries, count, states.length)
@@ -118,7 +120,9 @@ class ExpertsPlan(SortedPlan):
                 going_on = in_blocks(
                     lambda ranks: best_mean(look_up(later, look_up(neighbours, ranks))), size, self.neighbours
                 )
-                return _unless_stopped(problem, losses[:size], going_on)
+                early = losses[:size] if problem.early_loss is None else losses_after(played, size)
+                # A loss that is NaN must reach the value, and would lose any comparison.
+                return with_stopping(problem, early, going_on) + 0 * jax.lax.stop_gradient(early)
 
             return step
 
@@ -150,9 +154,17 @@ class ExpertsPotential(SortedPotential):
         beyond = real(jnp.maximum(jnp.stack(lags) - left, 0).sum(0)) * (self.problem.noise.unit / len(scores))
         return (look_up(self.potentials, self.offset(played) + within(states, lags, left)) + beyond)[None]
 
-    def before_round(self, scores: WholeScores, played: Count) -> Scalar:
+    def _stop_and_go_on(self, scores: WholeScores, played: Count) -> tuple[Scalar, Scalar]:
         point = real(scores) * self.problem.noise.unit
-        return with_stopping(self.problem, point, best_mean(self.following(scores, played))[0] + point.mean())
+        return early_losses(self.problem, point, played), best_mean(self.following(scores, played))[0] + point.mean()
+
+    def before_round(self, scores: WholeScores, played: Count) -> Scalar:
+        return with_stopping(self.problem, *self._stop_and_go_on(scores, played))
+
+    def stops(self, point: Point, time: Scalar) -> Scalar:
+        if not self.problem.adversary_stops:
+            return super().stops(point, time)
+        return real(jnp.greater(*self._stop_and_go_on(*self.locate(point, time))))
 
     def weights(self, point: Point, time: Scalar) -> Point:
         scores, played = self.locate(point, time)

@@ -22,7 +22,7 @@ from jaxdrift._numerics.checks import Check, Status
 from jaxdrift._numerics.failures import without_derivative
 from jaxdrift._numerics.linear import total
 from jaxdrift.games._noise import gains
-from jaxdrift.solvers._symmetric.limit_potential import ANSWERING, Level, SortedGridPotential
+from jaxdrift.solvers._symmetric.limit_potential import ANSWERING, Level, SortedGridPotential, far_behind
 from jaxdrift.solvers._symmetric.states import (
     NO_KERNEL,
     Lags,
@@ -54,7 +54,8 @@ def plan_limit(
 ) -> "LimitPlan":
     """`points` are the finest grid's along the lags."""
     choose_target(backend, NO_KERNEL)
-    are_experts, reach = problem.noise.are_experts, _reach(problem) + request.region / 2
+    region = request.region if request.region < math.inf else far_behind(problem)
+    are_experts, reach = problem.noise.are_experts, _reach(problem) + region / 2
     default = (_FOR_EXPERTS if are_experts else _FOR_CLASSES).get(problem.dimension, _COARSEST)
     # With a user's loss, the boundary's error must fall too. A random horizon has the longer tails.
     widening = 1.0
@@ -67,7 +68,14 @@ def plan_limit(
         0.0 if problem.rate is None else _LIFETIMES * widening,
     )
     plan = kind(
-        request, tuple(problem.kept.thetas(3).tolist()), problem.dimension, resolution, reach, lifetimes, memory_limit
+        request,
+        tuple(problem.kept.thetas(3).tolist()),
+        problem.dimension,
+        resolution,
+        reach,
+        region,
+        lifetimes,
+        memory_limit,
     )
     plan.cost.check(
         "use fewer points, times or scores, or a smaller region" + ("" if are_experts else ", or solvers.Sampled()")
@@ -78,13 +86,14 @@ def plan_limit(
 @dataclasses.dataclass(frozen=True)
 class LimitPlan(Plan):
     """Lengths are in deviations of the difference of two scores. The finest grid has `resolution` cells to one, and
-    lags run up to `reach` of them."""
+    lags run up to `reach` of them, and are read up to `region`."""
 
     request: Request
     thetas: tuple[float, ...]
     dimension: int
     resolution: float
     reach: float
+    region: float
     lifetimes: float
     memory_limit: float
     # By how many cells the grid may misplace a jump that it is not told of.
@@ -127,7 +136,7 @@ class LimitPlan(Plan):
 
     def largest(self, resolution: float) -> int:
         """A query reads a few cells beyond its own."""
-        return math.ceil(max(self.reach * resolution, self.request.region * resolution + 4 * bool(self.request.region)))
+        return math.ceil(max(self.reach * resolution, self.region * resolution + 4 * bool(self.region)))
 
     @functools.cached_property
     def cost(self) -> Cost:  # type: ignore[override]
@@ -270,7 +279,7 @@ class ClassesLimit(LimitPlan):
     def _clearance(self, problem: ScoresProblem) -> Scalar:
         """The deviations of noise that take a sheep to where the boundary can change its loss."""
         if problem.loss.facts.is_default:
-            return jnp.asarray(2 * self.reach - self.request.region)
+            return jnp.asarray(2 * self.reach - self.region)
         return self.reach - problem.scheduled_delta.peak() / self.deviation(problem)
 
     def boundary_error(self, problem: ScoresProblem) -> Scalar:

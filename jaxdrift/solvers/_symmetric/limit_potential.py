@@ -1,6 +1,7 @@
 """Queries on the limit of a symmetric game."""
 
 import itertools
+import math
 
 import equinox as eqx
 import jax
@@ -8,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxdrift._core.potential import LimitPotential, errors_from
+from jaxdrift._core.potential import LimitPotential, errors_from, finite_point
 from jaxdrift._core.problem import Request, ScoresProblem
 from jaxdrift._numerics.arrays import Point, Scalar, epsilon, real, show
 from jaxdrift._numerics.checks import Check
-from jaxdrift._numerics.failures import nan_gradient_unless
+from jaxdrift._numerics.failures import nan_gradient_unless, straight_through
 from jaxdrift._numerics.interpolation import to_zero
 from jaxdrift._numerics.linear import dot
 from jaxdrift.solvers._symmetric.states import Entries, Lags, Ranks, look_up
@@ -20,6 +21,12 @@ from jaxdrift.solvers._symmetric.states import Entries, Lags, Ranks, look_up
 # The levels in an answer. A coarser one serves the estimate.
 ANSWERING = 3
 _NODES = 61
+
+
+def far_behind(problem: ScoresProblem) -> float:
+    """The lag, in deviations, at which an expert has no more chance of coming to lead. A random horizon has a longer
+    tail."""
+    return 4.5 if problem.rate is None else 7.0
 
 
 class Level(eqx.Module):
@@ -74,6 +81,16 @@ class SortedGridPotential(LimitPotential):
         return jnp.stack([level.snapshots[-1, 0, level.snapshots.shape[2] // 2] for level in self.levels])
 
     def _on_levels(self, point: Point, theta: Scalar) -> Float[Array, " levels"]:
+        """The potential, which for experts is less the mean score."""
+        if self.request.region < math.inf:
+            return self._on_grids(point, theta)
+        # With a fixed deadline, the regret that is still to come has the same shape at every time, but for its scale.
+        scale, theta = (jnp.sqrt(theta), jnp.ones(())) if self.problem.rate is None else (1.0, theta)
+        behind, furthest = (point - point.max()) / scale, far_behind(self.problem) * self.deviation
+        behind = jnp.where(behind < -furthest, -furthest, behind)
+        return scale * (self._on_grids(behind, theta) + behind.mean()) + (point.max() - point.mean())
+
+    def _on_grids(self, point: Point, theta: Scalar) -> Float[Array, " levels"]:
         first, weights = self.problem.kept.snapshot_weights(len(self.levels[0].snapshots), theta)
         return jnp.stack([level.smoothed(first, weights, point) for level in self.levels])
 
@@ -85,6 +102,14 @@ class SortedGridPotential(LimitPotential):
         potential += point.mean() if self.problem.noise.are_experts else 0
         # Separate snapshots say nothing of the derivative in time, so it is NaN rather than 0.
         return potential + nan_gradient_unless(jnp.asarray(self.problem.kept.is_all), theta)
+
+    def weights(self, point: Point, time: Scalar) -> Point:
+        weights = super().weights(point, time)
+        if not self.problem.is_limit_of_regret:
+            return weights
+        # Extrapolation can leave the chance of an expert who is far behind a little below 0.
+        chances = jnp.maximum(-weights, 0)
+        return straight_through(-chances / chances.sum(), weights)
 
     def error(self, point: Point, time: Scalar) -> Scalar | None:
         if not self.request.estimate:
@@ -109,6 +134,8 @@ class SortedGridPotential(LimitPotential):
         return errors_from(lambda point: 2 * dot(gap, self._on_levels(point, theta))[None], point)
 
     def region_check(self, point: Point, time: Scalar) -> Check:
+        if self.request.region == math.inf:
+            return finite_point(point)
         distance, region = (point.max() - point.min()) / self.deviation, self.request.region
         return Check(
             distance <= region * (1 + 64 * epsilon()),

@@ -1,0 +1,164 @@
+"""The adversary's best response to a shepherd of sheep on a lattice."""
+
+from collections.abc import Callable
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+
+from jaxdrift._core.problem import LatticeProblem
+from jaxdrift._core.reach import finite_loss
+from jaxdrift._core.rounds_potential import costs_at, early_losses, losses_at, round_at
+from jaxdrift._numerics.arrays import Count, Flag, Scalar, epsilon, real
+from jaxdrift._numerics.checks import Check, GameError, Status, Verdict
+from jaxdrift._numerics.failures import without_second_derivative
+from jaxdrift._numerics.functions import Function, jit_with_functions
+from jaxdrift._numerics.kinks import negligible
+from jaxdrift._numerics.linear import dot
+from jaxdrift._studies.flow_program import Flows, best_flows
+from jaxdrift._studies.players import ILLEGAL_WEIGHTS, traced_shepherd
+from jaxdrift.steps._lattice import Lattice
+
+# The work of the linear program goes with its states times those of its widest round.
+_MOST_WORK = 5e7
+_MOST_RESIDUAL = 1e-8
+
+Places = Int[Array, " sheep"]
+
+
+class SheepResponse(eqx.Module):
+    """Each sheep is at one of its round's `places`. An action is a step, or last of all a stop if there may be one."""
+
+    loss: Scalar
+    verdict: Verdict
+    flows: Flows
+    gains: Float[Array, "rounds states actions"]
+    following: Int[Array, "rounds states actions"]
+    steps: int = eqx.field(static=True)
+
+    def _chances(self, places: Places, played: Count) -> Float[Array, "sheep actions"]:
+        """Where the program sends next to no sheep, they take the action that is worth most."""
+        masses, regrets = (jnp.asarray(each)[played, places] for each in (self.flows.masses, self.flows.regrets))
+        masses += 1e-12 * real(regrets == regrets.min(1, keepdims=True))
+        return masses / masses.sum(1, keepdims=True)
+
+    def stops(self, places: Places, played: Count, playing: Array, key: PRNGKeyArray) -> Float[Array, " sheep"]:
+        return real(_even_draws(jnp.where(playing > 0, places, -1), key) < self._chances(places, played)[:, -1])
+
+    def choices(self, places: Places, played: Count, playing: Array, key: PRNGKeyArray) -> tuple[Places, Places]:
+        """Each sheep's step, and its place after that.
+
+        Drawn steps meet (1) only on average. So the sheep that it costs least then change theirs, until it just holds.
+        """
+        gains = playing[:, None] * self.gains[played, places, : self.steps]
+        regrets = jnp.asarray(self.flows.regrets)[played, places, : self.steps]
+        limits = self._chances(places, played)[:, : self.steps].cumsum(1)
+        draws = _even_draws(jnp.where(playing > 0, places, -1), key)
+        drawn = (limits[:, :-1] < draws[:, None] * limits[:, -1:]).sum(1)
+        own_gains, own_regrets = (jnp.take_along_axis(each, drawn[:, None], 1) for each in (gains, regrets))
+        shortfall = epsilon() ** 0.75 * abs(gains).max(1).sum() - own_gains.sum()
+        changes = jnp.sign(shortfall) * (gains - own_gains)
+        prices = jnp.where(changes > 0, (regrets - own_regrets) / jnp.where(changes > 0, changes, 1), jnp.inf)
+        others, prices = prices.argmin(1), prices.min(1)
+        # A surplus is spent only where that raises the loss.
+        is_offered = prices < jnp.where(shortfall > 0, jnp.inf, jnp.asarray(self.flows.multipliers)[played])
+        changes = jnp.where(is_offered, jnp.take_along_axis(changes, others[:, None], 1)[:, 0], 0)
+        order = jnp.argsort(prices)
+        so_far = jnp.zeros_like(changes).at[order].set(jnp.cumsum(changes[order]))
+        is_changed = is_offered & (so_far - jnp.where(shortfall > 0, changes, 0) < abs(shortfall))
+        choices = jnp.where(changes.sum() < shortfall, gains.argmax(1), jnp.where(is_changed, others, drawn))
+        return choices.astype(jnp.int32), self.following[played, places, choices].clip(min=0)
+
+
+def _even_draws(places: Places, key: PRNGKeyArray) -> Float[Array, " sheep"]:
+    """Uniform numbers that are evenly spaced among the sheep of each place. Chance would spoil the adversary's plan."""
+    order = jnp.argsort(places)
+    firsts, ends = (jnp.searchsorted(places[order], places, side=side) for side in ("left", "right"))
+    ranks = jnp.zeros_like(firsts).at[order].set(jnp.arange(len(places), dtype=firsts.dtype)) - firsts
+    return (real(ranks) + jax.random.uniform(key, places.shape)[firsts]) / real(ends - firsts)
+
+
+def sheep_response(problem: LatticeProblem, shepherd: Callable[..., ArrayLike]) -> SheepResponse:
+    cells, counts, following = _reachable(problem.noise.lattice, problem.noise.rounds)
+    return _respond(problem, traced_shepherd(shepherd, problem, cells.shape[1]), cells, counts, following)
+
+
+def _reachable(lattice: Lattice, rounds: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each round: the cells that sheep can be in, their number, and the place in the next round after each step."""
+    cells, following, states = [np.zeros((1, lattice.dimension), int)], [], 0
+    for _ in range(rounds):
+        states += len(cells[-1])
+        if states * len(cells[-1]) > _MOST_WORK:
+            message = f"the best response is a linear program, which is too large beyond {len(following)} rounds"
+            raise GameError(f"{message} of these steps", Status.TOO_LARGE)
+        moved = cells[-1][:, None] + lattice.offsets[None]
+        distinct, places = np.unique(moved.reshape(-1, lattice.dimension), axis=0, return_inverse=True)
+        cells, following = [*cells, distinct], [*following, places.reshape(moved.shape[:2])]
+    # The last round ends the game.
+    following[-1], counts = np.full_like(following[-1], -1), np.array([len(each) for each in following])
+    padded = ([np.resize(each, (counts[-1], each.shape[1])) for each in part] for part in (cells[:-1], following))
+    cells_by_round, following_by_round = map(np.stack, padded)
+    return cells_by_round, counts, following_by_round.astype(np.int32)
+
+
+@jit_with_functions
+def _respond(
+    problem: LatticeProblem, shepherd: Function, cells: Array, counts: Array, following: Array
+) -> SheepResponse:
+    noise, rate = problem.noise, 0.0 if problem.rate is None else problem.rate
+
+    def of_round(cells: Int[Array, "states d"], count: Count, played: Count) -> tuple[Array, Array, Flag]:
+        def weights_at(moves: Array) -> Array:
+            return shepherd((problem.origin[None] + moves).reshape(len(cells), *problem.start.shape), played)
+
+        moves = noise.frame.displacement(cells, played)
+        weights = weights_at(moves)
+        delta = round_at(problem, played, moves).delta
+        gains = dot(weights, noise.steps.T) - (delta * problem.norm.of_rows(weights))[:, None]
+        early = early_losses(problem, moves, played) if problem.may_stop else jnp.zeros(len(cells))
+        paid = rate * early + (1 - rate) * costs_at(problem, moves, played)
+        payments = jnp.broadcast_to(paid[:, None], gains.shape)
+        if problem.adversary_stops:
+            payments, gains = jnp.hstack([payments, early[:, None]]), jnp.pad(gains, ((0, 0), (0, 1)))
+        # The same places in another order, and with other numbers of sheep.
+        others = (np.linspace(0.999, 0, len(cells)) ** 2 * real(count)).astype(int)
+        is_separate = _are_proportional(*jax.lax.stop_gradient((weights[others], weights_at(moves[others]))))
+        return (1 - rate) ** real(played) * payments, gains, is_separate
+
+    rounds = jnp.arange(noise.rounds)
+    payments, gains, is_separate = jax.lax.map(lambda each: of_round(*each), (cells, counts, rounds))
+    final = losses_at(problem, noise.frame.displacement(cells[-1, :, None] + noise.lattice.offsets[None], noise.rounds))
+    payments = payments.at[-1, :, : len(noise.steps)].add((1 - rate) ** noise.rounds * final)
+    following = jnp.pad(following, ((0, 0), (0, 0), (0, int(problem.adversary_stops))), constant_values=-1)
+
+    program = jax.lax.stop_gradient((payments, gains, following, counts))
+    shapes = Flows(gains, gains[:, 0, 0], gains, gains[0, 0, 0])
+    flows = jax.pure_callback(best_flows, shapes, *program, vmap_method="sequential")
+    # By the envelope theorem the Lagrangian has the first derivatives of the optimum.
+    loss = (flows.masses * (payments + flows.multipliers[:, None, None] * gains)).sum()
+    checks = [
+        Check(jnp.isfinite(gains).all(), ILLEGAL_WEIGHTS, Status.ILLEGAL_MOVE),
+        finite_loss(jnp.isfinite(payments).all()),
+        Check(
+            is_separate.all(),
+            "a sheep's weight must depend only on its own position and on t, but for a factor that all sheep share",
+        ),
+        Check(
+            flows.residual <= _MOST_RESIDUAL,
+            "the weights or the losses span too many orders of magnitude: the linear program of the best response "
+            "left a residual of {:.1g}",
+            Status.NOT_CONVERGED,
+            (flows.residual,),
+        ),
+    ]
+    loss += without_second_derivative((payments, gains))
+    return SheepResponse(loss, Verdict.of(checks), flows, gains, following, len(noise.steps))
+
+
+def _are_proportional(first: Array, second: Array) -> Flag:
+    """Weights that have all underflowed show nothing."""
+    sizes = abs(first).sum(), abs(second).sum()
+    is_empty = ~(jnp.minimum(*sizes) > negligible(first))
+    return is_empty | (abs(first / sizes[0] - second / sizes[1]).sum() <= epsilon() ** 0.5)
