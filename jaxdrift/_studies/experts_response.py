@@ -127,12 +127,12 @@ def _respond(
     problem: ScoresProblem, shepherd: Function, listed: WholeScores, states: States, keep: bool
 ) -> ExpertsResponse:
     unit, experts = problem.noise.unit, states.experts
-    codes, (after_gains, levels) = (
-        states.code(listed)[0],
-        states.code(listed[None] + gains(experts).astype(int)[:, None]),
-    )
+    # Under a caller's `jit` these are constants, and the compiler would take minutes to fold what follows.
+    listed, key = jax.lax.optimization_barrier((listed, jax.random.key(0)))
+    codes, _ = states.code(listed)
+    after_gains, levels = states.code(listed[None] + gains(experts).astype(int)[:, None])
     neighbours = jnp.searchsorted(codes, after_gains).astype(jnp.int32)
-    order_key, level_key = jax.random.split(jax.random.key(0))
+    order_key, level_key = jax.random.split(key)
     orders = jnp.argsort(jax.random.uniform(order_key, listed.shape)).astype(int)
     shares = jax.random.uniform(level_key, (len(listed), 1))
 
