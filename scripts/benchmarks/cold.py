@@ -1,15 +1,12 @@
-"""Measurements in a new process with no compilation cache, of this checkout or of a release."""
+"""Measurements in a new process with no compilation cache."""
 
-import functools
 import os
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-RELEASE_1, RELEASE_2 = "75f072a", "f38ffa5"
 
 _TIMED = """
 import time, jax, jax.numpy as jnp, jaxdrift as jd
@@ -29,10 +26,8 @@ FIRST_CALLS = {
     "own loss, gradient": "jax.grad(jd.value)(own())",
     "ball, value": "jd.value(ball(), jd.solvers.HighOrder())",
     "ball, gradient": "jax.grad(jd.value)(ball(), jd.solvers.HighOrder())",
+    "a million sheep": "jd.play(two_sided().discretize(100), sheep=10**6, key=jax.random.key(0))",
 }
-MILLION_SHEEP = (
-    "jd.play(jd.Game(loss=jd.losses.Interval(1), delta=1).discretize(100), sheep=10**6, key=jax.random.key(0))"
-)
 
 _WARM = """
 import os
@@ -70,50 +65,28 @@ print(*np.min(times, 0))
 """
 
 
-@functools.cache
-def _scratch():
-    return tempfile.TemporaryDirectory()
-
-
-@functools.cache
-def release(commit):
-    """Its Python, with no kernels. Neither release has any for the workloads that it is timed on."""
-    (folder := Path(_scratch().name, commit)).mkdir()
-    archive = subprocess.check_output(["git", "-C", ROOT, "archive", commit, "jaxdrift"])
-    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
-    return folder
-
-
-def _python(folder, *arguments):
-    # Without -S, an editable install's import hook would win over the folder, and both sides would be this checkout.
-    command, path = [sys.executable, "-P", "-S", *arguments], os.pathsep.join([str(folder), *sys.path])
-    settings = {"JAX_ENABLE_X64": "1", "JAX_ENABLE_COMPILATION_CACHE": "0", "PYTHONPATH": path}
-    done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
+def _python(*arguments):
+    settings = {"JAX_ENABLE_X64": "1", "JAX_ENABLE_COMPILATION_CACHE": "0"}
+    done = subprocess.run([sys.executable, *arguments], env=os.environ | settings, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
 
 
-def first_call(folder, call):
+def first_call(call):
     """Seconds to the answer, without the import."""
-    return float(_python(folder, "-c", _TIMED.format(call)))
+    return float(_python("-c", _TIMED.format(call)))
 
 
-def warm_call(folder, call, cores=None):
-    return float(_python(folder, "-c", _WARM.format(call=call, cores=cores)))
+def warm_call(call, cores=None):
+    return float(_python("-c", _WARM.format(call=call, cores=cores)))
 
 
-def gradient_seconds(folder):
+def gradient_seconds():
     """The warm value and gradient at 20,001 rounds."""
-    return tuple(map(float, _python(folder, "-c", _GRADIENT).split()))
+    return tuple(map(float, _python("-c", _GRADIENT).split()))
 
 
-def main_job(folder):
+def main_job():
     began = time.perf_counter()
-    _python(folder, "-m", "jaxdrift", "sweep", ROOT / "scripts" / "main_job.toml")
+    _python("-m", "jaxdrift", "sweep", ROOT / "scripts" / "main_job.toml")
     return time.perf_counter() - began
-
-
-def beside_release_1(measure, *arguments, repeats=3):
-    """The best time of each. They take turns, so that a slow spell of the machine falls on both."""
-    runs = [[measure(folder, *arguments) for folder in (ROOT, release(RELEASE_1))] for _ in range(repeats)]
-    return tuple(map(min, zip(*runs, strict=True)))

@@ -1,7 +1,6 @@
 """Times jaxdrift beside its baselines, in float64 on every core. Name workloads as arguments to run only those.
 
-Each workload has a process to itself, so that its memory and its first call are its own. Those that are compared with
-a release need a git clone, from which that commit is taken.
+Each workload has a process to itself, so that its memory and its first call are its own.
 """
 
 import functools
@@ -14,6 +13,7 @@ from time import perf_counter
 
 import baselines
 import cold
+import jax.numpy as jnp
 import numpy as np
 from measuring import in_turns, machine, peak_gigabytes, seconds, swept, workload_game
 
@@ -35,8 +35,10 @@ def lattice(dimension, games, rounds):
         yield f"{name}: {theirs:.3f} s; we are {theirs / time:.1f} times as fast"
 
 
-def pde(dimension, tolerance, truth, edges=None, peers=PEERS):
-    """Each side gets the coarsest grid that meets the tolerance at every δ. Returns our lead over the first peer."""
+def pde(dimension, tolerance, truth, edges=None, peers=PEERS, as_function=False):
+    """Each side gets the coarsest grid that meets the tolerance at every δ. Returns our lead over the first peer.
+
+    With `as_function`, our loss is a plain function, and our solver is given the tolerance in place of a grid."""
     deltas, loss, leads = np.linspace(0, 2, len(truth)), {} if edges is None else {"edges": edges}, []
 
     def coarsest(solver_at, resolutions):
@@ -46,7 +48,11 @@ def pde(dimension, tolerance, truth, edges=None, peers=PEERS):
         raise AssertionError(f"no resolution meets {tolerance}")
 
     game, grids = workload_game(dimension, **loss), range(65 if dimension == 1 else 49, 400, 8)
-    ours, size, error = coarsest(lambda points: swept(game, jd.solvers.HighOrder(points)), grids)
+    if as_function:
+        game = jd.Game(loss=own_function(*edges), delta=1)
+        ours, size, error = coarsest(lambda _: swept(game, atol=tolerance), ["its own"])
+    else:
+        ours, size, error = coarsest(lambda points: swept(game, jd.solvers.HighOrder(points)), grids)
     yield f"{seconds(ours, deltas, repeats=30):.3f} s, {size} points, error {error:.1e}, {peak_gigabytes():.2f} GB"
     size, step = (32, 8) if dimension == 1 else (16, 4)
     # Both peers run the same scheme, so the slower begins its search where the faster ended.
@@ -59,28 +65,31 @@ def pde(dimension, tolerance, truth, edges=None, peers=PEERS):
     return leads[0]
 
 
-def random_edges():
+def own_function(low, high):
+    return lambda s: jnp.where(s < low, baselines.LOW_COST, jnp.where(s > high, baselines.HIGH_COST, 0.0))
+
+
+def random_edges(as_function=False):
     """The grid that a tolerance needs depends on where the loss jumps. The truth is from a far finer grid, to which the
     peer must converge as well."""
     leads = []
     for edges in np.random.default_rng(2026).uniform([-1.5, 0.3], [-0.3, 1.5], (5, 2)).round(3).tolist():
         truth = swept(workload_game(1, edges), jd.solvers.HighOrder(801))(np.linspace(0, 2, 256))
         yield f"edges {edges}"
-        leads.append((yield from pde(1, 1e-6, truth, edges, {"diffrax": baselines.by_diffrax})))
+        leads.append((yield from pde(1, 1e-6, truth, edges, {"diffrax": baselines.by_diffrax}, as_function)))
     yield f"geometric mean: {np.exp(np.log(leads).mean()):.1f} times as fast as diffrax"
 
 
 def large_game():
     for name, call in cold.LARGE_GAMES.items():
-        runs = [[cold.warm_call(cold.ROOT, call, cores) for cores in (1, 2)] for _ in range(3)]
+        runs = [[cold.warm_call(call, cores) for cores in (1, 2)] for _ in range(3)]
         one, two = np.min(runs, 0)
         yield f"{name}: {two:.3f} s on two cores, {one / two:.2f} times as fast as on one"
 
 
 def variance():
     for name, call in cold.CHOICES_OF_VARIANCE.items():
-        ours, theirs = cold.warm_call(cold.ROOT, call), cold.warm_call(cold.release(cold.RELEASE_2), call)
-        yield f"{name}: {ours:.3f} s; release 2: {theirs:.1f} s; we are {theirs / ours:.0f} times as fast"
+        yield f"{name}: {cold.warm_call(call):.3f} s"
 
 
 def terms():
@@ -104,31 +113,22 @@ def terms():
 
 
 def gradient():
-    (value, ours), (_, theirs) = (cold.gradient_seconds(folder) for folder in (cold.ROOT, cold.release(cold.RELEASE_1)))
-    yield f"{ours:.4f} s, {ours / value:.1f} times the value's {value:.4f} s"
-    yield f"release 1: {theirs:.3f} s; we are {theirs / ours:.1f} times as fast"
+    value, both = cold.gradient_seconds()
+    yield f"{both:.4f} s, {both / value:.1f} times the value's {value:.4f} s"
 
 
 def first_calls():
-    ratios = []
     for name, call in cold.FIRST_CALLS.items():
-        ours, theirs = cold.beside_release_1(cold.first_call, call)
-        ratios.append(theirs / ours)
-        yield f"{name}: {ours:.2f} s; release 1: {theirs:.2f} s; we are {theirs / ours:.1f} times as fast"
-    yield f"geometric mean: {np.exp(np.log(ratios).mean()):.2f} times as fast"
+        yield f"{name}: {cold.first_call(call):.1f} s"
+    yield f"the main job: {cold.main_job():.1f} s"
 
 
 def many_lengths():
     calls = [f"jd.sweep(two_sided(), {{'rounds': {rounds}}}, progress=False)" for rounds in ("range(1, 101)", [100])]
     calls.append("jd.value(two_sided().discretize(100))")
-    every, swept_alone, alone = np.min([[cold.first_call(cold.ROOT, call) for call in calls] for _ in range(3)], 0)
+    every, swept_alone, alone = np.min([[cold.first_call(call) for call in calls] for _ in range(3)], 0)
     yield f"rounds 1 to 100: {every:.2f} s, {every / swept_alone:.1f} times a sweep of 100 rounds alone"
     yield f"and {every / alone:.1f} times `value` for 100 rounds"
-
-
-def against_release_1(measure, *arguments):
-    ours, theirs = cold.beside_release_1(measure, *arguments)
-    yield f"{ours:.1f} s with compilation; release 1: {theirs:.1f} s; we are {theirs / ours:.1f} times as fast"
 
 
 def million_rounds():
@@ -171,6 +171,7 @@ WORKLOADS = {
     "lattice-1d": lambda: lattice(1, games=1024, rounds=2001),
     "lattice-2d": lambda: lattice(2, games=16, rounds=600),
     "pde-1d": random_edges,
+    "pde-1d-own": lambda: random_edges(as_function=True),
     "pde-1d-fixed": lambda: pde(1, 1e-6, TRUE_VALUES["pde-1d"]),
     "pde-2d": lambda: pde(2, 1e-5, TRUE_VALUES["pde-2d"]),
     "large-game": large_game,
@@ -183,8 +184,6 @@ WORKLOADS = {
     "many-lengths": many_lengths,
     "million-rounds": million_rounds,
     "million-games": million_games,
-    "million-sheep": lambda: against_release_1(cold.first_call, cold.MILLION_SHEEP),
-    "main-job": lambda: against_release_1(cold.main_job),
 }
 
 if __name__ == "__main__":

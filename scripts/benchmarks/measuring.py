@@ -19,11 +19,12 @@ def workload_game(dimension, edges=(baselines.LOW, baselines.HIGH)):
     return jd.Game(loss=jd.losses.PiecewiseConstant(edges, costs), delta=1)
 
 
-def swept(game, solver=None, **axes):
+def swept(game, solver=None, atol=None, **axes):
     """A function from an array of δ to the values, through `jd.sweep`."""
 
     def values(deltas):
-        return jd.sweep(game, {"delta": deltas} | axes, solver=solver, progress=False)["value"].values.ravel()
+        result = jd.sweep(game, {"delta": deltas} | axes, solver=solver, atol=atol, progress=False)
+        return result["value"].values.ravel()
 
     return values
 
