@@ -97,7 +97,7 @@ class Hinge(StructuredLoss):
     """max(margin − s, 0)."""
 
     margin: Scalar
-    _facts: ClassVar[Facts] = Facts(is_monotone=True, has_straight_tails=True)
+    _facts: ClassVar[Facts] = Facts(is_monotone=True, is_ramp=True, has_straight_tails=True)
 
     def __init__(self, margin: ArrayLike = 1.0):
         self.margin = as_float(margin, "margin", ndim=(0,))
@@ -107,6 +107,9 @@ class Hinge(StructuredLoss):
 
     def _breakpoints(self) -> Float[Array, " breaks"]:
         return self.margin[None]
+
+    def _parameters(self) -> tuple[Array, ...]:
+        return self.margin[None], jnp.zeros(1), jnp.ones(())
 
     def _seen_from(self, origin: Point) -> StructuredLoss:
         return changed(self, margin=self.margin - origin[0])

@@ -134,7 +134,7 @@ class Monotone(Polyline, StructuredLoss):
     left: Scalar = eqx.field(metadata=_FIXED)
     right: Scalar = eqx.field(metadata=_FIXED)
     params: Params
-    _facts: ClassVar[Facts] = Facts(is_monotone=True, is_flat_far_away=True, has_straight_tails=True)
+    _facts: ClassVar[Facts] = Facts(is_monotone=True, is_ramp=True, is_flat_far_away=True, has_straight_tails=True)
 
     def __init__(self, knots: Numbers, left: ArrayLike = 1.0, right: ArrayLike = 0.0, params: Numbers | None = None):
         self.knots = as_knots(knots)
@@ -155,6 +155,9 @@ class Monotone(Polyline, StructuredLoss):
 
     def _rising(self) -> Scalar:
         return stop_gradient(self.right - self.left)
+
+    def _parameters(self) -> tuple[Array, ...]:
+        return self._breakpoints(), self._heights(), jnp.zeros(())
 
     def _seen_from(self, origin: Point) -> StructuredLoss:
         return changed(self, knots=self.knots - origin[0])

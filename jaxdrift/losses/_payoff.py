@@ -34,6 +34,8 @@ class Facts(NamedTuple):
         is_interval: It is `Interval`. This and the next two come with `parameters`: here the half-width.
         is_exponential: It is exp(rate·s), with that rate.
         is_half_space: It is 1 on a half-space, with its inward normal and its offset.
+        is_ramp: It is monotone, linear between knots, and flat below them. Its `parameters` are the knots, its heights
+            there, and the size of its slope above them.
         is_default: It is the default loss of a game of many classes or of experts.
         is_staircase: It is constant between its jumps, so that `blurred` serves in one dimension too.
         is_flat_far_away: It is locally constant beyond its `tail_radius`.
@@ -47,6 +49,7 @@ class Facts(NamedTuple):
     is_interval: bool = False
     is_exponential: bool = False
     is_half_space: bool = False
+    is_ramp: bool = False
     is_default: bool = False
     is_staircase: bool = False
     is_flat_far_away: bool = False

@@ -87,12 +87,27 @@ def _monotone(problem: LimitProblem, point: Point, theta: Scalar) -> Scalar:
     """The weights keep one sign, so the drift is constant and the final position is Gaussian."""
     downhill = jnp.where(problem.loss.rising() > 0, -1.0, 1.0)
     loss, origin = problem.near_start(problem.loss)
-    mean = (point if origin is None else point - origin)[0] + problem.scheduled_delta.to_go(
-        theta
-    ) * downhill * problem.norm(downhill)
+    drift = problem.scheduled_delta.to_go(theta) * downhill * problem.norm(downhill)
+    mean = (point if origin is None else point - origin)[0] + drift
     deviation = jnp.sqrt(theta) * problem.noise.spread[0, 0]
+    if loss.facts.is_ramp:
+        return _expected_ramp(loss, mean, deviation, downhill)
     reach = _DEVIATIONS * deviation
     return _expected_loss(loss, lambda r: normal.pdf(r, mean, deviation), mean - reach, mean + reach, jnp.zeros(0))
+
+
+def _expected_ramp(loss: Payoff, mean: Scalar, deviation: Scalar, downhill: Scalar) -> Scalar:
+    """Each gap adds its rise, times the mean over the gap of the chance to end uphill of there."""
+    knots, heights, last_slope = loss.parameters()
+    uphill = (knots - mean) * downhill / deviation
+    chances = normal_cdf(uphill)
+    integrals = uphill * chances + normal.pdf(jnp.clip(uphill, -40, 40))
+    widths = jnp.diff(knots) * downhill / deviation
+    # A difference of integrals loses its digits where the chance hardly changes, and there the mean of its ends serves.
+    is_level = (abs(widths) < 2 * epsilon() ** (1 / 3)) | (jnp.minimum(uphill[1:], uphill[:-1]) > 8)
+    shares = jnp.where(is_level, (chances[1:] + chances[:-1]) / 2, jnp.diff(integrals) / widths)
+    least, beyond = jnp.where(downhill > 0, heights[-1], heights[0]), last_slope * deviation * integrals[-1]
+    return least - downhill * (jnp.diff(heights) * shares).sum() + beyond
 
 
 def _in_deviations(problem: LimitProblem, point: Point, theta: Scalar) -> tuple[Scalar, Scalar, Scalar]:

@@ -1,6 +1,7 @@
 import jax
 import numpy as np
 import pytest
+from scipy.special import ndtr
 
 import jaxdrift as jd
 from jaxdrift import losses
@@ -41,3 +42,15 @@ def test_a_game_with_no_formula_is_refused():
 def test_a_one_sided_drift_helps_only_against_a_falling_exponential(rate, drift):
     game = jd.Game(loss=losses.Exponential(rate), delta=1, norm=jd.norms.Polytope([0, 1]))
     assert jd.value(game, ClosedForm()) == pytest.approx(np.exp(0.5 - drift))
+
+
+@pytest.mark.parametrize("levels", [(1, 0), (-1, 2)])
+def test_a_ramp_meets_quadrature_with_gaps_of_any_width(levels):
+    loss = losses.Monotone([-1, 0, 1e-9, 0.3, 2], *levels, params=[1, 2, 0.5, 1])
+    s, drift = np.array([-1e6, -3, 0, 0.4, 7, 1e6]), 0.35 * np.sign(levels[0] - levels[1])
+    knots, heights = np.asarray(loss.knots), np.array([loss(knot) for knot in loss.knots])
+    shares = np.linspace(0, 1, 20_001)[1::2]
+    within = knots[:-1, None] + np.diff(knots)[:, None] * shares
+    beyond = ndtr((s[:, None, None] + drift - within) / 0.5**0.5).mean(-1)
+    found = jd.solve(jd.Game(loss=loss, delta=0.7), times=[0.5], region=np.inf).potential(s, 0.5)
+    np.testing.assert_allclose(found, heights[0] + beyond @ np.diff(heights), atol=1e-8)
