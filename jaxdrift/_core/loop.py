@@ -68,6 +68,7 @@ def march(
         if len(distinct) < len(keep):
             stacks = march(advance, state, distinct, recompute=recompute, is_cheap=is_cheap)
             return jax.tree.map(lambda stack: stack[places], stacks)
+    assert count is not None
     if recompute:
         advance = jax.checkpoint(advance, prevent_cse=False)
     loop = functools.partial(_march, advance, state, keep, count)

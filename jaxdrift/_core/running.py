@@ -188,7 +188,8 @@ def _in_kernel_tangent(plan: Plan, primals: tuple[Problem], tangents: tuple[Prob
     result, outcome, gradient = _with_gradient(*eqx.partition(primals[0], moves), plan)
     trusted = outcome.differentiable_in_loss if primals[0].loss.facts.may_hide_breaks else np.True_
     # What is known to be sound needs no guard, which an eager call would have to compile.
-    is_sound = known(trusted) and known(result) is not None and not np.isnan(known(result))
+    concrete = known(result)
+    is_sound = known(trusted) and concrete is not None and not np.isnan(concrete)
     change = _directional(gradient, eqx.filter(tangents[0], moves), None if is_sound else (result, trusted))
     return (result, outcome), (change, jax.custom_derivatives.zero_from_primal(outcome, symbolic_zeros=True))
 

@@ -87,7 +87,8 @@ def sheep_response(problem: LatticeProblem, shepherd: Callable[..., ArrayLike]) 
 
 def _reachable(lattice: Lattice, rounds: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """For each round: the cells that sheep can be in, their number, and the place in the next round after each step."""
-    cells, following, states = [np.zeros((1, lattice.dimension), int)], [], 0
+    cells, states = [np.zeros((1, lattice.dimension), int)], 0
+    following: list[np.ndarray] = []
     for _ in range(rounds):
         states += len(cells[-1])
         if states * len(cells[-1]) > _MOST_WORK:

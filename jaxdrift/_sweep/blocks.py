@@ -87,7 +87,7 @@ def choose_blocking(cost: Cost, games: int, *, gradients: bool) -> Blocking:
     budget = limit / threads
     # The sizes follow the work of a game, and hardly the number of games, so that another length seldom compiles.
     width = _power_below(min(in_cache, budget / gigabytes, max(_CPU_BATCH_UPDATES / updates, _lanes(cost))), 2)
-    batches = _power_below(min(per_device / (4 * threads * width), _CPU_BLOCK_UPDATES / (updates * width)), 16)
+    batches = _power_below(min(per_device / (4 * threads * width), _CPU_BLOCK_UPDATES / (updates * width)), 8)
     return Blocking(width, batches, threads, devices, budget)
 
 

@@ -66,9 +66,8 @@ class SoftenedStencil(Stencil):
     def change(self, padded: Padded) -> Inner:
         (slopes, hessian), to_weights = differences(padded), self.hamiltonian.to_weights
         if self.peclet is not None:
-            slope, bend = by_platform(
-                lambda hold: hold(jnp.stack([slopes[0], hessian[0][0]])), cpu=_stored, gpu=jnp.asarray
-            )
+            both = jnp.stack([slopes[0], hessian[0][0]])
+            slope, bend = by_platform(lambda is_cpu: _stored(both) if is_cpu else both, cpu=True, gpu=False)
             slopes, hessian, mean_norm = [slope], [[bend]], softened_slope(slope, bend, self.peclet)
         else:
             assert to_weights is not None
@@ -234,8 +233,8 @@ def euler_steps(
             own = jax.tree.map(lambda leaf: leaf[level], (stencils, potentials))
             # The bounds have any traced numbers, since this function must close over none.
             kept = jnp.asarray(bounds.keep[level], int) if is_keep_traced else keep[level]
-            on_level = centre - sizes[level], bounds.ends[level], kept, int(steps[level])
-            return _on_level(*(jax.lax.stop_gradient(own) if level < constant_levels else own), *on_level)
+            rule, potential = jax.lax.stop_gradient(own) if level < constant_levels else own
+            return _on_level(rule, potential, centre - sizes[level], bounds.ends[level], kept, int(steps[level]))
 
         return jnp.stack([on_level(level) for level in range(len(sizes))])
 

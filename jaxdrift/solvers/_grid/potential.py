@@ -124,7 +124,7 @@ class GridPotential(LimitPotential):
     def _restored(self, extrapolated: Scalar, point: Point, theta: Scalar | float) -> Scalar:
         potential = self.loss.baseline.restore(extrapolated)
         if self.problem.adversary_stops:
-            return stop_or_go_on(self.problem.loss.at_time(1 - theta)(point), potential)
+            return stop_or_go_on(self.problem.loss.at_time(jnp.asarray(1 - theta))(point), potential)
         if not self.problem.stays_in_range:
             return potential
         # The true potential lies in the range of the loss. Interpolation and extrapolation can overshoot it.

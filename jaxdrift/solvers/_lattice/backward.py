@@ -39,7 +39,7 @@ def play_back(
     `back(rule, later, corner, played)` is the round in JAX.
     """
     played, span = layout.rounds - keep, layout.lattice.span
-    corners = jax.vmap(layout.corner, (None, 0))(cones[:, 0], played)
+    corners = jax.vmap(layout.corner, (None, 0))(cones[:, 0], jnp.asarray(played))
     bounds = LoopBounds(ends, jnp.asarray(ends)[-1] - played, jnp.concatenate([final.corner[None], corners]), cones)
 
     def in_jax(bounds: LoopBounds, values: Array, rules: Rules) -> Window:
