@@ -1,39 +1,35 @@
 """The class `PotentialLoss`."""
 
-import math
-
 import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from jaxdrift._core.problem import lower
 from jaxdrift._core.solver import Solver
 from jaxdrift._numerics.arrays import Scalar, known, show
 from jaxdrift._numerics.checks import as_float, enforce, finite, require
-from jaxdrift.games._common import AbstractGame, as_game
-from jaxdrift.games._continuous import Game
-from jaxdrift.games._discrete import DiscreteGame
-from jaxdrift.games._symmetric import Multiclass
-from jaxdrift.solvers import ClosedForm, HighOrder
-from jaxdrift.solvers._auto import choose_solver
-from jaxdrift.training._line import on_line
+from jaxdrift.games._common import AbstractGame
 from jaxdrift.training._plurality import Plurality
-from jaxdrift.training._potentials import Potential
-from jaxdrift.training._sorted_grid import on_sorted_grid
+from jaxdrift.training._solved import SolvedGame, solved_game
 
-# The default, as `scripts/benchmarks/training.py design` finds it. The unit is the deviation of a final lead.
-_DRIFT, _SHARE_OF_LUCK = 2.69, 0.30
-_DESIGNED = {"scale": 0.97, "margin": 2.52, "last_time": 0.90}
+# The default, chosen by trials on the data that scripts/benchmarks/training.py lists as seen. The unit is the deviation
+# of a final lead.
+_DRIFT, _SHARE_OF_LUCK = 3.95, 0.30
+_DESIGNED = {"scale": 0.6, "margin": 1.6, "last_time": 0.98}
+# The default's time is t to this power. It begins with all examples far on the safe side, where the potential is
+# convex, so that a rare class is learnt. It moves on quickly, before wrong labels are learnt too.
+_POWER_OF_TIME = 0.2
 _PLAIN = {"scale": 1.0, "margin": 0.0, "last_time": 1.0}
 # Larger logits count as this, so that neither their differences nor a straight tail overflows.
 _LARGEST = 1e18
+# By convention, the label of padding.
+_MASKED = -100
 
 
 class PotentialLoss(eqx.Module):
     """A training loss that is a game's potential. Call it as `loss(logits, labels, t)`.
 
-    The game is solved once, here. Make the loss inside a differentiated function, and gradients reach the game. Far
-    from the start, beyond the table that is kept, the potential changes as the game's loss does.
+    The game is solved once, here. Make the loss inside a differentiated function, and gradients reach the game. A game
+    whose potential cannot be had at any logits, to the solvers' accuracy, is refused.
 
     Args:
         game: A game in one dimension, whose position is the label's logit less the other's; or the limit of
@@ -48,7 +44,7 @@ class PotentialLoss(eqx.Module):
     scale: Scalar
     margin: Scalar
     last_time: Scalar
-    _potential: Potential
+    _potential: Plurality | SolvedGame
 
     def __init__(
         self,
@@ -61,21 +57,18 @@ class PotentialLoss(eqx.Module):
     ):
         if game is None and solver is not None:
             raise ValueError("the default loss is a formula, and takes no solver; give a game too")
-        given, defaults = (
-            {"scale": scale, "margin": margin, "last_time": last_time},
-            _DESIGNED if game is None else _PLAIN,
-        )
+        given = {"scale": scale, "margin": margin, "last_time": last_time}
+        defaults = _DESIGNED if game is None else _PLAIN
         numbers = {
             name: as_float(defaults[name] if each is None else each, name, ndim=(0,)) for name, each in given.items()
         }
         self.scale, self.margin, self.last_time = numbers.values()
         enforce([*finite(**numbers), require("scale", self.scale, lambda x: x > 0, "positive")])
         enforce([require("last_time", self.last_time, lambda x: (x >= 0) & (x <= 1), "from 0 to 1")])
-        self._potential = (
-            Plurality(None, as_float(_DRIFT, "drift"), 1.0, _SHARE_OF_LUCK)
-            if game is None
-            else _potential_of(game, solver)
-        )
+        if game is None:
+            self._potential = Plurality(as_float(_DRIFT, "drift"), _SHARE_OF_LUCK)
+        else:
+            self._potential = solved_game(game, solver, self.last_time)
 
     def __call__(
         self, logits: Float[ArrayLike, "*batch classes"], labels: Int[ArrayLike, "*batch"], t: ArrayLike
@@ -85,7 +78,8 @@ class PotentialLoss(eqx.Module):
         Args:
             logits: A score for each class along the last axis. For two classes, that axis may hold just the second's
                 lead, and a vector of leads needs no such axis.
-            labels: Whole numbers from 0. Where they are traced, one that is out of range gives NaN.
+            labels: Whole numbers from 0, or −100 for padding, whose loss is 0. Where they are traced, any other gives
+                NaN, and adds nothing to the gradient.
             t: The share of the training that is done, from 0 to 1. It broadcasts against the labels.
         """
         logits, labels, t = jnp.asarray(logits), jnp.asarray(labels), jnp.asarray(t)
@@ -94,8 +88,9 @@ class PotentialLoss(eqx.Module):
         scores = jnp.clip(self._by_class(logits, labels).astype(wide), -_LARGEST, _LARGEST)
         is_label = jnp.arange(len(scores), dtype=jnp.int32)[:, None] == labels.astype(jnp.int32).reshape(1, -1)
         t = (jnp.broadcast_to(t, labels.shape).ravel() if t.ndim else t).astype(wide)
-        has_class, is_in_time = is_label.any(0), (t >= 0) & (t <= 1)
-        if (verdicts := known(has_class)) is not None and not verdicts.all():
+        has_class, is_masked = is_label.any(0), labels.astype(jnp.int32).ravel() == _MASKED
+        is_in_time = (t >= 0) & (t <= 1)
+        if (verdicts := known(has_class | is_masked)) is not None and not verdicts.all():
             raise ValueError(
                 f"labels must be from 0 to {len(scores) - 1}, but one is {show(labels.ravel()[verdicts.argmin()])}"
             )
@@ -103,13 +98,16 @@ class PotentialLoss(eqx.Module):
             raise ValueError(f"t is the share of the training that is done, so it must be from 0 to 1, not {show(t)}")
 
         scale, margin, last_time = (each.astype(wide) for each in (self.scale, self.margin, self.last_time))
-        behind = jnp.where(
-            is_label, 0, (jnp.where(is_label, scores, 0).sum(0, keepdims=True) - scores) * scale - margin
-        )
-        losses = self._potential(behind, is_label, t * last_time)
-        is_sound = has_class & is_in_time & (scale > 0) & (last_time >= 0) & (last_time <= 1)
+        scores = jnp.where(has_class, scores, 0)
+        leads = jnp.where(is_label, scores, 0).sum(0, keepdims=True) - scores
+        behind = jnp.where(is_label, 0, leads * scale - margin)
+        share = t**_POWER_OF_TIME if isinstance(self._potential, Plurality) else t
+        losses = self._potential(behind, is_label, share * last_time).astype(wide)
+        is_sound = is_in_time & (scale > 0) & (last_time >= 0) & (last_time <= 1)
         # A factor, unlike a choice, spoils the gradient too.
-        return (losses * jnp.where(is_sound, jnp.ones((), wide), jnp.nan)).reshape(labels.shape).astype(kind)
+        losses *= jnp.where(is_sound, jnp.ones((), wide), jnp.nan)
+        losses = jnp.where(has_class, losses, jnp.where(is_masked, 0, jnp.nan))
+        return losses.reshape(labels.shape).astype(kind)
 
     def _by_class(self, logits: Array, labels: Array) -> Float[Array, "classes examples"]:
         if labels.dtype.kind not in "iub":
@@ -127,18 +125,3 @@ class PotentialLoss(eqx.Module):
                 f"this game has {classes} classes, but the logits have {len(scores)}; use games.multiclass with as many"
             )
         return scores
-
-
-def _potential_of(game: AbstractGame, solver: Solver | None) -> Potential:
-    if isinstance(game := as_game(game)._in_unit_time(), Game | DiscreteGame) and game.dimension == 1:
-        return on_line(game, solver)
-    if not isinstance(game, Multiclass):
-        raise ValueError(f"a training loss takes a game in one dimension, or games.multiclass, and not {game!r}")
-    if game.rounds is not None:
-        raise ValueError("logits are not whole votes, so a training loss takes games.multiclass without rounds")
-    if isinstance(solver := choose_solver(lower(game), solver), HighOrder):
-        return on_sorted_grid(game, solver)
-    if not (isinstance(solver, ClosedForm) and solver.refusal(game) is None):
-        raise ValueError(f"a training loss cannot solve this game with {solver!r}; leave the solver out")
-    per_deviation = math.sqrt(game.classes / 2)
-    return Plurality(game.classes, game.delta * jnp.where(game.delta >= 0, per_deviation, jnp.nan), per_deviation)

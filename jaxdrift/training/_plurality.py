@@ -1,6 +1,6 @@
-"""The potential of the plurality game with the edge norm, at a cost that suits a training step.
+"""The default training loss: the potential of the plurality game with the edge norm, at a cost that suits a step.
 
-It is the formula of `_symmetric/plurality.py` with few nodes, and so with an absolute error of about 10⁻⁴.
+It is `ClosedForm`'s formula with few nodes, and so with an absolute error of about 10⁻⁴.
 """
 
 import math
@@ -10,30 +10,34 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
-from jaxdrift._numerics.arrays import Scalar
-from jaxdrift.training._potentials import Labels, Losses, Potential, Scores, Times
+# Examples lie along the last axis, which the compiler vectorises.
+Scores = Float[Array, "classes examples"]
+Labels = Bool[Array, "classes examples"]
+# One time for all the examples, or one for each.
+Times = Float[Array, "*#examples"]
+Losses = Float[Array, " examples"]
+AtNodes = Float[Array, "nodes classes examples"]
 
 # In deviations, a lead that nothing overturns.
 _SURE = 12.0
 
-AtNodes = Float[Array, "nodes classes examples"]
 
+class Plurality(eqx.Module):
+    """It takes any number of classes. Scores and the `drift` are in deviations of a final lead. The drift gains this
+    `share_of_luck` of the best rival's median luck, which grows with the classes."""
 
-class Plurality(Potential):
-    """Scores are multiplied by `per_deviation`, which takes the deviation of a final lead to 1. The `drift` is in
-    that unit too. It gains this `share_of_luck` of the best rival's median luck, which grows with the classes."""
-
-    drift: Scalar
-    per_deviation: float = eqx.field(static=True)
-    share_of_luck: float = eqx.field(static=True, default=0.0)
+    drift: Float[Array, ""]
+    share_of_luck: float = eqx.field(static=True)
+    classes = None
 
     def __call__(self, behind: Scores, is_label: Labels, times: Times) -> Losses:
+        """`behind` is how far each class's score lies behind that of the label."""
         theta = jnp.maximum(1 - times, 1e-12).reshape(1, -1)
         luck = NormalDist().inv_cdf(0.5 ** (1 / (len(behind) - 1))) / math.sqrt(2)
         drift = self.drift.astype(behind.dtype) + self.share_of_luck * luck
-        leads = (behind * self.per_deviation + drift * theta) * jnp.sqrt(2 / theta)
+        leads = (behind + drift * theta) * jnp.sqrt(2 / theta)
         return chance_of_losing(jnp.where(is_label, _SURE, jnp.clip(leads, -_SURE, _SURE)))
 
 

@@ -1,13 +1,13 @@
 """Training losses on real data: the test error of one small network, with a fifth of its labels flipped and with none.
 
-    python scripts/benchmarks/training.py [design] [seen] [held-out] [speed] [--seeds=N]
+    python scripts/benchmarks/training.py [seen] [held-out] [speed] [FOLDER] [--seeds=N]
 
-`design` finds the default of `PotentialLoss`, on the seen sets alone. real_data.py credits the data.
+real_data.py credits the data, and real_noise.py describes a FOLDER of sets whose labels are really wrong.
 """
 
 import functools
-import itertools
 import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -16,13 +16,10 @@ import optax
 import pandas as pd
 from measuring import in_turns, machine
 from real_data import SETS, name_of, split
-from scipy.special import ndtri
-from scipy.stats import qmc
 
-import jaxdrift as jd
 from jaxdrift.training import PotentialLoss
 
-# The design uses all of the boosters' sets. Held out are KEEL's others of 400 rows or more that are no twin of those.
+# The default was chosen on all of the boosters' sets. Held out are KEEL's others of 400 rows or more, but for twins.
 GROUPS = {"seen": SETS["seen"][0] + SETS["held-out"][0]}
 GROUPS["held-out"] = [
     "led7digit",
@@ -39,9 +36,6 @@ GROUPS["held-out"] = [
 STEPS, BATCH, WIDTH = 2000, 128, 64
 # It keeps a set with next to no errors from deciding a geometric mean.
 FLOOR = 0.005
-# The bounds of the search, in deviations of a final lead: the drift less the margin; the share of the best rival's luck
-# that is added to it; the log of the scale; the margin; and the log of the time that is left at the end.
-LOWS, HIGHS = np.array([-0.15, 0.3, -1.8, 0.6, -3.0]), np.array([0.3, 0.8, 0.3, 2.6, -1.2])
 
 
 def generalised(q):
@@ -53,7 +47,16 @@ def cross_entropy(logits, labels, t):
     return optax.softmax_cross_entropy_with_integer_labels(logits, labels)
 
 
+def epsilon_softmax(logits, labels, t, alpha=0.01, beta=5.0, m=1e5):
+    """Wang and others' loss of 2024: the absolute error, and cross-entropy after m is added to the largest chance."""
+    chance = jnp.exp(-cross_entropy(logits, labels, t))
+    raised = (chance + m * (logits.argmax(1) == labels)) / (m + 1)
+    return -alpha * jnp.log(raised + 1e-30) + 2 * beta * (1 - chance)
+
+
 PEERS = {"cross-entropy": cross_entropy, "generalised": generalised(0.7), "absolute": generalised(1.0)}
+PEERS["ε-softmax"] = epsilon_softmax
+LOSSES = PEERS | {"ours": PotentialLoss()}
 
 
 def network(weights, X):
@@ -77,55 +80,37 @@ def trained(loss, X, y, classes, key):
 
 
 @jax.jit(static_argnums=(0, 1))
-def _error(make_loss, classes, settings, X, y, test_X, test_y, key):
-    weights = trained(make_loss(settings, classes), X, y, classes, key)
+def error(name, classes, X, y, test_X, test_y, seed):
+    X, test_X = ((each - X.mean(0)) / (X.std(0) + 1e-9) for each in (X, test_X))
+    weights = trained(LOSSES[name], X, y, classes, jax.random.key(seed))
     return (network(weights, test_X).argmax(1) != test_y).mean()
 
 
-cached_split = functools.cache(split)
+def report(title, sets):
+    """`sets` has, for each name, the training and test data of each seed."""
 
+    def mean_error(name, splits):
+        return np.mean([error(name, int(data[-1].max()) + 1, *data, seed) for seed, data in enumerate(splits)])
 
-def error(make_loss, settings, source, seed, noise):
-    X, y, _, test_X, test_y = cached_split(source, seed, noise)
-    X, test_X = ((each - X.mean(0)) / (X.std(0) + 1e-9) for each in (X, test_X))
-    return float(_error(make_loss, int(test_y.max()) + 1, settings, X, y, test_X, test_y, jax.random.key(seed)))
-
-
-def candidate(settings, classes):
-    deviation, (ahead, share, log_scale, margin, log_left) = np.sqrt(2 / classes), settings
-    drift = jnp.maximum(ahead + margin + share * ndtri(0.5 ** (1 / (classes - 1))) / np.sqrt(2), 0)
-    game = jd.games.multiclass(classes, delta=drift * deviation)
-    return PotentialLoss(
-        game, scale=jnp.exp(log_scale) * deviation, margin=margin * deviation, last_time=-jnp.expm1(log_left)
-    )
-
-
-def design():
-    """Successive halving: the candidates with the least errors go on to be tried on more splits."""
-    points, logs = qmc.scale(qmc.Sobol(len(LOWS), seed=0).random(32), LOWS, HIGHS), np.zeros(32)
-    for seeds, kept in ((range(1), 12), (range(1, 3), 4), (range(3, 8), 1)):
-        for source, seed in itertools.product(GROUPS["seen"], seeds):
-            logs += np.log([error(candidate, each, source, seed, "flipped") + FLOOR for each in points])
-        points, logs = (each[np.argsort(logs)[:kept]] for each in (points, logs))
-    ahead, share, log_scale, margin, log_left = points[0]
-    print(f"drift {ahead + margin:.2f} and {share:.2f} of the luck, scale {np.exp(log_scale):.2f},", end=" ")
-    print(f"margin {margin:.2f}, last_time {-np.expm1(log_left):.2f}")
+    table = pd.DataFrame({data: {name: mean_error(name, splits) for name in LOSSES} for data, splits in sets.items()}).T
+    table.loc["geometric mean"] = means = np.exp(np.log(table.clip(FLOOR)).mean())
+    print(f"\n{title}\n{table.round(4).to_string()}")
+    print(f"ours over the best peer: {means['ours'] / means[list(PEERS)].min():.3f}", flush=True)
 
 
 def compare(group, seeds):
-    makers = {name: lambda *_, loss=loss: loss for name, loss in (PEERS | {"ours": PotentialLoss()}).items()}
     for noise in ("flipped", "clean"):
-        errors = {
-            name_of(source): {
-                name: np.mean([error(make, None, source, seed, noise) for seed in range(seeds)])
-                for name, make in makers.items()
-            }
-            for source in GROUPS[group]
-        }
-        table = pd.DataFrame(errors).T
-        table.loc["geometric mean"] = means = np.exp(np.log(table.clip(FLOOR)).mean())
-        print(f"\n{group}, {noise}, {seeds} seeds\n{table.round(4).to_string()}")
-        print(f"ours over the best peer: {means['ours'] / means[list(PEERS)].min():.3f}", flush=True)
+        sets = {name_of(source): [split(source, seed, noise) for seed in range(seeds)] for source in GROUPS[group]}
+        sets = {name: [(X, y, *test) for X, y, _, *test in splits] for name, splits in sets.items()}
+        report(f"{group}, {noise}, {seeds} seeds", sets)
+
+
+def on_real_noise(folder, seeds):
+    files = {path.stem: np.load(path) for path in sorted(Path(folder).glob("*.npz"))}
+    parts = "X", "noisy", "X_test", "y_test"
+    report(
+        f"real noise, {seeds} seeds", {name: [[each[part] for part in parts]] * seeds for name, each in files.items()}
+    )
 
 
 def speed():
@@ -144,4 +129,7 @@ if __name__ == "__main__":
     seeds = next((int(word.removeprefix("--seeds=")) for word in sys.argv if word.startswith("--seeds=")), 3)
     print(machine())
     for name in [word for word in sys.argv[1:] if not word.startswith("--")] or ["held-out", "speed"]:
-        {"design": design, "speed": speed}.get(name, functools.partial(compare, name, seeds))()
+        if name == "speed":
+            speed()
+        else:
+            (compare if name in GROUPS else on_real_noise)(name, seeds)
