@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import numpy.typing as npt
+import pandas as pd
 from joblib import effective_n_jobs
 from scipy import sparse
 from sklearn.base import BaseEstimator
@@ -40,6 +41,8 @@ def _openmp() -> ThreadpoolController:
 
 
 class AdaptiveDrift(BaseEstimator):
+    _is_from_pandas = True
+
     def __init__(
         self,
         *,
@@ -60,6 +63,9 @@ class AdaptiveDrift(BaseEstimator):
         tags.input_tags.sparse = tags.input_tags.allow_nan = True
         return tags
 
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "_model")
+
     def set_params(self, **params: Any) -> Self:
         """As in scikit-learn. A name such as `tree_params__num_leaves` sets one of the `tree_params`."""
         trees = {name: params.pop(name) for name in list(params) if name.startswith("tree_params__")}
@@ -72,17 +78,29 @@ class AdaptiveDrift(BaseEstimator):
     def to_lightgbm(self) -> "lightgbm.Booster":
         """A plain `lightgbm.Booster` with the same predictions, which are probabilities for a classifier.
 
-        Its `save_model` writes a file that needs no jaxdrift. Give it columns of text as the type `category`.
+        Its `save_model` writes a file that needs no jaxdrift. Give it columns of text as pandas' type `category`.
         """
         check_is_fitted(self)
+        for place, kind in self._categories.items():
+            name = getattr(self, "feature_names_in_", range(place + 1))[place]
+            if not self._is_from_pandas:
+                raise ValueError(
+                    f"LightGBM reads the categories of column {name!r} only from pandas; fit on X.to_pandas()"
+                )
+            if not all(isinstance(each, str | int | float) for each in kind.categories.tolist()):
+                raise ValueError(
+                    f"LightGBM cannot save the categories of column {name!r}; rename them to text or numbers"
+                )
         model = copy.deepcopy(self._model)
         model.pandas_categorical = [kind.categories.tolist() for kind in self._categories.values()] or None
         return model
 
     def _read(self, X: Examples, y: npt.ArrayLike, sample_weight: npt.ArrayLike | None, **target: bool) -> Labelled:
+        # A fit that fails must not leave the trees of the last one beside its own columns and classes.
+        self.__dict__.pop("_model", None)
         require_extra("boosting", "lightgbm")
         as_count(self.max_rounds, "max_rounds")
-        self._categories = find_categories(X)
+        self._categories, self._is_from_pandas = find_categories(X), isinstance(X, pd.DataFrame)
         features, targets = validate_data(self, encoded(X, self._categories), y, **_INPUT, **target)
         weights = (
             np.ones(len(targets))

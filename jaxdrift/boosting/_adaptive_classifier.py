@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Hashable, Mapping
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -15,9 +15,10 @@ from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 
 from jaxdrift.boosting._adaptive import AdaptiveDrift, EvalSet
-from jaxdrift.boosting._calibration import Calibration, Evidence, NoiseMatrix, calibrate, per_class
+from jaxdrift.boosting._calibration import Calibration, Evidence, calibrate, per_class
+from jaxdrift.boosting._export import plain_model
 from jaxdrift.boosting._frames import Examples
-from jaxdrift.boosting._label_noise import estimate_noise
+from jaxdrift.boosting._label_noise import estimate_noise, judge_labels
 from jaxdrift.boosting._run import Rules
 from jaxdrift.boosting._table import PerSheep, Table, tabulate
 from jaxdrift.boosting._tasks import Margins, Scores
@@ -56,18 +57,21 @@ class AdaptiveDriftClassifier(ClassifierMixin, AdaptiveDrift):
         class_weight: A weight for each class, or "balanced", as in scikit-learn.
 
     Attributes:
-        noise_: The estimated share of wrong training labels.
-        noise_matrix_: Entry (i, j) is the estimated chance that true class i is labelled j.
+        noise_: The estimated share of wrong training labels. It counts the rows in `given_up_`, even where they may
+            only be hard.
+        noise_matrix_: Entry (i, j) is the estimated chance that true class i is labelled j, as far as the data
+            shows a floor of such mistakes. Predictions are corrected for it.
+        label_quality_: For each training row, a score from 0 to 1 that is low where its label is likely wrong. It is
+            NaN for a row of weight 0.
         unclear_pairs_: The pairs of classes whose mixing may be overlap or noise. `fit` warns if there are any.
         suspects_: A frame of the rows in `given_up_`, with the `given` label, the `likely` one and its `probability`.
-        given_up_: The rows whose labels are more likely wrong than right, with the likeliest first.
+        given_up_: The rows whose labels look wrong, from the lowest quality up.
         clock_: For each round, the game's time, from 0 to 1.
         potential_: For each round, the examples' mean potential. It stays level while the clock runs.
     """
 
-    # For models that were pickled before these existed.
+    # For models that were pickled before this existed.
     class_weight: Mapping[Hashable, float] | Literal["balanced"] | None = None
-    _true_class: Calibration | None = None
 
     def __init__(
         self,
@@ -92,8 +96,9 @@ class AdaptiveDriftClassifier(ClassifierMixin, AdaptiveDrift):
         `eval_set` is a pair `(X, y)` with trusted labels. No tree learns from it. It chooses the rounds, and tells
         noise from overlap.
         """
-        data, class_weights = self._by_class(self._read(X, y, sample_weight), self._read_trusted(eval_set))
-        task = Margins(data.targets, 1 if (classes := len(self.classes_)) == 2 else classes, _SCORE_PER_DEVIATION)
+        examples = self._read(X, y, sample_weight)
+        data, class_weights = self._by_class(examples, self._read_trusted(eval_set))
+        task = Margins(data.targets, 1 if len(self.classes_) == 2 else len(self.classes_), _SCORE_PER_DEVIATION)
         trees, most = self._trees(learning_rate=0.2 if data.are_many else 0.1), int(self.max_rounds)
         # The noise is that of the labels as they come, whatever each class is worth.
         plain_weights = data.sample_weights / np.where(data.is_trusted, 1, class_weights[data.targets])
@@ -119,12 +124,13 @@ class AdaptiveDriftClassifier(ClassifierMixin, AdaptiveDrift):
         trial = data.trial(rules, held_out_loss, most, min(least, most))
         run = trial.run or data.run(rules).play(trial.rounds)
 
-        as_given = calibrate(evidence(trial.scores, trial.sample_weights * ~data.is_trusted, data.sample_weights))
-        objective = "binary sigmoid:1" if classes == 2 else f"multiclass num_class:{classes}"
-        self._keep(run, objective, as_given.factor, np.diff(as_given.offsets) if classes == 2 else as_given.offsets)
-        held_out = evidence(trial.scores, trial.sample_weights)
-        self._true_class = _for_true_class(held_out, noise, as_given, class_weights) if self.noise_ else None
-        self._report(data, evidence(run.unseen_scores) if caution == 1 else unseen, unclear)
+        if self.noise_:
+            final = calibrate(evidence(trial.scores, trial.sample_weights), noise)
+            final = final._replace(offsets=final.offsets + np.log(class_weights))
+        else:
+            final = calibrate(evidence(trial.scores, trial.sample_weights * ~data.is_trusted, data.sample_weights))
+        self._keep(run, *_as_plain_model(final))
+        self._report(data, evidence(run.unseen_scores) if caution == 1 else unseen, unclear, len(examples.targets))
         return self
 
     def _table(self, unseen: Evidence, caution: float) -> Table:
@@ -157,17 +163,15 @@ class AdaptiveDriftClassifier(ClassifierMixin, AdaptiveDrift):
             trusted = trusted._replace(targets=places)
         return self._training(given, trusted), worth[worth > 0]
 
-    def _report(self, data: Training, unseen: Evidence, unclear: list[tuple[int, int]]) -> None:
-        joint = (
-            calibrate(unseen.sample(), self.noise_matrix_).joint(unseen)
-            + 1e-300 * np.eye(len(self.classes_))[data.targets]
-        )
-        chances = joint / joint.sum(1, keepdims=True)
-        right = chances[np.arange(len(chances)), data.targets]
-        self.given_up_, sheep = data.rows_of((right < 0.5) & (chances.argmax(1) != data.targets), right)
-        columns = {"given": self.classes_[data.targets[sheep]], "likely": self.classes_[chances[sheep].argmax(1)]}
-        columns["probability"] = chances[sheep].max(1)
-        self.suspects_ = pd.DataFrame(columns, pd.Index(self.given_up_, name="row"))
+    def _report(self, data: Training, unseen: Evidence, unclear: list[tuple[int, int]], rows: int) -> None:
+        verdict = judge_labels(unseen, self.noise_matrix_)
+        self.label_quality_ = np.full(rows, np.nan)
+        self.label_quality_[data.rows] = verdict.quality[data.sheep]
+        self.given_up_, sheep = data.rows_of(verdict.is_suspect, verdict.quality)
+        listed = np.average(verdict.is_suspect, weights=unseen.sample_weights * ~unseen.is_trusted)
+        self.noise_, chances = max(self.noise_, float(listed)), verdict.chances[sheep]
+        columns = {"given": self.classes_[data.targets[sheep]], "likely": self.classes_[chances.argmax(1)]}
+        self.suspects_ = pd.DataFrame(columns | {"probability": chances.max(1)}, pd.Index(self.given_up_, name="row"))
         self.unclear_pairs_ = [tuple(self.classes_[list(pair)].tolist()) for pair in unclear]
         if unclear:
             warnings.warn(
@@ -176,34 +180,35 @@ class AdaptiveDriftClassifier(ClassifierMixin, AdaptiveDrift):
                 stacklevel=3,
             )
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Release 0.1.0 kept the correction for noise beside the trees.
+        if (correction := state.pop("_true_class", None)) is not None:
+            state["_model"] = plain_model(state["_model"], *_as_plain_model(correction))
+        super().__setstate__(state)
+
     def decision_function(self, X: Examples) -> Float[np.ndarray, "examples *classes"]:
-        """The log-odds of the second of two labels, or a score for each of more."""
+        """The log-odds of the second of two true classes, or a score for each of more."""
         return self._scores(X)
 
     def predict_proba(self, X: Examples) -> Float[np.ndarray, "examples classes"]:
-        """The probability of each label as it would be given, calibrated on held-out training labels."""
+        """The probability of each true class. Times `noise_matrix_`, it is that of each label as it would be given."""
         scores = self._scores(X)
         return softmax(scores, 1) if scores.ndim > 1 else expit(np.column_stack([-scores, scores]))
 
-    def predict_true_proba(self, X: Examples) -> Float[np.ndarray, "examples classes"]:
-        """The probability of each true class. Where no noise was found, it is `predict_proba`."""
-        if self._true_class is None:
-            return self.predict_proba(X)
-        return self._true_class.probabilities(per_class((scores := self._scores(X)).reshape(len(scores), -1)))
+    predict_true_proba = predict_proba
 
     def predict(self, X: Examples) -> np.ndarray:
         """The likeliest true class."""
-        best = self.predict_true_proba(X).argmax(1)
+        best = self.predict_proba(X).argmax(1)
         return self.classes_[best]
 
 
-def _for_true_class(
-    held_out: Evidence, noise: NoiseMatrix, as_given: Calibration, class_weights: Float[np.ndarray, " classes"]
-) -> Calibration:
-    """As a function of the model's own scores, which are those of `as_given`."""
-    true = calibrate(held_out, noise)
-    factor = true.factor / as_given.factor
-    return Calibration(factor, true.offsets + np.log(class_weights) - factor * as_given.offsets, noise)
+def _as_plain_model(calibration: Calibration) -> tuple[str, float, np.ndarray]:
+    """LightGBM's objective, and the factor and offsets of its scores."""
+    factor, offsets, _ = calibration
+    if len(offsets) == 2:
+        return "binary sigmoid:1", factor, np.diff(offsets)
+    return f"multiclass num_class:{len(offsets)}", factor, offsets
 
 
 def _default_table(allowed: float, margin: float) -> Table:

@@ -25,6 +25,6 @@ def plain_model(
 
     text = re.sub(r"(?m)^(leaf_value|internal_value)=(.*)$", rescaled, booster.model_to_string())
     # The sizes count the bytes of each tree's text, and are optional.
-    text = re.sub(r"(?m)^tree_sizes=.*\n", "", text, count=1)
+    text = re.sub(r"(?m)^(tree_sizes|objective)=.*\n", "", text)
     text = re.sub(r"(?m)^feature_names=", f"objective={objective}\nfeature_names=", text, count=1)
     return lightgbm.Booster(model_str=text.replace("[objective: custom]", f"[objective: {objective.split()[0]}]"))

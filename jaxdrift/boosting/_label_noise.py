@@ -8,10 +8,13 @@ import dataclasses
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Bool
 
-from jaxdrift.boosting._calibration import Calibration, Evidence, NoiseMatrix, calibrate
+from jaxdrift.boosting._calibration import Calibration, Evidence, NoiseMatrix, PerClass, calibrate
+from jaxdrift.boosting._table import PerSheep
 
-# These constants were chosen by trials on the data that scripts/benchmarks/real_data.py lists as seen.
+# These constants were chosen by trials on the data that scripts/benchmarks/real_data.py lists as seen, and the
+# last three on the sets of real_noise.py too.
 # The gain in log-likelihood that shows a floor: at least, for each example, and from trusted examples.
 _LEAST_GAIN, _GAIN_PER_EXAMPLE, _TRUSTED_GAIN = 4.0, 0.004, 2.0
 # Belief in a confusion rises from 0 to 1 between these multiples of that gain.
@@ -22,6 +25,10 @@ _ANY_SUPPORT, _PLAIN_NOISE, _LEFT_RIGHT = 0.05, 0.05, 0.45
 _WORTH_TESTING = 0.03
 # The share of a label that may be wrong unnoticed before the user is told.
 _WORTH_TELLING = 0.15
+# People err on the hard rows, which leaves no floor. So a label's quality allows for this share of further mistakes.
+_UNSEEN_NOISE = 0.1
+# Scores may contradict this share of the labels by overlap. Beyond it, labels with less than this chance are listed.
+_USUAL_OVERLAP, _UNLIKELY = 0.08, 0.25
 
 
 class LabelNoise(NamedTuple):
@@ -54,6 +61,36 @@ def estimate_noise(evidence: Evidence) -> LabelNoise:
     for (way, belief), kind in zip(beliefs.items(), kinds, strict=True):
         noise = noise + (1 - belief) * (doubted[way] - noise[way]) * kind
     return LabelNoise(calibrate(evidence, noise), unclear)
+
+
+class LabelVerdict(NamedTuple):
+    """`chances` are those of each true class, in the light of the label."""
+
+    quality: PerSheep
+    is_suspect: Bool[np.ndarray, " sheep"]
+    chances: PerClass
+
+
+def judge_labels(evidence: Evidence, noise: NoiseMatrix) -> LabelVerdict:
+    calibration, own = calibrate(evidence.sample(), noise), (np.arange(len(evidence.labels)), evidence.labels)
+
+    def posterior(noise: NoiseMatrix) -> PerClass:
+        joint = calibration._replace(noise=noise).joint(evidence) + 1e-300 * np.eye(len(noise))[evidence.labels]
+        return joint / joint.sum(1, keepdims=True)
+
+    chances, before = posterior(noise), calibration.probabilities(evidence.scores)
+    quality = posterior((1 - _UNSEEN_NOISE) * noise + _UNSEEN_NOISE / len(noise))[own]
+    is_noise = (chances[own] < 0.5) & (chances.argmax(1) != evidence.labels)
+    is_contradicted, is_trusted = (before.argmax(1) != evidence.labels) & ~is_noise, evidence.is_trusted
+    # Trusted labels show how much overlap there really is.
+    overlap = is_contradicted[is_trusted].mean() if is_trusted.any() else _USUAL_OVERLAP
+    doubted = np.flatnonzero(is_contradicted & ~is_trusted)
+    excess = max(len(doubted) - round(overlap * np.count_nonzero(~is_trusted)), 0)
+    doubted = doubted[np.argsort(quality[doubted], kind="stable")[:excess]]
+    doubted = doubted[before[own][doubted] < _UNLIKELY]
+    # No model says how these labels arose, so the scores alone speak of their class.
+    chances[doubted] = before[doubted]
+    return LabelVerdict(quality, is_noise | np.isin(own[0], doubted), chances)
 
 
 def _one_way(classes: int, true: int, given: int) -> NoiseMatrix:

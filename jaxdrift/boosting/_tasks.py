@@ -14,6 +14,7 @@ Pull = Callable[[Table, float, tuple[np.ndarray, np.ndarray], PerSheep], tuple[S
 
 # The rivals' scores are merged by a soft maximum of this sharpness.
 _SHARPNESS = 2.0
+_LARGE_TIE = 0.25
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,10 +90,13 @@ def normalised(gradients: Scores, hessians: Scores, total: float) -> tuple[Score
 
 
 def robust_deviation(values: PerSheep, weights: PerSheep) -> tuple[float, float]:
-    """The median, and a standard deviation from the median distance to it; or from the mean one if most are ties."""
-    centre = weighted_median(values, weights)
-    distances = abs(values - centre)
-    # For a normal distribution the two distances are 0.6745 and 0.7979 deviations.
+    """The median, and a standard deviation from the median distance to it."""
+    centre, places = weighted_median(values, weights), np.unique(values, return_inverse=True)[1]
+    shares = np.bincount(places, weights)[places] / weights.sum()
+    # A large tie, as of the zeros among insurance claims, says nothing of how far the other values spread.
+    counts = (shares < shares.max()) | (shares < _LARGE_TIE)
+    distances, weights = abs(values - centre), weights * counts if counts.any() else weights
+    # For a normal distribution the median and the mean distance are 0.6745 and 0.7979 deviations.
     deviation = weighted_median(distances, weights) / 0.6745 or np.average(distances, weights=weights) / 0.7979
     return centre, deviation or 1.0
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+import numpy as np
+
 from jaxdrift.games._paths import suggestion
 
 TreeParams = dict[str, object]
@@ -33,7 +35,8 @@ def as_tree_params(given: Mapping[str, object] | None) -> TreeParams:
     if not isinstance(given, Mapping | None):
         raise ValueError(f"tree_params must be a dict, such as {{'num_leaves': 63}}, not {given!r}")
     params: TreeParams = {}
-    for name, value in (given or {}).items():
+    for name, setting in (given or {}).items():
+        value = np.asarray(setting).tolist() if hasattr(setting, "__array__") else setting
         if name == "linear_tree" and not value:
             continue
         if name not in _MAIN_NAMES:

@@ -158,7 +158,7 @@ def measure(source, is_classes, noise, seed):
             (alike.predict_proba(test_X) @ np.linalg.pinv(ours.noise_matrix_)).argmax(1) != test_y
         )
         row["log loss"] = np.divide(
-            *(log_loss(test_y, each) for each in (ours.predict_true_proba(test_X), theirs.predict_proba(test_X)))
+            *(log_loss(test_y, each) for each in (ours.predict_proba(test_X), theirs.predict_proba(test_X)))
         )
         flagged = np.flatnonzero((rival := cleaned(X, y, seed)).get_label_issues()["is_label_issue"])
         row |= {"cleanlab": error(rival), "its listed": len(flagged) / len(y), "its F1": f1(flagged, hit)}

@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
-from sklearn.metrics import log_loss
+from sklearn.exceptions import NotFittedError
+from sklearn.metrics import average_precision_score, log_loss
 from sklearn.model_selection import GridSearchCV
 from threadpoolctl import threadpool_limits
 
@@ -32,7 +33,11 @@ def test_one_class_taken_for_the_next_is_found_and_reported(classes):
     np.testing.assert_allclose(model.noise_matrix_, expected, atol=0.05)
     assert model.score(test_X, names[test_y]) > 0.98
     assert model.predict_true_proba(test_X)[test_y == 0, 0].mean() > 0.95
-    assert model.predict_proba(X)[:, 0].mean() == pytest.approx(np.mean(y == 0), abs=0.02)
+    assert (model.predict_proba(X) @ model.noise_matrix_)[:, 0].mean() == pytest.approx(np.mean(y == 0), abs=0.02)
+    chances, scores = model.predict_proba(test_X), model.decision_function(test_X)
+    np.testing.assert_allclose(model.to_lightgbm().predict(test_X), chances if classes > 2 else chances[:, 1])
+    np.testing.assert_array_equal(names[scores.argmax(1) if classes > 2 else 1 * (scores > 0)], model.predict(test_X))
+    assert average_precision_score(hit, -model.label_quality_) > 0.95
     report = model.suspects_
     assert len(np.setxor1d(report.index, np.flatnonzero(hit))) < 0.1 * hit.sum()
     assert report.iloc[0].tolist() == ["b", "a", pytest.approx(1, abs=0.01)]
@@ -168,3 +173,58 @@ def test_the_callers_limit_on_threads_holds_and_random_trees_get_fresh_seeds(mon
 def test_setting_a_fraction_of_rows_keeps_its_frequency():
     model = regressor(tree_params={"bagging_freq": 5}).set_params(tree_params__subsample=0.7)
     assert model.tree_params == {"bagging_freq": 5, "bagging_fraction": 0.7}
+
+
+def test_mistakes_that_fall_on_the_hard_rows_are_listed():
+    random = np.random.default_rng(0)
+    X = random.normal(size=(1500, 3))
+    labels = (X + 0.8 * random.normal(size=X.shape)).argmax(1)
+    wrong, weights = labels != X.argmax(1), np.arange(1500) > 0
+    model = classifier().fit(X, labels, weights)
+    assert model.noise_ > wrong.mean() / 3
+    assert wrong[model.given_up_].mean() > 0.9
+    assert average_precision_score(wrong[1:], -model.label_quality_[1:]) > 0.9
+    assert np.isnan(model.label_quality_[0])
+    assert (np.diff(model.label_quality_[model.given_up_]) >= 0).all()
+
+
+@pytest.mark.parametrize("share", [0.05, 0.55])
+def test_a_target_that_is_mostly_zero_has_no_outliers(share):
+    random = np.random.default_rng(0)
+    X = random.normal(size=(3000, 3))
+    y = np.where(
+        X[:, 0] + 0.3 * random.normal(size=3000) > np.quantile(X[:, 0], 1 - share), random.uniform(1, 100, 3000), 0
+    )
+    model = regressor().fit(X, y)
+    assert len(model.given_up_) < 0.02 * np.count_nonzero(y)
+    assert model.predict(X).mean() == pytest.approx(y.mean(), rel=0.08)
+
+
+def test_a_setting_may_be_an_array():
+    X, y = np.random.default_rng(0).normal(size=(200, 3)), np.arange(200.0)
+    array, listed = (
+        regressor().set_params(tree_params={"monotone_constraints": each}).fit(X, y).predict(X)
+        for each in (np.array([1, 0, 0]), [1, 0, 0])
+    )
+    np.testing.assert_array_equal(array, listed)
+
+
+def test_categories_that_lightgbm_cannot_take_are_refused_at_export():
+    y = np.arange(100.0)
+    frames = (
+        pd.DataFrame({"age": pd.cut(y, 4)}),
+        pl.DataFrame({"age": pl.Series(list("ab") * 50, dtype=pl.Categorical)}),
+    )
+    for X in frames:
+        model = regressor().fit(X, y)
+        with pytest.raises(ValueError, match="column 'age'"):
+            model.to_lightgbm()
+
+
+def test_a_fit_that_fails_leaves_no_model():
+    X, y = np.random.default_rng(0).normal(size=(60, 2)), np.arange(60) % 2
+    for model in (classifier(), classifier().fit(X, y)):
+        with pytest.raises(ValueError, match="classes"):
+            model.fit(X, 0 * y)
+        with pytest.raises(NotFittedError):
+            model.predict(X)
