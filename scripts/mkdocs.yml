@@ -7,8 +7,8 @@ hooks: [site_hooks.py]
 nav:
   - Home: index.md
   - tutorial.md
-  - Games: [game.md, own.md, wider-games.md, terms.md, symmetric.md, any-dimension.md, playing.md, online.md, design.md]
-  - Solving: [solvers.md, accuracy.md, own-solvers.md, sweeps.md, gpu.md, command-line.md]
+  - Games: [game.md, own.md, terms.md, symmetric.md, any-dimension.md, playing.md, online.md, design.md]
+  - Solving: [solvers.md, accuracy.md, sweeps.md, gpu.md, command-line.md]
   - Learners: [boosting.md, training.md, majority.md]
   - Reference: [numerics.md, performance.md, limits.md, glossary.md, paper.md, api.md, code.md, CHANGELOG.md]
 
