@@ -34,7 +34,7 @@ class KeptTimes(eqx.Module):
         """Convert the argument `times`."""
         if isinstance(times, str) and times == "all":
             return cls(None, has_deadline=True, is_all=True)
-        count = len(times) if isinstance(times, range | list) else getattr(times, "size", 0)
+        count = len(times) if isinstance(times, range | list | tuple) else getattr(times, "size", 0)
         if count > MOST_TIMES:
             raise ValueError(f"times has {count:,} entries, over the limit of {MOST_TIMES:,}; pass times='all'")
         if is_traced(times):
@@ -43,6 +43,8 @@ class KeptTimes(eqx.Module):
         if values.dtype.kind not in "fiu":
             raise ValueError(f"times must be a list of numbers or 'all', not {times!r}")
         if is_traced(horizon) and values.any():
+            if not (values >= 0).all():
+                raise ValueError(f"times must not be negative, but are {show(values)}")
             # Their shares of the horizon are not known, or have a derivative.
             return cls.of("all", None)
         if rounds is None and not is_traced(horizon):

@@ -104,9 +104,12 @@ class ExpertsResponse(eqx.Module):
         return (later + dot(weights, jnp.asarray(self.problem.noise.steps).T)).argmax(1).astype(jnp.int32)
 
 
-def experts_response(problem: ScoresProblem, shepherd: Callable[..., ArrayLike], keep: bool) -> ExpertsResponse:
-    """On states that assume as little as is cheap. If the learner is seen to need more, it gets all that there is room
-    for. With `keep`, the response can be played."""
+def experts_response(problem: ScoresProblem, shepherd: Callable[..., ArrayLike], playable: bool) -> ExpertsResponse:
+    """The response keeps every round's regrets if it is to be `playable`.
+
+    It first tries the most general states that are cheap. If the learner's weights are seen to need more general ones,
+    it goes on to those, as far as they are affordable.
+    """
     kinds = [
         States(problem.dimension, problem.rounds or 0, *ignores)
         for ignores in itertools.product((False, True), repeat=2)
@@ -114,9 +117,10 @@ def experts_response(problem: ScoresProblem, shepherd: Callable[..., ArrayLike],
     kinds = sorted((kind for kind in kinds if kind.is_affordable), key=lambda kind: kind.work)
     if not kinds:
         raise GameError("the best response has too many states; use fewer experts or rounds", Status.TOO_LARGE)
-    for states in kinds[max(sum(kind.work <= _LITTLE_WORK for kind in kinds) - 1, 0) :]:
-        check_memory(gigabytes_of(states.size * states.rounds * keep), DEFAULT_MEMORY_LIMIT, "use fewer rounds")
-        response = _respond(problem, traced_shepherd(shepherd, problem, states.size), states.listed(), states, keep)
+    cheap = sum(kind.work <= _LITTLE_WORK for kind in kinds)
+    for states in kinds[max(cheap - 1, 0) :]:
+        check_memory(gigabytes_of(states.size * states.rounds * playable), DEFAULT_MEMORY_LIMIT, "use fewer rounds")
+        response = _respond(problem, traced_shepherd(shepherd, problem, states.size), states.listed(), states, playable)
         if known(first_failure(response.verdict.checks())) != Status.TOO_LARGE:
             break
     return response
@@ -124,7 +128,7 @@ def experts_response(problem: ScoresProblem, shepherd: Callable[..., ArrayLike],
 
 @functools.partial(jit_with_functions, static_argnums=(3, 4))
 def _respond(
-    problem: ScoresProblem, shepherd: Function, listed: WholeScores, states: States, keep: bool
+    problem: ScoresProblem, shepherd: Function, listed: WholeScores, states: States, playable: bool
 ) -> ExpertsResponse:
     unit, experts = problem.noise.unit, states.experts
     # Under a caller's `jit` these are constants, and the compiler would take minutes to fold what follows.
@@ -153,13 +157,14 @@ def _respond(
         going_on = (later[neighbours] + real(levels) * unit + dot(jnp.asarray(problem.noise.steps), weights.T)).max(0)
         if problem.may_stop:
             early = early_losses(problem, real(scores) * unit, played)
+            # The last term carries a loss that is not finite to the check.
             going_on = with_stopping(problem, early, going_on) + 0 * jax.lax.stop_gradient(early)
         if states.ignores_level or states.ignores_order:
             change = jnp.maximum(change, jax.lax.stop_gradient(change_in_disguise(scores, played, weights)))
         return going_on, jnp.maximum(misfit, jax.lax.stop_gradient(abs(weights.sum(1) + 1).max())), change
 
     final = losses_at(problem, real(listed) * unit), jnp.zeros(()), jnp.zeros(())
-    regrets, misfits, changes = march(back, final, range(states.rounds + 1) if keep else [states.rounds])
+    regrets, misfits, changes = march(back, final, range(states.rounds + 1) if playable else [states.rounds])
     checks = [
         Check(misfits[-1] < 1e-4, ILLEGAL_WEIGHTS, Status.ILLEGAL_MOVE),
         Check(

@@ -27,6 +27,8 @@ _MOST_RESIDUAL = 1e-8
 
 Places = Int[Array, " sheep"]
 
+PerStep = Float[Array, "sheep steps"]
+
 
 class SheepResponse(eqx.Module):
     """Each sheep is at one of its round's `places`. An action is a step, or last of all a stop if there may be one."""
@@ -48,28 +50,34 @@ class SheepResponse(eqx.Module):
         return real(_even_draws(jnp.where(playing > 0, places, -1), key) < self._chances(places, played)[:, -1])
 
     def choices(self, places: Places, played: Count, playing: Array, key: PRNGKeyArray) -> tuple[Places, Places]:
-        """Each sheep's step, and its place after that.
-
-        Drawn steps meet (1) only on average. So the sheep that it costs least then change theirs, until it just holds.
-        """
+        """Each sheep's step, and its place after that."""
         gains = playing[:, None] * self.gains[played, places, : self.steps]
         regrets = jnp.asarray(self.flows.regrets)[played, places, : self.steps]
         limits = self._chances(places, played)[:, : self.steps].cumsum(1)
         draws = _even_draws(jnp.where(playing > 0, places, -1), key)
         drawn = (limits[:, :-1] < draws[:, None] * limits[:, -1:]).sum(1)
-        own_gains, own_regrets = (jnp.take_along_axis(each, drawn[:, None], 1) for each in (gains, regrets))
-        shortfall = epsilon() ** 0.75 * abs(gains).max(1).sum() - own_gains.sum()
-        changes = jnp.sign(shortfall) * (gains - own_gains)
-        prices = jnp.where(changes > 0, (regrets - own_regrets) / jnp.where(changes > 0, changes, 1), jnp.inf)
-        others, prices = prices.argmin(1), prices.min(1)
-        # A surplus is spent only where that raises the loss.
-        is_offered = prices < jnp.where(shortfall > 0, jnp.inf, jnp.asarray(self.flows.multipliers)[played])
-        changes = jnp.where(is_offered, jnp.take_along_axis(changes, others[:, None], 1)[:, 0], 0)
-        order = jnp.argsort(prices)
-        so_far = jnp.zeros_like(changes).at[order].set(jnp.cumsum(changes[order]))
-        is_changed = is_offered & (so_far - jnp.where(shortfall > 0, changes, 0) < abs(shortfall))
-        choices = jnp.where(changes.sum() < shortfall, gains.argmax(1), jnp.where(is_changed, others, drawn))
+        choices = _repaired(drawn, gains, regrets, jnp.asarray(self.flows.multipliers)[played])
         return choices.astype(jnp.int32), self.following[played, places, choices].clip(min=0)
+
+
+def _repaired(drawn: Places, gains: PerStep, regrets: PerStep, multiplier: Scalar) -> Places:
+    """Drawn steps meet (1) only on average. So the sheep that it costs least change theirs, until it just holds."""
+    own_gains, own_regrets = (jnp.take_along_axis(each, drawn[:, None], 1) for each in (gains, regrets))
+    room_for_rounding = epsilon() ** 0.75 * abs(gains).max(1).sum()
+    shortfall = room_for_rounding - own_gains.sum()
+
+    # Each sheep offers the step that makes up the shortfall, or spends the surplus, at the least price.
+    helps = jnp.sign(shortfall) * (gains - own_gains)
+    prices = jnp.where(helps > 0, (regrets - own_regrets) / jnp.where(helps > 0, helps, 1), jnp.inf)
+    offers, least_prices = prices.argmin(1), prices.min(1)
+    # A surplus is spent only where that raises the loss.
+    is_offered = least_prices < jnp.where(shortfall > 0, jnp.inf, multiplier)
+    changes = jnp.where(is_offered, jnp.take_along_axis(helps, offers[:, None], 1)[:, 0], 0)
+
+    order = jnp.argsort(least_prices)
+    so_far = jnp.zeros_like(changes).at[order].set(jnp.cumsum(changes[order]))
+    is_changed = is_offered & (so_far - jnp.where(shortfall > 0, changes, 0) < abs(shortfall))
+    return jnp.where(changes.sum() < shortfall, gains.argmax(1), jnp.where(is_changed, offers, drawn))
 
 
 def _even_draws(places: Places, key: PRNGKeyArray) -> Float[Array, " sheep"]:
@@ -98,10 +106,13 @@ def _reachable(lattice: Lattice, rounds: int) -> tuple[np.ndarray, np.ndarray, n
         distinct, places = np.unique(moved.reshape(-1, lattice.dimension), axis=0, return_inverse=True)
         cells, following = [*cells, distinct], [*following, places.reshape(moved.shape[:2])]
     # The last round ends the game.
-    following[-1], counts = np.full_like(following[-1], -1), np.array([len(each) for each in following])
-    padded = ([np.resize(each, (counts[-1], each.shape[1])) for each in part] for part in (cells[:-1], following))
-    cells_by_round, following_by_round = map(np.stack, padded)
-    return cells_by_round, counts, following_by_round.astype(np.int32)
+    following[-1] = np.full_like(following[-1], -1)
+    counts = np.array([len(each) for each in following])
+
+    def padded(by_round: list[np.ndarray]) -> np.ndarray:
+        return np.stack([np.resize(each, (counts[-1], each.shape[1])) for each in by_round])
+
+    return padded(cells[:-1]), counts, padded(following).astype(np.int32)
 
 
 @jit_with_functions
@@ -123,9 +134,12 @@ def _respond(
         payments = jnp.broadcast_to(paid[:, None], gains.shape)
         if problem.adversary_stops:
             payments, gains = jnp.hstack([payments, early[:, None]]), jnp.pad(gains, ((0, 0), (0, 1)))
-        # The same places in another order, and with other numbers of sheep.
-        others = (np.linspace(0.999, 0, len(cells)) ** 2 * real(count)).astype(int)
-        is_separate = _are_proportional(*jax.lax.stop_gradient((weights[others], weights_at(moves[others]))))
+        # The same places in another order and with other numbers of sheep: from end to end, and without the ends.
+        shares = np.linspace(0.999, 0, len(cells)) ** 2
+        is_separate = jnp.ones((), bool)
+        for chosen in (shares, 0.15 + 0.7 * shares):
+            others = (chosen * real(count)).astype(int)
+            is_separate &= _are_proportional(*jax.lax.stop_gradient((weights[others], weights_at(moves[others]))))
         return (1 - rate) ** real(played) * payments, gains, is_separate
 
     rounds = jnp.arange(noise.rounds)

@@ -26,7 +26,8 @@ def worst_case(game: DiscreteGame | SymmetricGame, shepherd: Shepherd) -> Scalar
         game: A `DiscreteGame`, with very many sheep; or `games.experts` with rounds, where the loss is the regret.
         shepherd: `shepherd(positions, t)` returns the weights for the round after t rounds, as in `play`. A sheep's
             weight depends on its own position alone, though all may share a factor, such as one that normalises them.
-            Among experts, each row of weights is minus the chances of following them. It may be an Equinox module.
+            Among experts, each row of weights is minus the chances of following them, and must add up to −1. It may be
+            an Equinox module.
 
     It works under `jit` and `vmap`, and is differentiable in the shepherd's arrays and in the game's. A strategy or a
     game that cannot be graded raises `ValueError`, or gives NaN where that is traced.

@@ -41,6 +41,7 @@ def _openmp() -> ThreadpoolController:
 
 
 class AdaptiveDrift(BaseEstimator):
+    # For models that were pickled before this existed.
     _is_from_pandas = True
 
     def __init__(

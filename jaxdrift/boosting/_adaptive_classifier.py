@@ -106,14 +106,16 @@ class AdaptiveDriftClassifier(ClassifierMixin, AdaptiveDrift):
         def evidence(scores: Scores, held_out: PerSheep = plain_weights, whole: PerSheep = plain_weights) -> Evidence:
             return Evidence(per_class(scores), data.targets, whole, data.is_trusted).reweighted(held_out, whole)
 
-        pilot = data.run(Rules(_default_table(0.3, 1), task, trees, 0.5, 1, "extra_trees" not in trees))
-        calibration, unclear = estimate_noise(unseen := evidence(pilot.play(min(_PILOT_ROUNDS, most)).unseen_scores))
+        mixes = "extra_trees" not in trees
+        pilot = data.run(Rules(_default_table(0.3, 1), task, trees, subsample=0.5, caution=1, mixes_splits=mixes))
+        unseen = evidence(pilot.play(min(_PILOT_ROUNDS, most)).unseen_scores)
+        calibration, unclear = estimate_noise(unseen)
         noise, given = calibration.noise, unseen.where(~unseen.is_trusted)
         shares = np.average(calibration.probabilities(given.scores), 0, given.sample_weights)
         self.noise_, self.noise_matrix_ = float(shares @ (1 - noise.diagonal())), noise
         caution = 1.0 if unclear else float(np.interp(self.noise_, _CAUTIOUS_BETWEEN, (0, 1)))
         table = self._table(given, caution)
-        rules = Rules(table, task, trees, 0.5 - 0.15 * caution, caution, pilot.rules.mixes_splits)
+        rules = Rules(table, task, trees, subsample=0.5 - 0.15 * caution, caution=caution, mixes_splits=mixes)
 
         def held_out_loss(scores: Scores, sample_weights: PerSheep) -> float:
             held_out = evidence(scores, sample_weights).sample()
@@ -134,7 +136,7 @@ class AdaptiveDriftClassifier(ClassifierMixin, AdaptiveDrift):
         return self
 
     def _table(self, unseen: Evidence, caution: float) -> Table:
-        """The mean potential cannot fall below the share of mistakes. With caution, it is that on unseen data."""
+        """The game allows for a share of mistakes: the noise at a caution of 0, and the held-out error at 1."""
         error = np.average(unseen.scores.argmax(1) != unseen.labels, weights=unseen.sample_weights)
         allowed = float(np.clip(self.noise_ + caution * (error - self.noise_) + 0.02, 0, 0.4))
         return _default_table(allowed, 1.5 - caution / 2) if self.loss is None else _table_for(self.loss, allowed)
@@ -159,7 +161,8 @@ class AdaptiveDriftClassifier(ClassifierMixin, AdaptiveDrift):
         given = Labelled(given.X, np.searchsorted(self.classes_, given.targets), given.sample_weights * worth[labels])
         if trusted is not None:
             if ((places := pd.Index(self.classes_, object).get_indexer(trusted.targets.astype(object))) < 0).any():
-                raise ValueError(f"eval_set has the label {trusted.targets[places.argmin()]!r}, which y does not")
+                label = trusted.targets.tolist()[places.argmin()]
+                raise ValueError(f"eval_set has the label {label!r}, which y does not, or only with a weight of 0")
             trusted = trusted._replace(targets=places)
         return self._training(given, trusted), worth[worth > 0]
 
@@ -191,7 +194,8 @@ class AdaptiveDriftClassifier(ClassifierMixin, AdaptiveDrift):
         return self._scores(X)
 
     def predict_proba(self, X: Examples) -> Float[np.ndarray, "examples classes"]:
-        """The probability of each true class. Times `noise_matrix_`, it is that of each label as it would be given."""
+        """The probability of each true class. Without `class_weight`, that times `noise_matrix_` is the probability of
+        each label as it would be given."""
         scores = self._scores(X)
         return softmax(scores, 1) if scores.ndim > 1 else expit(np.column_stack([-scores, scores]))
 

@@ -19,8 +19,9 @@ from jaxdrift.boosting._table import PerSheep
 _LEAST_GAIN, _GAIN_PER_EXAMPLE, _TRUSTED_GAIN = 4.0, 0.004, 2.0
 # Belief in a confusion rises from 0 to 1 between these multiples of that gain.
 _BELIEVED_BETWEEN = (0.6, 1.3)
-# Even noise needs only a share of that gain if it is at least this, and leaves this share of each label right.
-_ANY_SUPPORT, _PLAIN_NOISE, _LEFT_RIGHT = 0.05, 0.05, 0.45
+# Uniform noise needs only `_ANY_SUPPORT` times that gain, if it flips more than `_PLAIN_NOISE` of the labels and leaves
+# more than `_LEAST_SHARE_CORRECT` of each label right.
+_ANY_SUPPORT, _PLAIN_NOISE, _LEAST_SHARE_CORRECT = 0.05, 0.05, 0.45
 # A confusion is looked for where a class's examples have another label this often.
 _WORTH_TESTING = 0.03
 # The share of a label that may be wrong unnoticed before the user is told.
@@ -44,20 +45,22 @@ def estimate_noise(evidence: Evidence) -> LabelNoise:
     even = calibrate(evidence, kinds=[evenly])
     for_even = _support(clean, even, evidence, per_example=0)
     is_even = for_even > 1 or (for_even > _ANY_SUPPORT and _is_plain(even, evidence))
-    likeliest = (even if is_even else clean).probabilities(evidence.scores)
+    simplest = even if is_even else clean
+    likeliest = simplest.probabilities(evidence.scores)
     beliefs: dict[tuple[int, int], float] = {}
     unclear = []
     for pair in _mixed_pairs(evidence, likeliest):
         near = evidence.where(np.isin(evidence.labels, pair) & np.isin(likeliest.argmax(1), pair))
         belief, floors = _confusion(near, pair, is_even)
-        beliefs |= {pair: belief, pair[::-1]: belief} if belief else {}
+        if belief:
+            beliefs[pair] = beliefs[pair[::-1]] = belief
         if belief < 1 and floors.max() > _WORTH_TELLING and not (is_even and classes == 2):
             unclear.append(pair)
     if not beliefs:
-        return LabelNoise(even if is_even else clean, unclear)
+        return LabelNoise(simplest, unclear)
     kinds = [_one_way(classes, *way) for way in beliefs]
     noise = calibrate(evidence, kinds=[*kinds, evenly] if is_even and classes > 2 else kinds).noise
-    doubted = (even if is_even else clean).noise
+    doubted = simplest.noise
     for (way, belief), kind in zip(beliefs.items(), kinds, strict=True):
         noise = noise + (1 - belief) * (doubted[way] - noise[way]) * kind
     return LabelNoise(calibrate(evidence, noise), unclear)
@@ -109,7 +112,7 @@ def _support(simple: Calibration, richer: Calibration, evidence: Evidence, per_e
 def _is_plain(even: Calibration, evidence: Evidence) -> bool:
     """Even noise flattens both ends of the scores alike, which overlap hardly ever does."""
     flows = np.average(even.probabilities(evidence.scores), 0, evidence.sample_weights)[:, None] * even.noise
-    return bool(1 - even.noise[0, 0] > _PLAIN_NOISE and (flows.diagonal() > _LEFT_RIGHT * flows.sum(0)).all())
+    return bool(1 - even.noise[0, 0] > _PLAIN_NOISE and (flows.diagonal() > _LEAST_SHARE_CORRECT * flows.sum(0)).all())
 
 
 def _mixed_pairs(evidence: Evidence, probabilities: np.ndarray) -> list[tuple[int, int]]:

@@ -97,17 +97,20 @@ def _monotone(problem: LimitProblem, point: Point, theta: Scalar) -> Scalar:
 
 
 def _expected_ramp(loss: Payoff, mean: Scalar, deviation: Scalar, downhill: Scalar) -> Scalar:
-    """Each gap adds its rise, times the mean over the gap of the chance to end uphill of there."""
-    knots, heights, last_slope = loss.parameters()
-    uphill = (knots - mean) * downhill / deviation
-    chances = normal_cdf(uphill)
-    integrals = uphill * chances + normal.pdf(jnp.clip(uphill, -40, 40))
+    """Each gap adds its rise times the mean of Φ(z) over it, where Φ(z) is the chance to end uphill of a place.
+
+    That mean is Δ(zΦ + Φ′)/Δz. Only a loss that falls with s may have a slope beyond its knots.
+    """
+    knots, heights, outer_slope = loss.parameters()
+    z = (knots - mean) * downhill / deviation
+    chances = normal_cdf(z)
+    integrals = z * chances + normal.pdf(jnp.clip(z, -40, 40))
     widths = jnp.diff(knots) * downhill / deviation
     # A difference of integrals loses its digits where the chance hardly changes, and there the mean of its ends serves.
-    is_level = (abs(widths) < 2 * epsilon() ** (1 / 3)) | (jnp.minimum(uphill[1:], uphill[:-1]) > 8)
+    is_level = (abs(widths) < 2 * epsilon() ** (1 / 3)) | (jnp.minimum(z[1:], z[:-1]) > 8)
     shares = jnp.where(is_level, (chances[1:] + chances[:-1]) / 2, jnp.diff(integrals) / widths)
-    least, beyond = jnp.where(downhill > 0, heights[-1], heights[0]), last_slope * deviation * integrals[-1]
-    return least - downhill * (jnp.diff(heights) * shares).sum() + beyond
+    least = jnp.where(downhill > 0, heights[-1], heights[0])
+    return least - downhill * (jnp.diff(heights) * shares).sum() + outer_slope * deviation * integrals[0]
 
 
 def _in_deviations(problem: LimitProblem, point: Point, theta: Scalar) -> tuple[Scalar, Scalar, Scalar]:

@@ -23,6 +23,8 @@ _PLAIN = {"scale": 1.0, "margin": 0.0, "last_time": 1.0}
 _LARGEST = 1e18
 # By convention, the label of padding.
 _MASKED = -100
+# A share that is added up step by step may end a little above 1.
+_ROUNDING_OF_TIME = 1e-4
 
 
 class PotentialLoss(eqx.Module):
@@ -34,10 +36,10 @@ class PotentialLoss(eqx.Module):
     Args:
         game: A game in one dimension, whose position is the label's logit less the other's; or the limit of
             `games.multiclass`, whose scores are the logits. The default is the plurality game that was designed for
-            noisy labels. It takes any number of classes, and has its own defaults for the next three.
-        scale: The scores are the logits times this. The default is 1.
-        margin: This is taken off the label's score. The default is 0.
-        last_time: The game's time τ at the end of training. The default is 1.
+            noisy labels. It takes any number of classes, and its time is `last_time`·t^0.2.
+        scale: The scores are the logits times this. It is 1 for a game of yours, and otherwise 0.6.
+        margin: This is taken off the label's score. It is 0 for a game of yours, and otherwise 1.6.
+        last_time: The game's time τ at the end of training. It is 1 for a game of yours, and otherwise 0.98.
         solver: What solves the game.
     """
 
@@ -89,7 +91,7 @@ class PotentialLoss(eqx.Module):
         is_label = jnp.arange(len(scores), dtype=jnp.int32)[:, None] == labels.astype(jnp.int32).reshape(1, -1)
         t = (jnp.broadcast_to(t, labels.shape).ravel() if t.ndim else t).astype(wide)
         has_class, is_masked = is_label.any(0), labels.astype(jnp.int32).ravel() == _MASKED
-        is_in_time = (t >= 0) & (t <= 1)
+        is_in_time = (t >= 0) & (t <= 1 + _ROUNDING_OF_TIME)
         if (verdicts := known(has_class | is_masked)) is not None and not verdicts.all():
             raise ValueError(
                 f"labels must be from 0 to {len(scores) - 1}, but one is {show(labels.ravel()[verdicts.argmin()])}"
@@ -101,6 +103,7 @@ class PotentialLoss(eqx.Module):
         scores = jnp.where(has_class, scores, 0)
         leads = jnp.where(is_label, scores, 0).sum(0, keepdims=True) - scores
         behind = jnp.where(is_label, 0, leads * scale - margin)
+        t = jnp.where(t > 1, 1, t)
         share = t**_POWER_OF_TIME if isinstance(self._potential, Plurality) else t
         losses = self._potential(behind, is_label, share * last_time).astype(wide)
         is_sound = is_in_time & (scale > 0) & (last_time >= 0) & (last_time <= 1)

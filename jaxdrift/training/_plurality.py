@@ -58,7 +58,7 @@ def _at_nodes(leads: Scores) -> tuple[AtNodes, AtNodes, Float[Array, "nodes exam
 
 @jax.custom_jvp
 def chance_of_losing(leads: Scores) -> Losses:
-    """The leads are in deviations of one score, and that over the true class itself is a large number."""
+    """The leads are in deviations of one score, and the label's own entry is `_SURE`."""
     return 1 - _at_nodes(leads)[2].sum(0)
 
 

@@ -12,7 +12,9 @@ import jaxdrift as jd
 GAMES = {
     "grid": jd.Game(loss=jd.losses.PiecewiseConstant([-0.6, 1.2], [1, 0, 3]), delta=1),
     "formula": jd.Game(loss=jd.losses.ZeroOne(), delta=1),
-    "quadrature": jd.Game(loss=jd.losses.Hinge(), delta=1),
+    "hinge": jd.Game(loss=jd.losses.Hinge(), delta=1),
+    "knots": jd.Game(loss=jd.losses.Monotone(np.linspace(0, 4, 33)), delta=1),
+    "quadrature": jd.Game(loss=jd.losses.Logistic(), delta=1),
 }
 
 

@@ -137,6 +137,7 @@ def test_weights_that_span_many_orders_of_magnitude():
     ("game", "shepherd", "message"),
     [
         (MAJORITY, lambda s, t: jnp.where(s < jnp.median(s), 1.0, 0.1), "its own position"),
+        (MAJORITY, lambda s, t: jnp.exp((s.min() - s) / (1 + jnp.ptp(s))), "its own position"),
         (MAJORITY, lambda s, t: 1 / s, "not finite"),
         (jd.games.experts(2, rounds=3), lambda x, t: jax.nn.softmax(x), "do not add up to −1"),
         (jd.games.experts(9, rounds=1000), leader, "too many states"),

@@ -22,7 +22,7 @@ Entries = Float[Array, "*points entries"]
 
 
 class Breaks(NamedTuple):
-    """Places where a function is rough, and its values on their two sides. One that is smooth does no harm.
+    """Places where a function is rough, and its values on their two sides. A false detection does no harm.
 
     Attributes:
         is_new: Whether it was rough at all, and is neither an earlier one again nor a declared one.
