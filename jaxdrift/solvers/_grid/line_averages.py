@@ -53,6 +53,11 @@ def line_averages(
     masses = (1 + growth) * shares * losses
     moments = jnp.stack([short_sum(masses * offsets**power) for power in range(4)], 1)
     moments = add_rows(moments[: 2 * cells], panels.cell[2 * cells :] + cells, moments[2 * cells :])
+    # The cells' edges do move, and the loss that they cross passes from one cell to the next.
+    edge_moves = (centre - panels.centre) / width - growth * np.arange(-cells, cells, dtype=float_type())
+    crossed = edge_moves * _cubic_at(losses[: 2 * cells], -0.5)
+    at_left, at_right = np.vander([-0.5, 0.5], 4, True).astype(float_type())
+    moments += jnp.outer(jnp.append(crossed[1:], 0), at_right) - jnp.outer(crossed, at_left)
 
     steps = _steps_between_cells(jax.lax.stop_gradient(losses[: 2 * cells]), panels.is_cut[: 2 * cells])
     is_large = steps > 0.2 * (typical_size(losses[: 2 * cells]) + abs(losses[: 2 * cells, 0]))
@@ -68,9 +73,14 @@ def line_averages(
     return jnp.stack(levels), is_large[cells - used : cells + used].any()
 
 
+def _cubic_at(losses: Float[Array, "cells 4"], offset: float) -> Float[Array, " cells"]:
+    """The cubic through each cell's samples, this far from its middle."""
+    return combine((np.vander([offset], 4, True) @ _TO_CUBIC)[0].tolist(), list(losses.T))
+
+
 def _steps_between_cells(losses: Float[Array, "cells 4"], is_cut: Bool[Array, " cells"]) -> Float[Array, " cells"]:
     """How far each cell's cubic ends from where the next begins: of order h⁵ where the loss is smooth."""
-    left, right = (combine((np.vander([end], 4, True) @ _TO_CUBIC)[0].tolist(), list(losses.T)) for end in (-0.5, 0.5))
+    left, right = _cubic_at(losses, -0.5), _cubic_at(losses, 0.5)
     steps = abs(right[:-1] - left[1:]) - 32 * epsilon() * abs(left[1:])
     return jnp.pad(jnp.where((steps > 0) & (steps < jnp.inf) & ~is_cut[:-1] & ~is_cut[1:], steps, 0), (0, 1))
 
