@@ -54,7 +54,7 @@ def plan_high_order(
     d = problem.dimension
     # A potential that is flat far away spares a grid half of its width.
     flat = problem.payments.facts.is_flat_far_away and not problem.motion_varies
-    if points is None and d == 1 and problem.kept.is_start_only and not problem.terms:
+    if points is None and d == 1 and problem.kept.is_start_only and not problem.terms and not _may_jump(problem):
         domain = Domain(request.region, 6.0, flat, room_for_drift=_ROOM_FOR_DRIFT)
         cells = default_half_cells(domain, _PER_DEVIATION_FOR_START_IF_FLAT if flat else _PER_DEVIATION_FOR_START)
     else:
@@ -68,6 +68,11 @@ def plan_high_order(
     return HighOrderPlan(
         request, sizes.cost(problem, memory_limit, euler_target(problem, backend)), sizes, has_raised_level
     )
+
+
+def _may_jump(problem: LimitProblem) -> bool:
+    """For a user's function. A gradient in the position of its jump needs the finer grid."""
+    return problem.loss.facts.may_hide_breaks and "s" in problem.loss.traced(1).jumps
 
 
 def _default_cells(problem: LimitProblem, request: Request, flat: bool) -> int:
