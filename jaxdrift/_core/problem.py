@@ -129,11 +129,11 @@ class Problem(eqx.Module, Generic[Noise]):
     @property
     def payments(self) -> Payoff:
         """All that a sheep may pay at a point, by which a solver tells how far out the paths that matter go."""
+        if not self.functions.keys() & {"running_cost", "loss"}:
+            return self.loss
         deadline = jnp.asarray(self.deadline, float)
         factors = {"running_cost": deadline, "loss": jnp.ones(())}
         on_the_way = [(factors[name], term) for name, term in self.functions.items() if name in factors]
-        if not on_the_way:
-            return self.loss
         return Payoff.of(_WithCost, loss=self.loss, on_the_way=on_the_way, origin=self.origin, deadline=deadline)
 
     @property
