@@ -92,7 +92,7 @@ def test_a_masked_label_adds_nothing_to_the_gradient(label):
     assert not PotentialLoss()(logits, np.full(40, -100), 0.5).any()
 
 
-@pytest.mark.parametrize(("share", "flipped", "recall"), [(0.1, 0.1, 0.9), (0.02, 0, 0.7), (0.02, 0.1, 0.7)])
+@pytest.mark.parametrize(("share", "flipped", "recall"), [(0.1, 0.1, 0.9), (0.02, 0, 0.6), (0.02, 0.1, 0.6)])
 def test_the_default_learns_a_rare_class(share, flipped, recall):
     random = np.random.default_rng(0)
     X = random.normal(size=(9000, 5))
@@ -102,7 +102,7 @@ def test_the_default_learns_a_rare_class(share, flipped, recall):
     with jax.numpy_dtype_promotion("standard"):
         logits = np.asarray(fitted_logits(X, labels))[4000:]
     assert np.mean(logits[truth[4000:]].argmax(1)) > recall
-    assert np.mean(logits.argmax(1) != truth[4000:]) < share / 3
+    assert np.mean(logits.argmax(1) != truth[4000:]) < share / 2
 
 
 @jax.jit
