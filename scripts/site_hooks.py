@@ -20,6 +20,11 @@ def on_files(files, config):
     return files
 
 
+def on_page_markdown(markdown, **_):
+    """On the site, the notebooks lie below the pages."""
+    return markdown.replace("](../notebooks/", "](notebooks/")
+
+
 def on_page_content(content, **_):
     """Browsers draw MathML themselves, so the site needs no script from another host."""
 
