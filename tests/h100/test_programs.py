@@ -86,9 +86,9 @@ def test_a_value_and_its_gradient_keep_to_their_budgets(family):
 def test_the_launches_of_a_step_in_jax(solved, most, monkeypatch):
     steps, march = [], euler.march
 
-    def counting(advance, state, keep, **options):
-        steps.append(keep[-1])
-        return march(advance, state, keep, **options)
+    def counting(advance, state, keep, count=None, **options):
+        steps.append(keep[-1] if count is None else count)
+        return march(advance, state, keep, count, **options)
 
     monkeypatch.setattr(euler, "march", counting)
     monkeypatch.setattr(backward, "march", counting)
