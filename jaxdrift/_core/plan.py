@@ -60,7 +60,7 @@ class Bound:
         return self.function(self.setting, problem)
 
 
-@functools.partial(jit_with_functions, static_argnums=0)
+@functools.partial(jit_with_functions, is_light=lambda *_: True, static_argnums=0)
 def _measure(function: Callable[..., Scalar], problem: Problem) -> Scalar:
     return function(problem)
 

@@ -135,7 +135,13 @@ def run(problem: Problem, plan: Plan, differentiable: bool = True) -> tuple[Solu
         return Solution(unless_failed(ok, result, nan_gradient), error, status, potential, nan_gradient), outcome
 
 
-_compiled_run = jit_with_functions(run, static_argnums=1)
+def _is_light(problem: Problem, plan: Plan, *_: Any) -> bool:
+    """Whether a kernel runs the time loop, and no function of the user's is sampled many times in each cell."""
+    is_sampled_often = problem.functions or (problem.dimension > 1 and problem.loss.facts.may_hide_breaks)
+    return plan.cost.target is not None and not is_sampled_often
+
+
+_compiled_run = jit_with_functions(run, is_light=_is_light, static_argnums=1)
 
 
 def _mesh_of(problem: Problem) -> AbstractContextManager[None]:
@@ -170,7 +176,7 @@ def _value(problem: Problem, plan: Plan, differentiable: bool) -> tuple[Scalar, 
     return solution.value, outcome
 
 
-_compiled_value = jit_with_functions(_value, static_argnums=(1, 2))
+_compiled_value = jit_with_functions(_value, is_light=_is_light, static_argnums=(1, 2))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
@@ -185,7 +191,8 @@ def _in_kernel(problem: Problem, plan: Plan) -> tuple[Scalar, Outcome]:
 @functools.partial(_in_kernel.defjvp, symbolic_zeros=True)
 def _in_kernel_tangent(plan: Plan, primals: tuple[Problem], tangents: tuple[Problem]) -> tuple[PyTree, PyTree]:
     moves = jax.tree.map(lambda change: not isinstance(change, jax.custom_derivatives.SymbolicZero), tangents[0])
-    result, outcome, gradient = _with_gradient(*eqx.partition(primals[0], moves), plan)
+    moving, held = eqx.partition(primals[0], moves)
+    result, outcome, gradient = _with_gradient(moving, plan, held)
     trusted = outcome.differentiable_in_loss if primals[0].loss.facts.may_hide_breaks else np.True_
     # What is known to be sound needs no guard, which an eager call would have to compile.
     concrete = known(result)
@@ -194,14 +201,14 @@ def _in_kernel_tangent(plan: Plan, primals: tuple[Problem], tangents: tuple[Prob
     return (result, outcome), (change, jax.custom_derivatives.zero_from_primal(outcome, symbolic_zeros=True))
 
 
-@functools.partial(jit_with_functions, static_argnums=2)
-def _with_gradient(moving: Problem, held: Problem, plan: Plan) -> tuple[Scalar, Outcome, Problem]:
+@functools.partial(jit_with_functions, is_light=_is_light, static_argnums=1)
+def _with_gradient(moving: Problem, plan: Plan, held: Problem) -> tuple[Scalar, Outcome, Problem]:
     of_moving = jax.value_and_grad(lambda moving: _value(eqx.combine(moving, held), plan, False), has_aux=True)
     (result, outcome), gradient = of_moving(moving)
     return result, outcome, jax.tree.map(lambda slope: jnp.where(jnp.isnan(result), 0, slope), gradient)
 
 
-@jit_with_functions
+@functools.partial(jit_with_functions, is_light=lambda *_: True)
 def _directional(gradient: Problem, change: Problem, outcome: tuple[Scalar, Flag] | None) -> Scalar:
     """`outcome` is the value, and whether its gradient in the loss can be trusted."""
     terms = jax.tree.leaves(jax.tree.map(lambda slope, move: (slope * move).sum(), gradient, change))

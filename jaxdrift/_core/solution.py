@@ -37,6 +37,7 @@ Flags = Bool[Array, " count"]
 
 # Each query gathers a patch of up to 6⁴ numbers, so a whole grid of them is answered in batches.
 _QUERIES_AT_ONCE = 2**14
+_FEW_QUERIES = 64
 
 
 class Solution(eqx.Module):
@@ -137,7 +138,7 @@ class Solution(eqx.Module):
         # Eagerly the rows repeat up to one of a few lengths, so that a new number seldom compiles.
         count = length = math.prod(shape)
         if 1 < count <= _QUERIES_AT_ONCE and not is_traced((self, points, times)):
-            length = max(64, 4 ** math.ceil(math.log(count, 4)))
+            length = max(_FEW_QUERIES, 4 ** math.ceil(math.log(count, 4)))
         points = _flatten(points, shape, length, (self._dimension,) * (self._dimension > 1))
         times = _flatten(times, shape, length) if times.ndim else times
         answers = self._answers(question, points, times)
@@ -182,7 +183,11 @@ def _flatten(array: Array, shape: tuple[int, ...], length: int, entry: tuple[int
     return rearranged(flat, array)
 
 
-@functools.partial(jit_with_functions, static_argnums=1)
+def _are_few(solution: Solution, question: str, points: Array, times: Array) -> bool:
+    return len(points) <= _FEW_QUERIES
+
+
+@functools.partial(jit_with_functions, is_light=_are_few, static_argnums=1)
 def _answer(solution: Solution, question: str, points: Array, times: Array) -> tuple[Array, Flags, Flags]:
     """The answers, whether each query was a fair one, and whether it is accurate.
 

@@ -38,12 +38,32 @@ _MOST_CODES = 64
 _codes: set[Hashable] = set()
 _compiled: list[Any] = []
 
+# Each takes about half off the time of a compilation. Later releases of JAX have only one code generator for a CPU.
+_QUICKLY: dict[str, Any] = {"xla_backend_optimization_level": 0}
+if jax.__version_info__ < (0, 11):
+    _QUICKLY["xla_cpu_use_fusion_emitters"] = False
 
-def jit_with_functions(function: Callable[..., Any], **options: Any) -> Any:
+
+def jit_with_functions(
+    function: Callable[..., Any], *, is_light: Callable[..., bool] = lambda *_: False, **options: Any
+) -> Any:
     """`jax.jit` for a function whose arguments may hold `Function`s. All such forget their programs now and then, so
-    that a loop over ever new code keeps a bounded number."""
-    _compiled.append(jax.jit(function, **options))
-    return _compiled[-1]
+    that a loop over ever new code keeps a bounded number.
+
+    `is_light(*arguments)` says that XLA's part of the work takes about a millisecond. An eager call on a CPU would then
+    mostly wait for the compiler, so its machine code is not optimised.
+    """
+    usual, quick = jax.jit(function, **options), jax.jit(function, compiler_options=_QUICKLY, **options)
+    _compiled.extend([usual, quick])
+
+    @functools.wraps(function)
+    def call(*arguments: Any, **named: Any) -> Any:
+        # JAX takes options only for the outermost program. Inside another, even a new array is traced.
+        if is_light(*arguments) and jax.default_backend() == "cpu" and not is_traced((arguments, jax.device_put(0.0))):
+            return quick(*arguments, **named)
+        return usual(*arguments, **named)
+
+    return call
 
 
 def forget_old_code() -> None:
