@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import PyTree
+from jaxtyping import Array, PyTree
 
 from jaxdrift._core.potential import Potential
 from jaxdrift._core.problem import Problem, Request
@@ -61,7 +61,7 @@ class Bound:
 
 
 @functools.partial(jit_with_functions, is_light=lambda *_: True, static_argnums=0)
-def _measure(function: Callable[..., Scalar], problem: Problem) -> Scalar:
+def _measure(function: Callable[..., Array], problem: Problem) -> Array:
     return function(problem)
 
 

@@ -39,17 +39,17 @@ def dependence(program: Jaxpr) -> tuple[set[Var], set[Var], set[Var]]:
 
     jumping: set[Var] = set()
     kinked: set[Var] = set()
-    for equation in _used(program):
+    for equation in used_equations(program):
         sources |= dict.fromkeys(equation.outvars, behind(equation.invars))
-        if any(map(_may_jump, _with_inner(equation))):
+        if any(map(_may_jump, with_inner(equation))):
             jumping |= behind(equation.invars)
-        if any(each.primitive.name in _KINKED for each in _with_inner(equation)):
+        if any(each.primitive.name in _KINKED for each in with_inner(equation)):
             kinked |= behind(equation.invars)
     read = behind(program.outvars)
     return read, read & jumping, read & (jumping | kinked)
 
 
-def _used(program: Jaxpr) -> list[JaxprEqn]:
+def used_equations(program: Jaxpr) -> list[JaxprEqn]:
     """The equations that the result needs. `logsumexp`, for one, takes a sign that it then drops."""
     needed, used = {atom for atom in program.outvars if isinstance(atom, Var)}, []
     for equation in reversed(program.eqns):
@@ -59,11 +59,11 @@ def _used(program: Jaxpr) -> list[JaxprEqn]:
     return used[::-1]
 
 
-def _with_inner(equation: JaxprEqn) -> Iterator[JaxprEqn]:
+def with_inner(equation: JaxprEqn) -> Iterator[JaxprEqn]:
     yield equation
     for program in jaxprs_in_params(equation.params):
-        for inner in _used(program):
-            yield from _with_inner(inner)
+        for inner in used_equations(program):
+            yield from with_inner(inner)
 
 
 def _may_jump(equation: JaxprEqn) -> bool:

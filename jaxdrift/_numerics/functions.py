@@ -91,10 +91,12 @@ class Program:
             for each in traced.consts
         ]
 
-    def __call__(self, *inputs: ArrayLike) -> list[Array]:
+    def __call__(self, *inputs: ArrayLike, results: Sequence[Var | Literal] | None = None) -> list[Array]:
+        """Its results, or these other values that it computes."""
         rest = iter(inputs)
         constants = [next(rest) if each is None else each for each in self.constants]
-        return jax.core.eval_jaxpr(self.jaxpr, constants, *rest)
+        program = self.jaxpr if results is None else self.jaxpr.replace(outvars=results)
+        return jax.core.eval_jaxpr(program, constants, *rest)
 
     @property
     def _inputs(self) -> list[Var]:

@@ -1,41 +1,16 @@
 """Piecewise constant losses in one dimension."""
 
-import abc
 from collections.abc import Iterator
 from typing import ClassVar
 
-import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxdrift._numerics.arrays import Matrix, Numbers, Point, Scalar, peek, show
+from jaxdrift._numerics.arrays import Numbers, Point, Scalar, peek, show
 from jaxdrift._numerics.checks import Check, as_float, require
-from jaxdrift._numerics.gaussian import normal_cdf
 from jaxdrift._numerics.modules import changed
-from jaxdrift._numerics.tables import count_below, short_sum, take
-from jaxdrift.losses._payoff import Drifts, Facts, StructuredLoss, indicator
-
-_STAIRCASE = Facts(is_staircase=True, is_flat_far_away=True, has_straight_tails=True)
-
-
-class Staircase(eqx.Module):
-    """What the losses share that are constant between their breakpoints."""
-
-    @abc.abstractmethod
-    def _breakpoints(self) -> Float[Array, " breaks"]: ...
-
-    @abc.abstractmethod
-    def _levels(self) -> Float[Array, " levels"]: ...
-
-    def _blurred(self, points: Float[Array, "count 1"], spread: Matrix, drifts: Drifts) -> Float[Array, " count"]:
-        # With the points along the last axis, the compiler vectorises the costly tails.
-        distances, levels = self._breakpoints()[:, None] - points.T, self._levels()
-        jumps, passed = (levels[1:] - levels[:-1])[:, None], distances < 0
-        if drifts is not None:
-            distances -= jnp.where(jumps < 0, drifts[0], drifts[1])
-        # Adding the tails of the jumps to the level underfoot keeps the relative accuracy of small values.
-        tails = jnp.where(passed, -1, 1) * normal_cdf(jnp.where(passed, distances, -distances) / abs(spread[0, 0]))
-        return take(levels, short_sum(passed.astype(int), 0)) + short_sum(jumps * tails, 0)
+from jaxdrift._numerics.tables import count_below, take
+from jaxdrift.losses._payoff import STAIRCASE, Facts, Staircase, StructuredLoss, indicator
 
 
 class ZeroOne(Staircase, StructuredLoss):
@@ -43,7 +18,7 @@ class ZeroOne(Staircase, StructuredLoss):
 
     threshold: Scalar
     tie: Scalar
-    _facts: ClassVar[Facts] = _STAIRCASE._replace(is_monotone=True, is_half_space=True)
+    _facts: ClassVar[Facts] = STAIRCASE._replace(is_monotone=True, is_half_space=True)
 
     def __init__(self, threshold: ArrayLike = 0.0, tie: ArrayLike = 0.0):
         self.threshold = as_float(threshold, "threshold", ndim=(0,))
@@ -71,7 +46,7 @@ class Interval(Staircase, StructuredLoss):
 
     half_width: Scalar
     tie: Scalar
-    _facts: ClassVar[Facts] = _STAIRCASE._replace(rises_with_distance=True, is_interval=True)
+    _facts: ClassVar[Facts] = STAIRCASE._replace(rises_with_distance=True, is_interval=True)
 
     def __init__(self, half_width: ArrayLike, tie: ArrayLike = 0.0):
         self.half_width = as_float(half_width, "half_width", ndim=(0,))
@@ -100,7 +75,7 @@ class PiecewiseConstant(Staircase, StructuredLoss):
 
     edges: Float[Array, " breaks"]
     values: Float[Array, " levels"]
-    _facts: ClassVar[Facts] = _STAIRCASE
+    _facts: ClassVar[Facts] = STAIRCASE
 
     def __init__(self, edges: Numbers, values: Numbers):
         self.edges = as_float(edges, "edges", ndim=(1,))

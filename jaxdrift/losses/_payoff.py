@@ -16,10 +16,13 @@ from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from jaxdrift._numerics.arrays import Count, Matrix, Point, Scalar, epsilon, float_type
 from jaxdrift._numerics.checks import GameError, as_float
-from jaxdrift._numerics.failures import straight_through
+from jaxdrift._numerics.failures import nan_gradient_unless, straight_through
 from jaxdrift._numerics.functions import Function, check_function
+from jaxdrift._numerics.gaussian import normal_cdf
 from jaxdrift._numerics.linear import combine
 from jaxdrift._numerics.modules import changed, unchecked
+from jaxdrift._numerics.tables import short_sum, take
+from jaxdrift._numerics.thresholds import comparisons, thresholds
 from jaxdrift.losses._base import Loss, LossLike, Sum, as_loss, declared_breakpoints, evaluate, one_point, takes_time
 
 Drifts = Float[Array, " 2"] | None
@@ -114,6 +117,29 @@ class StructuredLoss(Loss):
         return jax.vmap(self._blurred_at, (0, None))(points, spread)
 
 
+STAIRCASE = Facts(is_staircase=True, is_flat_far_away=True, has_straight_tails=True)
+
+
+class Staircase(eqx.Module):
+    """What the losses share that are constant between their breakpoints."""
+
+    @abc.abstractmethod
+    def _breakpoints(self) -> Float[Array, " breaks"]: ...
+
+    @abc.abstractmethod
+    def _levels(self) -> Float[Array, " levels"]: ...
+
+    def _blurred(self, points: Float[Array, "count 1"], spread: Matrix, drifts: Drifts) -> Float[Array, " count"]:
+        # With the points along the last axis, the compiler vectorises the costly tails.
+        distances, levels = self._breakpoints()[:, None] - points.T, self._levels()
+        jumps, passed = (levels[1:] - levels[:-1])[:, None], distances < 0
+        if drifts is not None:
+            distances -= jnp.where(jumps < 0, drifts[0], drifts[1])
+        # Adding the tails of the jumps to the level underfoot keeps the relative accuracy of small values.
+        tails = jnp.where(passed, -1, 1) * normal_cdf(jnp.where(passed, distances, -distances) / abs(spread[0, 0]))
+        return take(levels, short_sum(passed.astype(int), 0)) + short_sum(jumps * tails, 0)
+
+
 class TracedLoss(StructuredLoss):
     """A loss of the user's own, known only by its values and its declared breakpoints. It may be held at a `time`."""
 
@@ -136,6 +162,28 @@ class TracedLoss(StructuredLoss):
             return snapped(point, slack)
         nearest = declared[jnp.argmin(abs(declared - point))]
         return jnp.where(abs(nearest - point) <= slack, nearest, snapped(point, slack))
+
+
+class TracedStaircase(Staircase, StructuredLoss):
+    """A loss of the user's own on a line, whose program shows that it only compares s with thresholds."""
+
+    loss: TracedLoss
+    _facts: ClassVar[Facts] = STAIRCASE
+
+    def _at(self, point: Point, slack: Scalar | float) -> Scalar:
+        return self.loss._at(point, slack)
+
+    def _breakpoints(self) -> Float[Array, " breaks"]:
+        edges = thresholds(self.loss.function)
+        # Where two coincide, nothing shows how much of the jump each of them moves.
+        is_tied = (edges[:, None] == edges[None]).sum(1) > 1
+        return edges + nan_gradient_unless(~is_tied.any(), jnp.where(is_tied, edges, 0))
+
+    def _levels(self) -> Float[Array, " levels"]:
+        edges = jax.lax.stop_gradient(self._breakpoints())
+        beyond = 1 + 2 * abs(edges).max(keepdims=True)
+        middles = jnp.concatenate([-beyond, (edges[1:] + edges[:-1]) / 2, beyond])
+        return jax.vmap(self.loss.function)(middles[:, None])
 
 
 class Payoff(eqx.Module):
@@ -273,7 +321,10 @@ def as_payoff(loss: Loss, dimension: int, time: ArrayLike | None = None) -> Payo
         held = {"t": as_float(time, "t")} if takes_time(term) else {}  # type: ignore[arg-type]
         function = Function.of(evaluate, term, s=np.ones(dimension, float_type()), **held)
         declared = Function.of(declared_breakpoints, term)
-        return unchecked(TracedLoss, function=function, declared=declared, time=held.get("t"))
+        traced = unchecked(TracedLoss, function=function, declared=declared, time=held.get("t"))
+        if dimension == 1 and not held and not declared.program.results.size and comparisons(function.program.jaxpr):
+            return unchecked(TracedStaircase, loss=traced)
+        return traced
 
     if type(loss) is Sum:
         return Payoff(tuple(map(lowered, loss.terms)), loss.weights, loss.constant)

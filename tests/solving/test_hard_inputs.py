@@ -48,7 +48,8 @@ def test_a_growing_loss_on_a_grid():
 
 
 def outside(s, half_width):
-    return jnp.where(abs(s) > half_width, 1.0, 0.0)
+    """The squares keep its program from showing where it jumps."""
+    return jnp.where(s * s > half_width * half_width, 1.0, 0.0)
 
 
 @pytest.mark.exhaustive
