@@ -1,11 +1,13 @@
 """Where a step function of one number may jump, as its traced program shows."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 from jax.extend.core import Jaxpr, Literal, Var
 from jaxtyping import Array, Float
 
+from jaxdrift._numerics.arrays import float_type
 from jaxdrift._numerics.dependence import used_equations, with_inner
 from jaxdrift._numerics.functions import Function
 
@@ -33,7 +35,7 @@ def comparisons(program: Jaxpr) -> list[list[Step]]:
 
     There are none unless the argument reaches the result in no other way, and each step can be undone.
     """
-    paths: dict[Var, list[Step]] = {program.invars[-1]: []}
+    paths: dict[Any, list[Step]] = {program.invars[-1]: []}
     stepwise: set[Var] = set()
     found = []
     for equation in used_equations(program):
@@ -47,7 +49,8 @@ def comparisons(program: Jaxpr) -> list[list[Step]]:
             return []
         place, result = moving[0], equation.outvars[0]
         path, step = paths[operands[place]], (name, place, [*operands[:place], *operands[place + 1 :]])
-        keeps_type = result.aval.size == 1 and result.aval.dtype == program.invars[-1].aval.dtype
+        kind: Any = result.aval
+        keeps_type = kind.size == 1 and kind.dtype == float_type()
         is_reshape = name == "convert_element_type" or all(
             each.primitive.name in _RESHAPES for each in with_inner(equation)
         )
