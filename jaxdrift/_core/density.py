@@ -14,15 +14,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from jaxdrift._core.plan import Plan
 from jaxdrift._core.problem import Problem
 from jaxdrift._core.solution import Solution
-from jaxdrift._numerics.arrays import (
-    Flag,
-    Scalar,
-    epsilon,
-    is_traced,
-    known,
-    left_to_right,
-    show,
-)
+from jaxdrift._numerics.arrays import Flag, Scalar, epsilon, is_traced, known, left_to_right, show
 from jaxdrift._numerics.checks import Check, Status, Verdict, as_float, enforce, first_failure
 from jaxdrift._numerics.failures import nan_gradient_unless, unless_failed
 from jaxdrift._numerics.functions import forget_old_code, jit_with_functions

@@ -163,3 +163,9 @@ def test_a_loss_that_returns_nan_is_named(rounds):
     game = jd.Game(loss=jnp.sqrt, delta=1)
     with pytest.raises(ValueError, match="loss is NaN"):
         jd.value(game.discretize(rounds)) if rounds else jd.value(game, HighOrder(41))
+
+
+@pytest.mark.parametrize(("start", "expected"), [(1e6, 0), (-1e6, 1)])
+def test_a_ramp_of_ones_own_far_from_the_origin_in_float32(start, expected, float32):
+    ramp = losses.Custom(lambda s, width: jnp.clip(1 - s / width, 0, 1), 1.0, lambda width: [0, width])
+    assert jd.value(jd.Game(loss=ramp, delta=1, start=start)) == pytest.approx(expected, abs=1e-6)

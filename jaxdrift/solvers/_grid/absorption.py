@@ -73,6 +73,15 @@ class Ends(NamedTuple):
         widths = jnp.where(is_near, span / (2 * grid.axes[0, 0]), widths)
         return cls(positions, is_low | is_high, widths, jnp.where(is_near, 2 * (right - left) / span, skew))
 
+    def points(self, problem: LimitProblem) -> Float[Array, "*nodes 1"]:
+        """The ends, with the start in the place of every other node, since a function need not be defined there."""
+        return jnp.where(self.is_end, self.positions, problem.origin[0])[..., None]
+
+    def held(self, values: Array, at_ends: Array | float) -> Array:
+        """The values at the nodes, with these in place of those at the ends."""
+        is_end = self.is_end.reshape(self.is_end.shape + (1,) * (values.ndim - self.is_end.ndim))
+        return jnp.where(is_end, at_ends, values)
+
 
 def ends_on(problem: LimitProblem, reach: Reach, grids: Grid) -> Ends | None:
     """For each of a stack of grids, if the noise may end. It must do so at the same places all the time."""

@@ -5,8 +5,9 @@ average about a cell wide has neither fault, so the error that it leaves can be 
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +15,13 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxdrift._core.problem import LimitProblem
-from jaxdrift._numerics.arrays import Flag, float_type
-from jaxdrift._numerics.linear import beside, combine, dot, inverse, shifted, total
+from jaxdrift._core.reach import Reach
+from jaxdrift._core.rounding import Baseline, Range, Rounding, measure_baseline, position_rounding
+from jaxdrift._numerics.arrays import Flag, Scalar, float_type
+from jaxdrift._numerics.linear import beside, combine, dot, inverse, mesh, shifted, total
 from jaxdrift.losses._payoff import Drifts, Payoff
 from jaxdrift.solvers._grid.breaks import breaks_of, roughness
-from jaxdrift.solvers._grid.grid import Grid
+from jaxdrift.solvers._grid.grid import Grid, Stack
 from jaxdrift.solvers._grid.line_averages import BLUR, line_averages
 
 OnGrid = Float[Array, "*grid"]
@@ -45,7 +48,7 @@ def averages(
     *,
     perturb: bool = False,
     drifts: Float[Array, "levels 2"] | None = None,
-) -> tuple[Float[Array, "levels *grid"], UnresolvedFeatures]:
+) -> tuple[Stack, UnresolvedFeatures]:
     """The loss's local average at each node of a stack of grids, differentiable in the loss and in the grids.
 
     With `perturb`, those on the first grid are raised by a bound on the error from breaks that were not located.
@@ -133,3 +136,58 @@ def _moving_means(loss: Payoff, grid: Grid, has_jump: Flag | bool, offsets: Floa
     slopes = list(jnp.gradient(means))
     curvature = combine(motion, [combine(motion, list(jnp.gradient(slope))) for slope in slopes])
     return means + combine(motion, slopes) + curvature / 2
+
+
+class LossSummary(NamedTuple):
+    """What is kept of the loss on the grids.
+
+    Attributes:
+        likely_range: How far the payoffs vary where the sheep go.
+        at_boundary: What the loss on the boundary adds to the mean, were there no boundary.
+    """
+
+    baseline: Baseline
+    range: Range
+    rounding: Rounding | None
+    unresolved: UnresolvedFeatures
+    likely_range: Scalar
+    at_boundary: Scalar | float
+
+
+def averaged_loss(
+    problem: LimitProblem, grids: Grid, reach: Reach, refinement: int = 1, **options: Any
+) -> tuple[Stack, LossSummary]:
+    """The loss's `averages` less their baseline, on grids this many times as fine as these, and their summary."""
+    losses, unresolved = averages(problem, problem.loss, grids.finer(refinement), **options)
+    centre = losses.shape[1] // 2
+    is_middle = abs(np.arange(losses.shape[1]) - centre) <= centre / 2
+    central = functools.reduce(np.logical_and.outer, [is_middle] * problem.dimension)
+    baseline, loss_range, central_range = measure_baseline(losses[-1], central)
+    grid, finest = jax.lax.stop_gradient((grids.level(-1), losses[-1, ::refinement]))
+    offsets = abs(mesh([grid.line()] * problem.dimension))
+    distances = offsets * beside(grid.spacing, offsets)
+    changes = abs(finest - finest[(grids.cells,) * problem.dimension])
+    origin, deviations = jax.lax.stop_gradient((problem.origin, problem.noise.deviations))
+    positions = grid.positions(grid.nodes())
+    from_start = (positions - beside(origin, positions)) / beside(deviations, positions)
+    size = likely_range(problem, changes, (from_start**2).sum(-1))
+    # What the sheep need of the noise to reach each node, in deviations squared.
+    squares = (jnp.maximum(distances - beside(reach.drift, distances), 0) ** 2).sum(-1)
+    shares = jnp.log(changes / (2 * squares)) - squares / 2
+    on_boundary = jnp.where(offsets.max(-1) == grid.used, shares, -jnp.inf)
+    at_boundary = 0.0 if problem.loss.facts.is_flat_far_away else jnp.exp(on_boundary.max())
+    rounding = position_rounding(problem, central_range)
+    baseline = baseline.for_game(problem)
+    return baseline.remove(losses), LossSummary(baseline, loss_range, rounding, unresolved, size, at_boundary)
+
+
+def likely_range(problem: LimitProblem, changes: Float[Array, "*grid"], squares: Float[Array, "*grid"]) -> Scalar:
+    """How far the payoffs vary where the sheep go, from the `changes` in the loss at these `squares` of deviations
+    from the start. Beyond three deviations, a loss that may grow counts only as often as sheep get there."""
+    if not problem.loss.facts.is_flat_far_away:
+        changes *= jnp.exp(jnp.minimum(9 - squares, 0) / 2)
+    if problem.running_cost is None:
+        return changes.max()
+    cost, origin = jax.lax.stop_gradient((problem.running_cost, problem.origin))
+    costs = jax.vmap(cost, (None, 0))(origin, jnp.asarray(np.arange(0.5, 16) / 16, float_type()))
+    return changes.max() + abs(costs).mean()

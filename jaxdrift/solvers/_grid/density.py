@@ -19,15 +19,10 @@ from jaxdrift._numerics.interpolation import second_order_weights
 from jaxdrift._numerics.linear import beside, dot, mesh
 from jaxdrift.losses._payoff import Payoff
 from jaxdrift.solvers._grid.averaging import averages
-from jaxdrift.solvers._grid.euler import (
-    Inner,
-    Snapshots,
-    euler_steps,
-)
-from jaxdrift.solvers._grid.grid import Grid
+from jaxdrift.solvers._grid.euler import Inner, Snapshots, euler_steps
+from jaxdrift.solvers._grid.grid import Grid, Stack
 from jaxdrift.solvers._grid.monotone import LEVELS, MonotonePlan, monotone_stencil
 from jaxdrift.solvers._grid.potential import GridPotential
-from jaxdrift.solvers._grid.sizes import Stack
 from jaxdrift.solvers._grid.terms import Payoffs, payoffs_on, with_terms
 
 # The masses of the sheep that play, and what the rest have paid.
@@ -65,9 +60,8 @@ class GridFlow(Flow):
 
     def on_grid(self, slot: int, offset: Scalar) -> tuple[Float[Array, "*grid d"], Float[Array, "*grid"]]:
         grid = self.grids.level(-1)
-        return grid.positions(grid.nodes()), self.masses[slot, -1] / (
-            grid.axes.diagonal().prod() * grid.widths()[0]
-        ) + offset
+        volumes = grid.axes.diagonal().prod() * grid.widths()[0]
+        return grid.positions(grid.nodes()), self.masses[slot, -1] / volumes + offset
 
     def cost(self, slot: int) -> Scalar:
         return jnp.zeros(()) if self.paid is None else _extrapolated(self.paid.cost_factor[slot])

@@ -9,10 +9,7 @@ from jaxtyping import Array, Float
 
 from jaxdrift._core.problem import LimitProblem
 from jaxdrift._numerics.arrays import EitherArray, Flag, Scalar, float_type
-from jaxdrift._numerics.interpolation import (
-    ANSWER_LEVELS,
-    second_order_weights,
-)
+from jaxdrift._numerics.interpolation import ANSWER_LEVELS, second_order_weights
 from jaxdrift._numerics.linear import combine, dot
 
 # Where a grid does not resolve the potential, the error is about this many times the gap to a lower order.

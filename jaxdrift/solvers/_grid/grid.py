@@ -16,6 +16,8 @@ from jaxdrift._numerics.linear import beside, dot, inverse, mesh, shifted
 from jaxdrift.solvers._grid.extent import VaryingReach, measure_varying
 from jaxdrift.solvers._grid.stretch import Stretch
 
+Stack = Float[Array, "levels *grid"]
+
 
 class Grid(eqx.Module):
     """Nodes centred on the start, along axes in which the diffusion is the identity.

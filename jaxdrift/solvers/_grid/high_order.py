@@ -17,21 +17,12 @@ from jaxdrift._numerics.checks import Check, Status
 from jaxdrift._numerics.interpolation import ANSWER_LEVELS, stacked_levels
 from jaxdrift._numerics.tables import reduce_together
 from jaxdrift.solvers._grid.absorption import ends_on, may_end
-from jaxdrift.solvers._grid.averaging import LINE_BLUR, UnresolvedFeatures, averages
+from jaxdrift.solvers._grid.averaging import LINE_BLUR, LossSummary, averaged_loss
 from jaxdrift.solvers._grid.error_estimate import ErrorModel, KnownOrders, MeasuredOrder, answer_weights
 from jaxdrift.solvers._grid.euler import Rule, Snapshots, euler_steps, one_diffusion, softened_stencil
-from jaxdrift.solvers._grid.grid import Domain, Grid
-from jaxdrift.solvers._grid.potential import GridPotential, LossSummary
-from jaxdrift.solvers._grid.sizes import (
-    GridPlan,
-    GridSizes,
-    Stack,
-    cones_of,
-    default_half_cells,
-    euler_target,
-    summarise_loss,
-)
-from jaxdrift.solvers._grid.terms import payoffs_on, resolution_checks, with_terms
+from jaxdrift.solvers._grid.grid import Domain, Grid, Stack
+from jaxdrift.solvers._grid.plan import GridPlan, GridSizes, cones_of, default_half_cells, euler_target
+from jaxdrift.solvers._grid.potential import GridPotential
 
 # The finest grid's cells to a deviation, by dimension. A loss that is flat far away needs a narrower domain, and can
 # afford more.
@@ -119,43 +110,33 @@ class HighOrderPlan(GridPlan):
         grids = sizes.grids(problem, reach)
         # Averaging a loss is diffusing it with no drift. On a line that counts as the first instants of the game.
         elapsed = (LINE_BLUR * grids.spacing) ** 2 if problem.dimension == 1 else 0.0
-        losses, unresolved = self._averages(problem, grids, elapsed)
-        loss = summarise_loss(problem, grids, losses, unresolved, reach)
-        potentials = loss.baseline.remove(losses)
         if _starts_finer(problem):
-            potentials = self._first_instants(problem, grids, potentials, elapsed)
+            means, loss = averaged_loss(problem, grids, reach, _REFINEMENT, perturb=self.has_raised_level)
+            potentials = self._first_instants(problem, grids, means, elapsed)
+        else:
+            drifts = _first_drifts(problem, elapsed) if problem.dimension == 1 else None
+            means, loss = averaged_loss(problem, grids, reach, perturb=self.has_raised_level, drifts=drifts)
+            potentials = means
 
         ends = ends_on(problem, reach, grids)
         if ends is not None:
-            at_ends = problem.loss.sample(jnp.where(ends.is_end, ends.positions, problem.origin[0])[..., None])
-            potentials = jnp.where(ends.is_end, loss.baseline.remove(at_ends), potentials)
+            potentials = ends.held(potentials, loss.baseline.remove(problem.loss.sample(ends.points(problem))))
 
         # With dt in proportion to h² on every level, one extrapolation removes the errors of both.
         per_level = staged(math.ceil(sizes.time_steps / sizes.levels[-1] ** 2))
         times = sizes.timetable(problem, per_level, elapsed)
-        plain, payoffs = one_diffusion(problem, softened_stencil), payoffs_on(problem, grids, potentials)
-        rules, terms = with_terms(problem, reach, grids, times, elapsed, plain, loss.baseline, payoffs, ends=ends)
+        plain = one_diffusion(problem, softened_stencil)
+        rules, checks = self.rules(problem, reach, grids, times, plain, loss.baseline, potentials, elapsed, ends=ends)
         cones = None
         if sizes.domain.room_for_drift:
             fixed, fixed_grids = jax.lax.stop_gradient((problem, grids))
             cones = cones_of(sizes, fixed, reach, fixed.noise.spread, fixed_grids, times)
         snapshots = self._steps(rules, potentials, times, sizes.of_levels, cones)
 
-        model = self._error_model(problem, reach, grids, losses, loss) if self.request.estimate else None
-        solved = GridPotential(problem, self.request, grids, snapshots, loss, answer_weights(problem), model)
-        return solved.finished(
-            sizes.levels,
-            [*terms.checks(sizes.points), *resolution_checks(problem, self.request, grids, times, elapsed)],
+        model = self._error_model(problem, reach, grids, means, loss) if self.request.estimate else None
+        return GridPotential(problem, self.request, grids, snapshots, loss, answer_weights(problem), model).finished(
+            checks
         )
-
-    def _averages(self, problem: LimitProblem, grids: Grid, elapsed: Array | float) -> tuple[Stack, UnresolvedFeatures]:
-        if problem.dimension > 1 or _starts_finer(problem):
-            first = grids.finer(_REFINEMENT) if _starts_finer(problem) else grids
-            return averages(problem, problem.loss, first, perturb=self.has_raised_level)
-        # A staircase's jumps move by the drift of the first instants, which is exact while they lie apart.
-        drift = jax.vmap(problem.scheduled_delta.to_go)(jnp.ravel(elapsed))
-        odd, even = problem.norm.on_line(jnp.ones(()))
-        return averages(problem, problem.loss, grids, drifts=drift[:, None] * jnp.stack([odd + even, odd - even])[None])
 
     def _first_instants(
         self, problem: LimitProblem, grids: Grid, potentials: Float[Array, "levels finer"], elapsed: Array | float
@@ -181,7 +162,7 @@ class HighOrderPlan(GridPlan):
         return (reach.speed * half_width).max() / self.sizes.half_cells
 
     def _error_model(
-        self, problem: LimitProblem, reach: Reach, grids: Grid, losses: Stack, loss: LossSummary
+        self, problem: LimitProblem, reach: Reach, grids: Grid, means: Stack, loss: LossSummary
     ) -> ErrorModel:
         coarsest, steps, facts = -len(ANSWER_LEVELS), self.sizes.time_steps, problem.loss.facts
         rounding = epsilon() * (steps**0.5 + steps / 40)
@@ -189,6 +170,7 @@ class HighOrderPlan(GridPlan):
         if problem.terms:
             return MeasuredOrder.of(problem, *common)
         in_use = self.sizes.of_levels[coarsest] * (_REFINEMENT if _starts_finer(problem) else 1)
+        losses = loss.baseline.restore(means)
         seen, whole, has_extremum = _variations(losses[coarsest], losses[-1], in_use)
         return KnownOrders(
             4.0,
@@ -201,6 +183,13 @@ class HighOrderPlan(GridPlan):
             is_staircase=facts.is_staircase,
             is_flat_far_away=facts.is_flat_far_away,
         )
+
+
+def _first_drifts(problem: LimitProblem, elapsed: Array | float) -> Float[Array, "levels 2"]:
+    """A staircase's jumps move by the drift of the first instants, which is exact while they lie apart."""
+    drift = jax.vmap(problem.scheduled_delta.to_go)(jnp.ravel(elapsed))
+    odd, even = problem.norm.on_line(jnp.ones(()))
+    return drift[:, None] * jnp.stack([odd + even, odd - even])[None]
 
 
 def _starts_finer(problem: LimitProblem) -> bool:

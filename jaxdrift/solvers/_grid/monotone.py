@@ -18,19 +18,11 @@ from jaxdrift._numerics.arrays import Scalar, epsilon
 from jaxdrift._numerics.checks import Check, Status
 from jaxdrift._numerics.interpolation import second_order_weights
 from jaxdrift._numerics.linear import total
-from jaxdrift.solvers._grid.averaging import averages
-from jaxdrift.solvers._grid.euler import (
-    Inner,
-    Stencil,
-    centred_stencil,
-    euler_steps,
-    one_diffusion,
-    softened_stencil,
-)
+from jaxdrift.solvers._grid.averaging import averaged_loss
+from jaxdrift.solvers._grid.euler import Inner, Stencil, centred_stencil, euler_steps, one_diffusion, softened_stencil
 from jaxdrift.solvers._grid.grid import Domain, Grid
+from jaxdrift.solvers._grid.plan import GridPlan, GridSizes, default_half_cells, euler_target
 from jaxdrift.solvers._grid.potential import GridPotential
-from jaxdrift.solvers._grid.sizes import GridPlan, GridSizes, default_half_cells, euler_target, summarise_loss
-from jaxdrift.solvers._grid.terms import payoffs_on, resolution_checks, with_terms
 
 LEVELS = (1, 2)
 # Euler steps of this share of the stable length leave room for the softened kink of the norm.
@@ -63,23 +55,14 @@ class MonotonePlan(GridPlan):
         return reach, [*checks, Check(least <= self.sizes.half_cells, message, Status.GRID_TOO_COARSE, (needed,))]
 
     def run(self, problem: LimitProblem, reach: Reach) -> tuple[GridPotential, list[Check]]:
-        sizes = self.sizes
-        grids = sizes.grids(problem, reach)
-        losses, unresolved = averages(problem, problem.loss, grids)
-        loss = summarise_loss(problem, grids, losses, unresolved, reach)
-        means = loss.baseline.remove(losses)
+        grids = self.sizes.grids(problem, reach)
+        means, loss = averaged_loss(problem, grids, reach)
         gaps = np.diff(self.thetas, prepend=0)[None]
         times = timetable(problem.scheduled_delta, gaps / self.steps_per_segment, self.steps_per_segment * (gaps > 0))
-        payoffs = payoffs_on(problem, grids, means)
-        rules, terms = with_terms(problem, reach, grids, times, 0.0, monotone_stencil(problem), loss.baseline, payoffs)
-        snapshots = euler_steps(
-            rules, jax.vmap(_with_ties_broken)(means, grids), sizes.of_levels, times, self.cost.target
-        )
+        rules, checks = self.rules(problem, reach, grids, times, monotone_stencil(problem), loss.baseline, means)
+        snapshots = euler_steps(rules, jax.vmap(_with_ties_broken)(means, grids), grids.sizes, times, self.cost.target)
         weights = tuple(second_order_weights(LEVELS, 2).tolist())
-        solved = GridPotential(problem, self.request, grids, snapshots, loss, weights)
-        return solved.finished(
-            LEVELS, [*terms.checks(sizes.points), *resolution_checks(problem, self.request, grids, times)]
-        )
+        return GridPotential(problem, self.request, grids, snapshots, loss, weights).finished(checks)
 
 
 def monotone_stencil(problem: LimitProblem) -> Callable[[Grid, Scalar, Scalar], Stencil]:

@@ -13,11 +13,12 @@ from jaxtyping import Array, Float
 from jaxdrift._core.loop import Timetable, period_bounds
 from jaxdrift._core.problem import LimitProblem
 from jaxdrift._core.rounding import Baseline
-from jaxdrift._core.stopping import Obstacle
-from jaxdrift._native.chain import Chain
+from jaxdrift._core.stopping import MovingObstacle, Obstacle
+from jaxdrift._native.chain import Chain, Stage
 from jaxdrift._numerics.arrays import Point, Scalar, epsilon
 from jaxdrift._numerics.failures import straight_through
 from jaxdrift._numerics.linear import beside
+from jaxdrift._numerics.modules import changed
 from jaxdrift.losses._payoff import Payoff, StructuredLoss
 from jaxdrift.solvers._grid.averaging import in_coordinates_of
 from jaxdrift.solvers._grid.breaks import breaks_of
@@ -43,6 +44,13 @@ class Stops(NamedTuple):
         share = jnp.exp(-peclet * self.gap) / (1 + self.gap)
         edges = Edges(share * baseline.remove(self.at_edge), 1 - share, len(self.gap))
         return edges, Obstacle(baseline.remove(self.losses))
+
+
+def stops_on_levels(problem: LimitProblem, grids: Grid) -> Stops:
+    loss, moved = in_coordinates_of(problem, problem.loss, grids)
+    stops = jax.vmap(stops_on, (None, 0))(loss, moved)
+    shifts = (grids.centre - moved.centre).reshape(len(grids.sizes), *(1,) * (problem.dimension + 1), -1)
+    return stops._replace(on_edge=stops.on_edge + shifts)
 
 
 def stops_on(loss: Payoff, grid: Grid) -> Stops:
@@ -120,6 +128,35 @@ def _along_axis(loss: Payoff, grid: Grid, losses: Array, axis: int) -> tuple[Arr
     motion = jnp.where(is_edge & (slope > 0.01), -share / jnp.maximum(slope, 0.01), 0)
     gap = jnp.where(is_edge, straight_through(middle, motion), 0)
     return jnp.where(is_edge, high, losses), gap, nodes + jnp.where(is_edge, sides[1], 0)[..., None] * step
+
+
+class Period(NamedTuple):
+    """The times at which a period begins and ends, and the steps from the start of the game to each."""
+
+    earlier: Scalar
+    later: Scalar
+    first_step: Scalar
+    last_step: Scalar
+
+
+def moving_stops(
+    problem: LimitProblem, grid: Grid, period: Period, baseline: Baseline, peclet: Scalar | float, untrusted: Scalar
+) -> tuple[Stage, ...]:
+    """For a loss of the time. Held still for a period, it would leave an error of first order, since the adversary
+    would wait for the period's end. So at the nodes it is linear in time."""
+
+    def at(share: float) -> Payoff:
+        return problem.loss.at_time(period.earlier + share * (period.later - period.earlier))
+
+    # The period's very ends may be on the other side of a jump in time.
+    first, last = (at(share).sample(grid.positions(grid.nodes())) + untrusted for share in (1e-3, 1 - 1e-3))
+    stops = stops_on(at(0.5) if grid.stretch is None else grid.stretch.of_loss(at(0.5)), changed(grid, stretch=None))
+    # A node with no edge is its own, which would hold the loss still.
+    at_edge = jnp.where(stops.at_edge == stops.losses[None], jnp.minimum(first, last)[None], stops.at_edge)
+    edges, _ = stops._replace(at_edge=at_edge).stages(baseline, peclet)
+    first, last = baseline.remove(first), baseline.remove(last)
+    slope = (last - first) / jnp.maximum(period.last_step - period.first_step, 1)
+    return edges, MovingObstacle(first - period.first_step * slope, slope)
 
 
 class Eroded(StructuredLoss):

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,44 +9,21 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxdrift._core.potential import LimitPotential, errors_from
-from jaxdrift._core.problem import LimitProblem
 from jaxdrift._core.reach import finite_loss
-from jaxdrift._core.rounding import Baseline, Range, Rounding, is_finite
+from jaxdrift._core.rounding import is_finite
 from jaxdrift._core.stopping import stop_or_go_on
-from jaxdrift._numerics.arrays import Flag, Matrix, Point, Scalar, epsilon, float_type, real
+from jaxdrift._numerics.arrays import Flag, Matrix, Point, Scalar, epsilon, real
 from jaxdrift._numerics.checks import Check, Status
 from jaxdrift._numerics.failures import nan_gradient_unless, straight_through
-from jaxdrift._numerics.interpolation import (
-    interpolate,
-    on_pieces,
-    pieces_of,
-    resampled,
-    to_zero,
-)
+from jaxdrift._numerics.interpolation import interpolate, on_pieces, pieces_of, resampled, to_zero
 from jaxdrift._numerics.linear import combine, dot
 from jaxdrift._numerics.modules import changed
-from jaxdrift.solvers._grid.averaging import UnresolvedFeatures
+from jaxdrift.solvers._grid.averaging import LossSummary
 from jaxdrift.solvers._grid.error_estimate import ErrorModel
 from jaxdrift.solvers._grid.grid import Grid
 
 # A line's potential is read from one side within this many cells of a place where the adversary may stop.
 _BESIDE_EDGE = 9.0
-
-
-class LossSummary(NamedTuple):
-    """What is kept of the loss on the grids.
-
-    Attributes:
-        likely_range: How far the payoffs vary where the sheep go.
-        at_boundary: What the loss on the boundary adds to the mean, were there no boundary.
-    """
-
-    baseline: Baseline
-    range: Range
-    rounding: Rounding | None
-    unresolved: UnresolvedFeatures
-    likely_range: Scalar
-    at_boundary: Scalar | float
 
 
 class GridPotential(LimitPotential):
@@ -71,14 +47,14 @@ class GridPotential(LimitPotential):
     pieces: tuple[Float[Array, " cells"], ...] | None = None
     errors: Float[Array, "2 nodes"] | None = None
 
-    def finished(self, levels: tuple[int, ...], checks: Iterable[Check] = ()) -> tuple["GridPotential", list[Check]]:
-        """The potential, ready for queries, and its checks after these. `levels` are the proportions of its grids."""
+    def finished(self, checks: Iterable[Check] = ()) -> tuple["GridPotential", list[Check]]:
+        """The potential, ready for queries, and its checks after these."""
         checks = [*checks, *self.checks(self.points)]
         if self.problem.dimension > 1 or not self.request.region:
             return self, checks
         count, cells = len(self.level_weights), np.arange(-self.grids.cells, self.grids.cells + 1)
-        coarser = zip(self.snapshots[-count:-1], levels[-count:-1], strict=True)
-        rows = [resampled(snapshots, cells * level / levels[-1]) for snapshots, level in coarser]
+        coarser = zip(self.snapshots[-count:-1], self.grids.sizes[-count:-1], strict=True)
+        rows = [resampled(snapshots, cells * size / self.grids.cells) for snapshots, size in coarser]
         rows.append(self.snapshots[-1])
         gaps = None
         if self.request.checked and self.error_model is not None:
@@ -86,11 +62,11 @@ class GridPotential(LimitPotential):
         return changed(self, merged=combine(self.level_weights, rows), gaps=gaps), checks
 
     def checks(self, points: int) -> Iterator[Check]:
-        facts, remedy = self.problem.loss.facts, f"give the solver several times its {points} points"
         yield finite_loss(is_finite(self.loss.range))
         if self.loss.rounding is not None:
             yield self.loss.rounding.check()
-        if facts.may_be_thin:
+        if self.problem.loss.facts.may_be_thin:
+            remedy = f"give the solver several times its {points} points"
             message = f"much of the loss's region is thinner than a cell; {remedy}"
             yield Check(~self.loss.unresolved.is_thin, message, Status.GRID_TOO_COARSE)
 
@@ -263,15 +239,3 @@ class GridPotential(LimitPotential):
         error += jnp.maximum(model.of_boundary(size / jnp.clip(spread, epsilon(), 1)), self.loss.at_boundary)
         error += epsilon() * abs(baseline.restore(values[-1, 0]))
         return jnp.where(time >= 1, 0, error if self.loss.rounding is None else error + self.loss.rounding.error)
-
-
-def likely_range(problem: LimitProblem, changes: Float[Array, "*grid"], squares: Float[Array, "*grid"]) -> Scalar:
-    """How far the payoffs vary where the sheep go, from the `changes` in the loss at these `squares` of deviations
-    from the start. Beyond three deviations, a loss that may grow counts only as often as sheep get there."""
-    if not problem.loss.facts.is_flat_far_away:
-        changes *= jnp.exp(jnp.minimum(9 - squares, 0) / 2)
-    if problem.running_cost is None:
-        return changes.max()
-    cost, origin = jax.lax.stop_gradient((problem.running_cost, problem.origin))
-    costs = jax.vmap(cost, (None, 0))(origin, jnp.asarray(np.arange(0.5, 16) / 16, float_type()))
-    return changes.max() + abs(costs).mean()

@@ -5,46 +5,32 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxdrift._core.loop import Timetable, period_bounds
-from jaxdrift._core.problem import LimitProblem, Request
+from jaxdrift._core.problem import LimitProblem
 from jaxdrift._core.reach import Reach
 from jaxdrift._core.rounding import Baseline
-from jaxdrift._core.stopping import MovingObstacle, Payments
-from jaxdrift._native.chain import Stage, parts_of
+from jaxdrift._core.stopping import Payments
+from jaxdrift._native.chain import parts_of
 from jaxdrift._numerics.arrays import Flag, Scalar, real
 from jaxdrift._numerics.checks import Check, Status
-from jaxdrift._numerics.modules import changed
-from jaxdrift.losses._payoff import Payoff
 from jaxdrift.solvers._grid.absorption import Ends
-from jaxdrift.solvers._grid.averaging import in_coordinates_of
+from jaxdrift.solvers._grid.coefficients import jumps_in_time, on_grid, unless_it_moves_a_jump
 from jaxdrift.solvers._grid.euler import Rule, chain_on
 from jaxdrift.solvers._grid.extent import VaryingReach, is_sound, soundness_checks
-from jaxdrift.solvers._grid.grid import Grid
+from jaxdrift.solvers._grid.grid import Grid, Stack
 from jaxdrift.solvers._grid.motion import Motion
-from jaxdrift.solvers._grid.obstacle import Stops, stops_on
-from jaxdrift.solvers._grid.quadratures import jumps_in_time, quadrature_checks
-from jaxdrift.solvers._grid.sampling import on_grid, unless_it_moves_a_jump
+from jaxdrift.solvers._grid.obstacle import Period, Stops, moving_stops, stops_on_levels
 
 
 class Payoffs(NamedTuple):
     """What a sheep that stops pays on each grid: the loss's local mean, less the baseline, or what `stops` lists. The
     running cost is multiplied by `cost_factor`. A density is the gradient in these."""
 
-    means: Float[Array, "levels *grid"]
+    means: Stack
     stops: Stops | None
     cost_factor: Float[Array, " levels"]
-
-
-class Period(NamedTuple):
-    """The times at which a period begins and ends, and the steps from the start of the game to each."""
-
-    earlier: Scalar
-    later: Scalar
-    first_step: Scalar
-    last_step: Scalar
 
 
 class TermChecks(NamedTuple):
@@ -89,10 +75,8 @@ def with_terms(
     """A rule for each grid and each period. `plain(grid, duration, δ)` is the scheme's step without the terms."""
     if not problem.terms:
         return jax.vmap(jax.vmap(plain, (None, 0, 0)))(grids, times.durations, times.deltas), TermChecks({})
-    bounds, steps_left = (
-        1 - period_bounds(times, begin),
-        real(times.steps[:, None] - jnp.pad(times.ends, ((0, 0), (1, 0)))),
-    )
+    bounds = 1 - period_bounds(times, begin)
+    steps_left = real(times.steps[:, None] - jnp.pad(times.ends, ((0, 0), (1, 0))))
     # An empty period may lie at an end, where a function need not be defined.
     earlier, later = (jnp.where(bounds[:, 1:] < bounds[:, :-1], each, 0.5) for each in (bounds[:, 1:], bounds[:, :-1]))
     periods = Period(earlier, later, steps_left[:, 1:], steps_left[:, :-1])
@@ -108,13 +92,9 @@ def with_terms(
             untrusted[name] = unless_it_moves_a_jump(function, jumps | jumps_later)
             values[name], sound[name] = found + untrusted[name], is_sound(name, found)
             if ends is not None:
-                is_end = ends.is_end.reshape(-1, *(1,) * len(function.shape))
-                at_ends = (
-                    0
-                    if name == "diffusion"
-                    else function.sample(jnp.where(ends.is_end, ends.positions, problem.origin)[:, None], time)
+                values[name] = ends.held(
+                    values[name], 0 if name == "diffusion" else function.sample(ends.points(problem), time)
                 )
-                values[name] = jnp.where(is_end, at_ends, values[name])
         is_stable = is_monotone = jnp.ones((), bool)
         if problem.motion_varies:
             motion = Motion.of(problem, grid, ends, values, delta)
@@ -132,7 +112,7 @@ def with_terms(
             if problem.early_loss is None:
                 stages += payoffs.stops.stages(baseline, peclet)
             else:
-                stages += _moving_stops(problem, grid, period, baseline, peclet, untrusted["loss"])
+                stages += moving_stops(problem, grid, period, baseline, peclet, untrusted["loss"])
         return chain_on(grid, first, stages), TermChecks(sound, is_stable, is_monotone)
 
     rules, found = jax.vmap(jax.vmap(rule, (None, None, None, 0, 0, 0)))(
@@ -141,40 +121,6 @@ def with_terms(
     return rules, jax.tree.map(jnp.all, found)
 
 
-def _moving_stops(
-    problem: LimitProblem, grid: Grid, period: Period, baseline: Baseline, peclet: Scalar | float, untrusted: Scalar
-) -> tuple[Stage, ...]:
-    """For a loss of the time. Held still for a period, it would leave an error of first order, since the adversary
-    would wait for the period's end. So at the nodes it is linear in time."""
-
-    def at(share: float) -> Payoff:
-        return problem.loss.at_time(period.earlier + share * (period.later - period.earlier))
-
-    # The period's very ends may be on the other side of a jump in time.
-    first, last = (at(share).sample(grid.positions(grid.nodes())) + untrusted for share in (1e-3, 1 - 1e-3))
-    stops = stops_on(at(0.5) if grid.stretch is None else grid.stretch.of_loss(at(0.5)), changed(grid, stretch=None))
-    # A node with no edge is its own, which would hold the loss still.
-    at_edge = jnp.where(stops.at_edge == stops.losses[None], jnp.minimum(first, last)[None], stops.at_edge)
-    edges, _ = stops._replace(at_edge=at_edge).stages(baseline, peclet)
-    first, last = baseline.remove(first), baseline.remove(last)
-    slope = (last - first) / jnp.maximum(period.last_step - period.first_step, 1)
-    return edges, MovingObstacle(first - period.first_step * slope, slope)
-
-
-def payoffs_on(problem: LimitProblem, grids: Grid, means: Float[Array, "levels *grid"]) -> Payoffs:
-    stops = None
-    if problem.adversary_stops:
-        loss, moved = in_coordinates_of(problem, problem.loss, grids)
-        stops = jax.vmap(stops_on, (None, 0))(loss, moved)
-        shifts = (grids.centre - moved.centre).reshape(len(means), *(1,) * (problem.dimension + 1), -1)
-        stops = stops._replace(on_edge=stops.on_edge + shifts)
+def payoffs_on(problem: LimitProblem, grids: Grid, means: Stack) -> Payoffs:
+    stops = stops_on_levels(problem, grids) if problem.adversary_stops else None
     return Payoffs(means, stops, jnp.ones(len(means)))
-
-
-def resolution_checks(
-    problem: LimitProblem, request: Request, grids: Grid, times: Timetable, begin: ArrayLike = 0.0
-) -> Iterator[Check]:
-    """The `quadrature_checks` of a stack of grids. The third level from the finest has the long periods."""
-    line = grids.level(-1) if problem.dimension == 1 else None
-    levels = np.array([max(len(times.keep) - 3, 0), -1])
-    return quadrature_checks(problem, request, period_bounds(times, begin)[levels], line)

@@ -8,19 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxdrift._core.loop import Timetable, march, rule_at
+from jaxdrift._core.loop import march, rule_at
 from jaxdrift._core.problem import LimitProblem, Request
 from jaxdrift._core.reach import Reach
 from jaxdrift._native.backends import Backend
 from jaxdrift._numerics.arrays import Scalar, epsilon
 from jaxdrift._numerics.checks import Check, Status
 from jaxdrift.games._hamiltonian import Hamiltonian
-from jaxdrift.solvers._grid.averaging import averages
+from jaxdrift.solvers._grid.averaging import averaged_loss
 from jaxdrift.solvers._grid.euler import Inner, euler_steps, one_diffusion, plain_hamiltonian, upwind_stencil
-from jaxdrift.solvers._grid.grid import Grid, upwind_domain, with_ghosts
-from jaxdrift.solvers._grid.potential import GridPotential, LossSummary
-from jaxdrift.solvers._grid.sizes import GridPlan, GridSizes, Stack, default_half_cells, euler_target, summarise_loss
-from jaxdrift.solvers._grid.terms import payoffs_on, resolution_checks, with_terms
+from jaxdrift.solvers._grid.grid import upwind_domain, with_ghosts
+from jaxdrift.solvers._grid.plan import GridPlan, GridSizes, default_half_cells, euler_target
+from jaxdrift.solvers._grid.potential import GridPotential
 
 Linear = Callable[[Inner], Inner]
 
@@ -57,29 +56,14 @@ def plan_implicit(
     return ImplicitPlan(request, cost._replace(updates=updates), sizes, iterations)
 
 
-def _begin(problem: LimitProblem, sizes: GridSizes, reach: Reach) -> tuple[Grid, Timetable, LossSummary, Stack]:
-    """The grid, its steps in time, and the loss on it."""
-    grids = sizes.grids(problem, reach)
-    losses, unresolved = averages(problem, problem.loss, grids)
-    loss = summarise_loss(problem, grids, losses, unresolved, reach)
-    return (
-        grids,
-        sizes.timetable(problem, sizes.time_steps),
-        loss,
-        loss.baseline.remove(losses),
-    )
-
-
 class ExplicitPlan(GridPlan):
     def run(self, problem: LimitProblem, reach: Reach) -> tuple[GridPotential, list[Check]]:
-        grids, times, loss, potentials = _begin(problem, self.sizes, reach)
-        plain, payoffs = one_diffusion(problem, upwind_stencil), payoffs_on(problem, grids, potentials)
-        rules, terms = with_terms(problem, reach, grids, times, 0.0, plain, loss.baseline, payoffs, upwind=True)
-        snapshots = euler_steps(rules, potentials, self.sizes.of_levels, times, self.cost.target)
-        solved = GridPotential(problem, self.request, grids, snapshots, loss)
-        return solved.finished(
-            (1,), [*terms.checks(self.sizes.points), *resolution_checks(problem, self.request, grids, times)]
-        )
+        grids, times = self.sizes.grids(problem, reach), self.sizes.timetable(problem, self.sizes.time_steps)
+        means, loss = averaged_loss(problem, grids, reach)
+        plain = one_diffusion(problem, upwind_stencil)
+        rules, checks = self.rules(problem, reach, grids, times, plain, loss.baseline, means, upwind=True)
+        snapshots = euler_steps(rules, means, grids.sizes, times, self.cost.target)
+        return GridPotential(problem, self.request, grids, snapshots, loss).finished(checks)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,7 +71,8 @@ class ImplicitPlan(GridPlan):
     iterations: int
 
     def run(self, problem: LimitProblem, reach: Reach) -> tuple[GridPotential, list[Check]]:
-        grids, times, loss, potentials = _begin(problem, self.sizes, reach)
+        grids, times = self.sizes.grids(problem, reach), self.sizes.timetable(problem, self.sizes.time_steps)
+        potentials, loss = averaged_loss(problem, grids, reach)
         steps, keep, ends, durations, deltas = (part[0] for part in times)
 
         def step(state: tuple[Inner, Scalar], done: Array) -> tuple[Inner, Scalar]:
@@ -97,7 +82,7 @@ class ImplicitPlan(GridPlan):
             return potential, state[1] + failed
 
         snapshots, failures = march(step, (potentials[0], jnp.zeros_like(deltas[0])), keep, int(steps), recompute=False)
-        solved, checks = GridPotential(problem, self.request, grids, snapshots[None], loss).finished((1,))
+        solved, checks = GridPotential(problem, self.request, grids, snapshots[None], loss).finished()
         message = "the implicit equations did not converge; raise the solver's time_steps or its iterations"
         return solved, [*checks, Check(failures[-1] == 0, message, Status.NOT_CONVERGED)]
 

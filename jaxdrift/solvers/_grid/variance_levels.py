@@ -10,10 +10,7 @@ from jaxdrift._core.reach import Reach
 from jaxdrift._numerics.arrays import Scalar
 from jaxdrift._numerics.interpolation import to_zero
 from jaxdrift._numerics.linear import inverse
-from jaxdrift.solvers._grid.choice_stencil import (
-    Directions,
-    in_axes_of,
-)
+from jaxdrift.solvers._grid.choice_stencil import Directions, in_axes_of
 
 # The factors of the error estimate's three terms, fitted on the games of tests/random_games.py with the seeds below 10.
 _LOWER, _HIGHER, _UNRESOLVED = 1.0, 1.5, 0.4

@@ -18,30 +18,14 @@ from jaxdrift._numerics.arrays import Scalar, epsilon, float_type
 from jaxdrift._numerics.checks import Check
 from jaxdrift._numerics.linear import inverse
 from jaxdrift.games._hamiltonian import Hamiltonian
-from jaxdrift.solvers._grid.averaging import averages
-from jaxdrift.solvers._grid.choice_stencil import (
-    LONGEST,
-    choice_stencil,
-    find_directions,
-    softening,
-    widened,
-)
+from jaxdrift.solvers._grid.averaging import LossSummary, averaged_loss
+from jaxdrift.solvers._grid.choice_stencil import LONGEST, choice_stencil, find_directions, softening, widened
 from jaxdrift.solvers._grid.error_estimate import RivalExtrapolations
 from jaxdrift.solvers._grid.euler import Rule, Snapshots, Stencil, euler_steps
-from jaxdrift.solvers._grid.grid import Domain, Grid, stacked_grids
+from jaxdrift.solvers._grid.grid import Domain, Grid, Stack, stacked_grids
 from jaxdrift.solvers._grid.obstacle import at_rest
-from jaxdrift.solvers._grid.potential import GridPotential, LossSummary
-from jaxdrift.solvers._grid.sizes import (
-    GridPlan,
-    GridSizes,
-    Stack,
-    cones_of,
-    euler_target,
-    periods_for,
-    pulse_checks,
-    summarise_loss,
-)
-from jaxdrift.solvers._grid.terms import payoffs_on, resolution_checks, with_terms
+from jaxdrift.solvers._grid.plan import GridPlan, GridSizes, cones_of, euler_target, periods_for, pulse_checks
+from jaxdrift.solvers._grid.potential import GridPotential
 from jaxdrift.solvers._grid.variance_levels import Geometry, extrapolation
 
 # By dimension: the proportions of the grids' cells, and the finest one's cells to a deviation.
@@ -66,10 +50,8 @@ def plan_variances(
     extrapolates: bool,
 ) -> "VariancePlan":
     d = problem.dimension
-    domain, levels = (
-        Domain(request.region, _DEVIATIONS[d], flat=False, holds_speed=True),
-        _LEVELS[d] if extrapolates else (1,),
-    )
+    domain = Domain(request.region, _DEVIATIONS[d], flat=False, holds_speed=True)
+    levels = _LEVELS[d] if extrapolates else (1,)
     may_rest = extrapolates and problem.noise.may_rest and problem.loss.facts.is_staircase and not problem.terms
     per_deviation = _PER_DEVIATION_AT_REST if may_rest else _PER_DEVIATION[d]
     if float_type() == np.float32:
@@ -136,19 +118,18 @@ class VariancePlan(GridPlan):
 
     def run(self, problem: LimitProblem, measured: Geometry) -> tuple[GridPotential, list[Check]]:
         grids = self.grids(problem, measured)
-        losses, unresolved = averages(problem, problem.loss, grids, perturb=self.has_raised_level)
-        loss = summarise_loss(problem, grids, losses, unresolved, measured.reach)
-        snapshots, checks = self._evolve(problem, measured, grids, loss, loss.baseline.remove(losses))
+        means, loss = averaged_loss(problem, grids, measured.reach, perturb=self.has_raised_level)
+        snapshots, checks = self._evolve(problem, measured, grids, loss, means)
         parts = problem, self.request, grids, snapshots, loss
         if len(self.sizes.levels) == 1:
-            return GridPotential(*parts).finished((1,), checks)
+            return GridPotential(*parts).finished(checks)
         spacings = grids.spacing[self.has_raised_level :, 0]
         weights, gaps, radius = extrapolation(jax.lax.stop_gradient(problem), measured, spacings, self.may_rest)
         # Where a step adds the same again and again, it rounds the same way too.
         rounding = epsilon() * (self.sizes.time_steps**0.5 + self.sizes.time_steps / 10) * abs(weights).sum()
         truncation = measured.reach.truncation(loss.range)
         model = RivalExtrapolations(radius, truncation, rounding, self.sizes.levels, self.has_raised_level, gaps)
-        return GridPotential(*parts, tuple(weights), model).finished(self.sizes.levels, checks)
+        return GridPotential(*parts, tuple(weights), model).finished(checks)
 
     def _evolve(
         self, problem: LimitProblem, measured: Geometry, grids: Grid, loss: LossSummary, losses: Stack
@@ -170,17 +151,13 @@ class VariancePlan(GridPlan):
                 scaled = jnp.maximum(scaled - drift.upwind().diffusivity[0], 0)
             return choice_stencil(drift, scaled, measured.directions.offsets(), duration, soften=soften)
 
-        payoffs = payoffs_on(problem, grids, losses)
-        rules, terms = with_terms(
-            problem, measured.reach, grids, times, 0.0, stencil, loss.baseline, payoffs, upwind=True
-        )
+        rules, checks = self.rules(problem, measured.reach, grids, times, stencil, loss.baseline, losses, upwind=True)
         if self.may_rest:
             assert isinstance(rules, Stencil)
             rules = at_rest(
                 problem, grids, times, loss.baseline, jax.lax.stop_gradient(2 * loss.range[0] - loss.range[1]), rules
             )
-        checks = [*terms.checks(self.sizes.points), *resolution_checks(problem, self.request, grids, times)]
-        cones = cones_of(self.sizes, problem, measured.reach, measured.directions.axes, grids, times)
-        return euler_steps(
-            rules, losses, self.sizes.of_levels, times, self.cost.target, None if problem.motion_varies else cones
-        ), checks
+        cones = None
+        if not problem.motion_varies:
+            cones = cones_of(self.sizes, problem, measured.reach, measured.directions.axes, grids, times)
+        return euler_steps(rules, losses, grids.sizes, times, self.cost.target, cones), checks

@@ -10,9 +10,9 @@ from jaxdrift._core.problem import LimitProblem
 from jaxdrift._core.rounding import Baseline
 from jaxdrift.games._hamiltonian import Hamiltonian
 from jaxdrift.games._terms import Constant, Scheduled
+from jaxdrift.solvers._grid.coefficients import LEAST_JUMPS, jumps_in_time
 from jaxdrift.solvers._grid.grid import Grid
 from jaxdrift.solvers._grid.obstacle import stops_on
-from jaxdrift.solvers._grid.quadratures import LEAST_JUMPS, jumps_in_time
 from jaxdrift.solvers._radial.bounds import RayBounds, deviation_of, profile_of
 from jaxdrift.solvers._radial.scheme import Line, Terms, radial_rates, step, step_with_anisotropy
 from jaxdrift.solvers._radial.terms import on_ray

@@ -20,11 +20,11 @@ from jaxdrift._numerics.failures import stop_gradient_unless
 from jaxdrift._numerics.interpolation import ANSWER_LEVELS, stacked_levels
 from jaxdrift._numerics.kinks import root
 from jaxdrift._numerics.modules import changed
-from jaxdrift.solvers._grid.averaging import averages
+from jaxdrift.solvers._grid.averaging import LossSummary, averages, likely_range
+from jaxdrift.solvers._grid.coefficients import quadrature_checks
 from jaxdrift.solvers._grid.error_estimate import MeasuredOrder, answer_weights
 from jaxdrift.solvers._grid.grid import Grid, level_sizes
-from jaxdrift.solvers._grid.potential import GridPotential, LossSummary, likely_range
-from jaxdrift.solvers._grid.quadratures import quadrature_checks
+from jaxdrift.solvers._grid.potential import GridPotential
 from jaxdrift.solvers._radial.bounds import RayBounds, deviation_of, least_length, measure_ray, on_ray_alone, profile_of
 from jaxdrift.solvers._radial.evolution import count_switches, evolve, graded_ends, schedule_with_jumps
 from jaxdrift.solvers._radial.potential import RadialPotential

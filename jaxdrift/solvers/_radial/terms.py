@@ -12,9 +12,9 @@ from jaxdrift._numerics.arrays import Flag, Point, Scalar, epsilon, float_type
 from jaxdrift._numerics.checks import Check
 from jaxdrift._numerics.modules import changed
 from jaxdrift.games._terms import FunctionTerm
+from jaxdrift.solvers._grid.coefficients import on_grid, unless_it_moves_a_jump
 from jaxdrift.solvers._grid.extent import is_sound, soundness_checks
 from jaxdrift.solvers._grid.grid import Grid
-from jaxdrift.solvers._grid.sampling import on_grid, unless_it_moves_a_jump
 
 Radii = Float[Array, "*radii"]
 

@@ -1,4 +1,4 @@
-"""What the schemes on full grids share: their sizes, and the stages of a solve before and after its steps."""
+"""The plan that the schemes on full grids share: the sizes of the grids and of the steps, and the steps' rules."""
 
 import dataclasses
 import functools
@@ -11,23 +11,20 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
-from jaxdrift._core.loop import Timetable, subdivided, timetable
+from jaxdrift._core.loop import Timetable, period_bounds, subdivided, timetable
 from jaxdrift._core.plan import Cost, Plan, sampled_kinks
 from jaxdrift._core.problem import LimitProblem, Request
 from jaxdrift._core.reach import ROUNDING_DEVIATIONS, Reach
-from jaxdrift._core.rounding import measure_baseline, position_rounding
+from jaxdrift._core.rounding import Baseline
 from jaxdrift._native.backends import Backend, choose_target
 from jaxdrift._native.target import Target
-from jaxdrift._numerics.arrays import Matrix, epsilon, namespace, real
+from jaxdrift._numerics.arrays import Matrix, Scalar, epsilon, namespace, real
 from jaxdrift._numerics.checks import Check, Status
-from jaxdrift._numerics.linear import beside, mesh
-from jaxdrift.solvers._grid.averaging import UnresolvedFeatures
 from jaxdrift.solvers._grid.cases import case_of
-from jaxdrift.solvers._grid.grid import Domain, Grid, level_sizes, stacked_grids
-from jaxdrift.solvers._grid.potential import LossSummary, likely_range
-from jaxdrift.solvers._grid.quadratures import LEAST_JUMPS, jumps_in_time
-
-Stack = Float[Array, "levels *grid"]
+from jaxdrift.solvers._grid.coefficients import LEAST_JUMPS, jumps_in_time, quadrature_checks
+from jaxdrift.solvers._grid.euler import Rule
+from jaxdrift.solvers._grid.grid import Domain, Grid, Stack, level_sizes, stacked_grids
+from jaxdrift.solvers._grid.terms import payoffs_on, with_terms
 
 
 @dataclasses.dataclass(frozen=True)
@@ -175,30 +172,19 @@ def default_half_cells(domain: Domain, per_deviation: float) -> int:
     return 4 * math.ceil(domain.least_half_width * per_deviation / 4)
 
 
-def summarise_loss(
-    problem: LimitProblem, grids: Grid, losses: Stack, unresolved: UnresolvedFeatures, reach: Reach
-) -> LossSummary:
-    """From the loss's averages on a stack of grids that are centred on the start."""
-    centre = losses.shape[1] // 2
-    is_middle = abs(np.arange(losses.shape[1]) - centre) <= centre / 2
-    central = functools.reduce(np.logical_and.outer, [is_middle] * problem.dimension)
-    baseline, loss_range, central_range = measure_baseline(losses[-1], central)
-    # On a line, the losses may be those of a finer grid.
-    grid, finest = jax.lax.stop_gradient((grids.level(-1), losses[-1, :: centre // grids.cells]))
-    offsets = abs(mesh([grid.line()] * problem.dimension))
-    distances = offsets * beside(grid.spacing, offsets)
-    changes = abs(finest - finest[(grids.cells,) * problem.dimension])
-    origin, deviations = jax.lax.stop_gradient((problem.origin, problem.noise.deviations))
-    positions = grid.positions(grid.nodes())
-    from_start = (positions - beside(origin, positions)) / beside(deviations, positions)
-    size = likely_range(problem, changes, (from_start**2).sum(-1))
-    # What the sheep need of the noise to reach each node, in deviations squared.
-    squares = (jnp.maximum(distances - beside(reach.drift, distances), 0) ** 2).sum(-1)
-    shares = jnp.log(changes / (2 * squares)) - squares / 2
-    on_boundary = jnp.where(offsets.max(-1) == grid.used, shares, -jnp.inf)
-    at_boundary = 0.0 if problem.loss.facts.is_flat_far_away else jnp.exp(on_boundary.max())
-    rounding = position_rounding(problem, central_range)
-    return LossSummary(baseline.for_game(problem), loss_range, rounding, unresolved, size, at_boundary)
+def cones_of(
+    sizes: GridSizes, problem: LimitProblem, reach: Reach, axes: Matrix, grids: Grid, times: Timetable
+) -> Float[Array, "levels d 4"]:
+    """The cells that the answers depend on by more than rounding, as `LoopBounds` describes them. The `reach` was
+    measured along the `axes`."""
+    reach = dataclasses.replace(reach, deviations=ROUNDING_DEVIATIONS)
+    # The error estimate and the interpolation read a little way beyond the region.
+    margins = sizes.domain.region_along(problem, axes)[None] + 0.25 + 4 * grids.spacing
+    half_widths = jnp.minimum(jax.vmap(reach.half_width)(margins) / grids.spacing + 1, grids.used[:, None])
+    # A step spreads a sheep by less than a cell. Later times are asked about all over the region, as the first is.
+    spreads = reach.deviations + reach.growth + reach.drift[None] / grids.spacing / np.sqrt(times.steps)[:, None]
+    spreads = spreads if sizes.snapshots == 1 else jnp.full_like(spreads, jnp.inf)
+    return jnp.stack([jnp.zeros_like(spreads), margins / grids.spacing, half_widths, spreads], -1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -220,17 +206,23 @@ class GridPlan(Plan):
     def settings(self) -> dict[str, Any]:
         return {"points": self.sizes.points}
 
-
-def cones_of(
-    sizes: GridSizes, problem: LimitProblem, reach: Reach, axes: Matrix, grids: Grid, times: Timetable
-) -> Float[Array, "levels d 4"]:
-    """The cells that the answers depend on by more than rounding, as `LoopBounds` describes them. The `reach` was
-    measured along the `axes`."""
-    reach = dataclasses.replace(reach, deviations=ROUNDING_DEVIATIONS)
-    # The error estimate and the interpolation read a little way beyond the region.
-    margins = sizes.domain.region_along(problem, axes)[None] + 0.25 + 4 * grids.spacing
-    half_widths = jnp.minimum(jax.vmap(reach.half_width)(margins) / grids.spacing + 1, grids.used[:, None])
-    # A step spreads a sheep by less than a cell. Later times are asked about all over the region, as the first is.
-    spreads = reach.deviations + reach.growth + reach.drift[None] / grids.spacing / np.sqrt(times.steps)[:, None]
-    spreads = spreads if sizes.snapshots == 1 else jnp.full_like(spreads, jnp.inf)
-    return jnp.stack([jnp.zeros_like(spreads), margins / grids.spacing, half_widths, spreads], -1)
+    def rules(
+        self,
+        problem: LimitProblem,
+        reach: Reach,
+        grids: Grid,
+        times: Timetable,
+        plain: Callable[[Grid, Scalar, Scalar], Rule],
+        baseline: Baseline,
+        means: Stack,
+        begin: ArrayLike = 0.0,
+        **options: Any,
+    ) -> tuple[Rule, list[Check]]:
+        """The scheme's `plain` step with the game's further terms, and the checks that the grids resolve those.
+        `means` are the averages of the loss, and the `options` are those of `with_terms`."""
+        payoffs = payoffs_on(problem, grids, means)
+        rules, terms = with_terms(problem, reach, grids, times, begin, plain, baseline, payoffs, **options)
+        # The third level from the finest has the long periods.
+        bounds = period_bounds(times, begin)[np.array([max(len(times.keep) - 3, 0), -1])]
+        line = grids.level(-1) if problem.dimension == 1 else None
+        return rules, [*terms.checks(self.sizes.points), *quadrature_checks(problem, self.request, bounds, line)]
