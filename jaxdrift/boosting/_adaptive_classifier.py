@@ -131,8 +131,8 @@ class AdaptiveDriftClassifier(ClassifierMixin, AdaptiveDrift):
             final = final._replace(offsets=final.offsets + np.log(class_weights))
         else:
             final = calibrate(evidence(trial.scores, trial.sample_weights * ~data.is_trusted, data.sample_weights))
-        self._keep(run, *_as_plain_model(final))
         self._report(data, evidence(run.unseen_scores) if caution == 1 else unseen, unclear, len(examples.targets))
+        self._keep(run, *_as_plain_model(final))
         return self
 
     def _table(self, unseen: Evidence, caution: float) -> Table:

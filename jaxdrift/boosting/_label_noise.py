@@ -84,16 +84,21 @@ def judge_labels(evidence: Evidence, noise: NoiseMatrix) -> LabelVerdict:
     chances, before = posterior(noise), calibration.probabilities(evidence.scores)
     quality = posterior((1 - _UNSEEN_NOISE) * noise + _UNSEEN_NOISE / len(noise))[own]
     is_noise = (chances[own] < 0.5) & (chances.argmax(1) != evidence.labels)
-    is_contradicted, is_trusted = (before.argmax(1) != evidence.labels) & ~is_noise, evidence.is_trusted
-    # Trusted labels show how much overlap there really is.
-    overlap = is_contradicted[is_trusted].mean() if is_trusted.any() else _USUAL_OVERLAP
-    doubted = np.flatnonzero(is_contradicted & ~is_trusted)
-    excess = max(len(doubted) - round(overlap * np.count_nonzero(~is_trusted)), 0)
-    doubted = doubted[np.argsort(quality[doubted], kind="stable")[:excess]]
+    is_contradicted = (before.argmax(1) != evidence.labels) & ~is_noise
+    doubted = _beyond_overlap(is_contradicted, evidence.is_trusted, quality)
     doubted = doubted[before[own][doubted] < _UNLIKELY]
     # No model says how these labels arose, so the scores alone speak of their class.
     chances[doubted] = before[doubted]
     return LabelVerdict(quality, is_noise | np.isin(own[0], doubted), chances)
+
+
+def _beyond_overlap(is_contradicted: np.ndarray, is_trusted: np.ndarray, quality: PerSheep) -> np.ndarray:
+    """The worst of the rows whose scores contradict their label: as many as overlap cannot explain."""
+    # Trusted labels show how much overlap there really is.
+    overlap = is_contradicted[is_trusted].mean() if is_trusted.any() else _USUAL_OVERLAP
+    rows = np.flatnonzero(is_contradicted & ~is_trusted)
+    excess = max(len(rows) - round(overlap * np.count_nonzero(~is_trusted)), 0)
+    return rows[np.argsort(quality[rows], kind="stable")[:excess]]
 
 
 def _one_way(classes: int, true: int, given: int) -> NoiseMatrix:

@@ -15,9 +15,6 @@ from jaxdrift.training._solved import SolvedGame, solved_game
 # of a final lead.
 _DRIFT, _SHARE_OF_LUCK = 3.95, 0.30
 _DESIGNED = {"scale": 0.6, "margin": 1.6, "last_time": 0.98}
-# The default's time is t to this power. It begins with all examples far on the safe side, where the potential is
-# convex, so that a rare class is learnt. It moves on quickly, before wrong labels are learnt too.
-_POWER_OF_TIME = 0.2
 _PLAIN = {"scale": 1.0, "margin": 0.0, "last_time": 1.0}
 # Larger logits count as this, so that neither their differences nor a straight tail overflows.
 _LARGEST = 1e18
@@ -103,9 +100,7 @@ class PotentialLoss(eqx.Module):
         scores = jnp.where(has_class, scores, 0)
         leads = jnp.where(is_label, scores, 0).sum(0, keepdims=True) - scores
         behind = jnp.where(is_label, 0, leads * scale - margin)
-        t = jnp.where(t > 1, 1, t)
-        share = t**_POWER_OF_TIME if isinstance(self._potential, Plurality) else t
-        losses = self._potential(behind, is_label, share * last_time).astype(wide)
+        losses = self._potential(behind, is_label, jnp.where(t > 1, 1, t), last_time).astype(wide)
         is_sound = is_in_time & (scale > 0) & (last_time >= 0) & (last_time <= 1)
         # A factor, unlike a choice, spoils the gradient too.
         losses *= jnp.where(is_sound, jnp.ones((), wide), jnp.nan)

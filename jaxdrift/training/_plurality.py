@@ -12,6 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from jaxdrift._numerics.arrays import Scalar
+
 # Examples lie along the last axis, which the compiler vectorises.
 Scores = Float[Array, "classes examples"]
 Labels = Bool[Array, "classes examples"]
@@ -22,6 +24,9 @@ AtNodes = Float[Array, "nodes classes examples"]
 
 # In deviations, a lead that nothing overturns.
 _SURE = 12.0
+# The game's time goes with t to this power. It begins with all examples far on the safe side, where the potential is
+# convex, so that a rare class is learnt. It moves on quickly, before wrong labels are learnt too.
+_POWER_OF_TIME = 0.2
 
 
 class Plurality(eqx.Module):
@@ -32,9 +37,9 @@ class Plurality(eqx.Module):
     share_of_luck: float = eqx.field(static=True)
     classes = None
 
-    def __call__(self, behind: Scores, is_label: Labels, times: Times) -> Losses:
+    def __call__(self, behind: Scores, is_label: Labels, t: Times, last_time: Scalar) -> Losses:
         """`behind` is how far each class's score lies behind that of the label."""
-        theta = jnp.maximum(1 - times, 1e-12).reshape(1, -1)
+        theta = jnp.maximum(1 - t**_POWER_OF_TIME * last_time, 1e-12).reshape(1, -1)
         luck = NormalDist().inv_cdf(0.5 ** (1 / (len(behind) - 1))) / math.sqrt(2)
         drift = self.drift.astype(behind.dtype) + self.share_of_luck * luck
         leads = (behind + drift * theta) * jnp.sqrt(2 / theta)

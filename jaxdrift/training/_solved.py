@@ -23,8 +23,8 @@ class SolvedGame(eqx.Module):
     solution: Solution
     classes: int = eqx.field(static=True)
 
-    def __call__(self, behind: Scores, is_label: Labels, times: Times) -> Losses:
-        solved = self.solution._solved
+    def __call__(self, behind: Scores, is_label: Labels, t: Times, last_time: Scalar) -> Losses:
+        solved, times = self.solution._solved, t * last_time
         if solved.problem.is_symmetric:
             # The first class takes the label's place among the rivals.
             scores = -jnp.where(is_label, behind[:1], behind).at[0].set(0)
