@@ -18,7 +18,7 @@ from jaxdrift._native import backends, cpu, cuda, trials
 from jaxdrift._native.library import Launch, NoKernels
 from jaxdrift._native.target import Target, dimension_of
 from jaxdrift._numerics.progress import progress_bar
-from jaxdrift._sweep.plain import stamped
+from jaxdrift._sweep.files import stamped
 from jaxdrift.games._paths import suggestion
 from jaxdrift.solvers._grid import cases as grid_cases
 from jaxdrift.solvers._lattice import cases as lattice_cases
@@ -74,7 +74,7 @@ def check(
         except NoKernels as cause:
             raise ValueError(f"there is nothing to check: {cause}") from cause
         machine = {"card": device.device_kind, "driver": trials.driver_of(device), "jax": jax.__version__}
-        reports.append(stamped("check", 1, **machine, trials=[trial._asdict() for trial in found]))
+        reports.append(stamped("check", **machine, trials=[trial._asdict() for trial in found]))
         agrees &= all(trial.agrees for trial in found)
         if not json:
             print(", ".join(f"{name} {value}" for name, value in machine.items()), _table(found), sep="\n")

@@ -20,7 +20,7 @@ from jaxdrift._cli.notation import read_deltas, read_numbers, read_solver
 from jaxdrift._cli.output import check_picture, picture, report
 from jaxdrift._numerics.arrays import Scalar
 from jaxdrift._numerics.modules import changed
-from jaxdrift._sweep.files import loss_path, refuse_to_replace
+from jaxdrift._sweep.files import checked_path, refuse_to_replace
 from jaxdrift.losses._base import Loss
 
 
@@ -53,7 +53,7 @@ def design(
     options.prepare_jax(float32)
     check_picture(plot, overwrite)
     if output is not None:
-        refuse_to_replace(loss_path(output), overwrite)
+        refuse_to_replace(checked_path(output, "loss"), overwrite)
     deltas, chosen = read_deltas(delta), read_solver(solver)
     if isinstance(deltas, list) and len(deltas) > 1:
         raise ValueError("design takes one Schedule or function, or several numbers, as --delta")

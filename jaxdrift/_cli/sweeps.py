@@ -22,7 +22,7 @@ from jaxdrift._cli.output import check_picture, picture, report
 from jaxdrift._cli.sweep_settings import FUNCTIONS, Settings, read_file, sweep_arguments
 from jaxdrift._native import backends
 from jaxdrift._sweep.plain import is_own
-from jaxdrift._sweep.record import recorded_call, recorded_precision
+from jaxdrift._sweep.record import record_of, recorded_call
 from jaxdrift.games._coefficients import Coefficient
 
 if TYPE_CHECKING:
@@ -167,7 +167,7 @@ def _arguments(file: Path | None, flags: Settings) -> tuple[Settings, dict[str, 
         if changes := sorted(flags.keys() - {"loss", "norm", "solver", *code}):
             raise ValueError(f"a saved sweep is repeated as it was, so it takes no --{changes[0].replace('_', '-')}")
         saved = jd.load(file)
-        options.prepare_jax(recorded_precision(saved) == "float32")
+        options.prepare_jax(record_of(saved)["precision"] == "float32")
         own: list[Any] = [*map(read_norm, flags.get("norm", [])), *map(read_solver, flags.get("solver", []))]
         if not all(map(is_own, own)):
             raise ValueError("a saved sweep is repeated as it was, so it takes no --norm or --solver but your own")

@@ -42,15 +42,26 @@ def needs_reference(solver: Solver) -> bool:
 
 
 class Refinement:
-    """A solver and its plan, which grow finer, and the `reference` that measures their error if they cannot."""
+    """A solver and its plan, which grow finer, and the `reference` that measures their error if they cannot.
 
-    def __init__(self, game: AbstractGame, problem: Problem, solver: Solver, request: Request, batch: Batch):
-        self._game, self._problem, self._request, self._batch = game, problem, request, batch
+    There is no reference unless the error is to be `measured`.
+    """
+
+    def __init__(
+        self,
+        game: AbstractGame,
+        problem: Problem,
+        solver: Solver,
+        request: Request,
+        batch: Batch,
+        measured: bool = True,
+    ):
+        self._game, self._problem, self._batch = game, problem, batch
         self.solver, self.plan = solver, plan_for(solver, game, problem, request, batch)
         # The grids that follow a default solver's are named, but are checked as it was.
         self._request = dataclasses.replace(request, checked=self.plan.request.checked)
         self.reference: Refinement | None = None
-        if needs_reference(solver):
+        if measured and needs_reference(solver):
             limit = getattr(solver, "memory_limit", DEFAULT_MEMORY_LIMIT)
             accurate = HighOrder(memory_limit=limit) if problem.rounds is None else Recursion(memory_limit=limit)
             self.reference = Refinement(game, problem, accurate, request, batch)

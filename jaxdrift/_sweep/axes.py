@@ -10,17 +10,16 @@ import numpy as np
 from jaxdrift._numerics.arrays import show
 from jaxdrift._numerics.checks import as_float
 from jaxdrift._numerics.modules import arguments
-from jaxdrift._sweep.plain import Describe, Own, from_plain, to_plain
-from jaxdrift.games._coefficients import Schedule, as_coefficient, as_scalar_term, as_stopping
+from jaxdrift._sweep.plain import OPTIONAL_TERMS, Describe, to_plain
+from jaxdrift.games._coefficients import Schedule, as_scalar_term, as_stopping
 from jaxdrift.games._common import AbstractGame
 from jaxdrift.games._continuous import Game
 from jaxdrift.games._paths import suggestion
-from jaxdrift.games._symmetric import SymmetricGame
 from jaxdrift.losses._base import as_loss
 
 MOST_GAMES = 10**8
 # An axis of numbers replaces whatever the game has for one of these.
-TERMS = ("delta", "running_cost", "stopping", "drift", "horizon")
+TERMS = ("delta", *OPTIONAL_TERMS)
 # The axes that change the number of scores, and their arguments.
 SIZES = {"classes": "classes", "experts": "count", "count": "count"}
 
@@ -44,6 +43,11 @@ class Axis:
     @property
     def is_parameter(self) -> bool:
         return isinstance(self.values, np.ndarray)
+
+    def has_labels(self, found: np.ndarray) -> bool:
+        """Whether a saved sweep's labels are this axis's."""
+        numeric = self.labels.dtype.kind == found.dtype.kind == "f"
+        return any(np.array_equal(found, labels, equal_nan=numeric) for labels in (self.labels, self.exact_labels))
 
     def to_plain(self, describe: Describe) -> dict[str, Any]:
         """Without the values where they are the labels, which the result holds already."""
@@ -74,31 +78,20 @@ def _as_decimals(numbers: np.ndarray) -> np.ndarray:
     return decimals
 
 
-def axis_from_plain(data: dict[str, Any], coordinate: np.ndarray, like: list[Own]) -> Any:
-    """The value of `sweep`'s `axes` that gives this axis again."""
-    if "values" not in data:
-        return coordinate
-    values = from_plain(data["values"], like)
-    return dict(zip(from_plain(data["labels"]), values, strict=True)) if "labels" in data else values
-
-
-def read_axes(game: AbstractGame, axes: Mapping[str, Any]) -> list[Axis]:
+def read_axes(game: AbstractGame, axes: Mapping[str, Any]) -> dict[str, Axis]:
     if not isinstance(axes, Mapping):
         raise ValueError(f"axes must map paths to values, such as {{'delta': [0.5, 1]}}, not {axes!r}")
     if "steps" in axes and "diffusion" in axes:
         raise ValueError("axes can have steps or diffusion, not both: the steps fix the diffusion")
-    for path in (path for path in axes if SIZES.get(path, path) not in {*arguments(game), "rounds"}):
-        if path in SIZES or (
-            isinstance(game, SymmetricGame) and path in (*TERMS, "norm", "steps", "diffusion", "start")
-        ):
-            raise ValueError(f"path {path!r}: a {type(game).__name__} has none; {suggestion(path, arguments(game))}")
-    if "diffusion" in axes and not isinstance(game, Game):
-        raise ValueError("path 'diffusion': a DiscreteGame has none; sweep a Game, with a 'rounds' axis")
-    for path in axes.keys() & {"drift", "horizon"} if not isinstance(game, Game) else ():
-        raise ValueError(f"path {path!r}: a DiscreteGame has none; sweep a Game")
+    for path in axes:
+        if isinstance(path, str) and "." not in path and SIZES.get(path, path) not in (*arguments(game), "rounds"):
+            remedy = suggestion(path, arguments(game))
+            if path in ("diffusion", *TERMS):
+                remedy += "; or sweep a Game, which may have a 'rounds' axis"
+            raise ValueError(f"path {path!r}: a {type(game).__name__} has none; {remedy}")
     _check_count(len(values) for values in axes.values() if isinstance(values, range | list | Mapping))
-    read = [_read_axis(game, path, values) for path, values in axes.items()]
-    _check_count(len(axis.labels) for axis in read)
+    read = {path: _read_axis(game, path, values) for path, values in axes.items()}
+    _check_count(len(axis.labels) for axis in read.values())
     return read
 
 
@@ -108,60 +101,67 @@ def _check_count(lengths: Iterable[int]) -> None:
 
 
 def _read_axis(game: AbstractGame, path: str, given: Any) -> Axis:
-    is_typed = isinstance(given, Typed)
-    given = given.values if is_typed else given
-    is_single = isinstance(given, str) or not isinstance(given, Iterable) or getattr(given, "ndim", 1) == 0
-    values = [given] if is_single else list(given.values()) if isinstance(given, Mapping) else given
-    values = np.asarray(values) if hasattr(values, "shape") else list(values)
+    is_typed, labels = isinstance(given, Typed), None
+    if is_typed:
+        given = given.values
+    elif isinstance(given, Mapping):
+        given, labels = given.values(), as_labels(path, list(given))
+    elif isinstance(given, str) or not isinstance(given, Iterable) or getattr(given, "ndim", 1) == 0:
+        given = [given]
+    values = np.asarray(given) if hasattr(given, "shape") else list(given)
     if len(values) == 0:
         raise ValueError(f"axis {path!r} has no values")
-    labels = as_labels(path, list(given)) if isinstance(given, Mapping) else None
 
-    if path in (*TERMS, "diffusion") and isinstance(values, list) and any(_is_structure(path, each) for each in values):
-        terms = [_as_term(path, value, game.dimension) for value in values]
-        names = [
-            show(term) if hasattr(term, "shape") else str(term) if isinstance(term, str) else repr(term)
-            for term in terms
-        ]
-        return Axis(path, as_labels(path, names) if labels is None else labels, terms)
     if path == "loss":
-        losses = [as_loss(loss) for loss in values]
-        return Axis(path, as_labels(path, [repr(loss) for loss in losses]) if labels is None else labels, losses)
-    # A list of steps or diffusions is a parameter if it can take the place of the game's own.
-    replaceable = isinstance(game, Game) and getattr(game, path, None) is not None if isinstance(path, str) else False
-    if path in ("steps", "diffusion") and labels is None and replaceable and isinstance(game, Game):
-        # More than d + 1 steps, or several diffusions, are part of the structure by their lattice.
-        replaceable = not (callable(getattr(game, path)) or game._noise.picks_variance) and all(
-            np.size(value) == getattr(game, path).size for value in values
-        )
-    if path in ("norm", "rounds", *SIZES) or (
-        path in ("steps", "diffusion") and (labels is not None or not replaceable)
+        values = list(map(as_loss, values))
+        names = list(map(repr, values))
+    elif (
+        path in (*TERMS, "diffusion") and isinstance(values, list) and any(_is_structure(path, each) for each in values)
+    ):
+        values = [_as_term(path, value, game.dimension) for value in values]
+        names = list(map(show, values))
+    elif path in ("norm", "rounds", *SIZES) or (
+        path in ("steps", "diffusion") and (labels is not None or not _replace_own(game, path, values))
     ):
         values = [math.inf if isinstance(value, str) and value == "inf" else value for value in values]
         names = [value if np.ndim(value) == 0 else show(np.asarray(value)) for value in values]
-        return Axis(path, as_labels(path, names) if labels is None else labels, values)
-    try:
-        array = np.asarray(values, float)
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"axis {path!r} must hold numbers, or arrays of one shape: {error}") from error
-    if labels is None and array.ndim == 1 and (is_typed or np.asarray(values).dtype in (np.float32, np.float16)):
-        return Axis(path, decimals := _as_decimals(np.asarray(values)), decimals, array)
-    if labels is None:
-        labels = array if array.ndim == 1 else np.array([str(value.tolist()) for value in array])
-    return Axis(path, labels, array)
+    else:
+        try:
+            array = np.asarray(values, float)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"axis {path!r} must hold numbers, or arrays of one shape: {error}") from error
+        if labels is None and array.ndim == 1 and (is_typed or np.asarray(values).dtype in (np.float32, np.float16)):
+            decimals = _as_decimals(np.asarray(values))
+            return Axis(path, decimals, decimals, array)
+        if labels is None:
+            labels = array if array.ndim == 1 else np.array([str(value.tolist()) for value in array])
+        return Axis(path, labels, array)
+    return Axis(path, as_labels(path, names) if labels is None else labels, values)
+
+
+def _replace_own(game: AbstractGame, path: str, values: Iterable[Any]) -> bool:
+    """Whether these steps or diffusions can take the place of the game's own, as a parameter.
+
+    More than d + 1 steps, or several diffusions, cannot: their lattice is a part of the game's structure.
+    """
+    own = getattr(game, path)
+    if not isinstance(game, Game) or own is None or callable(own) or game._noise.picks_variance:
+        return False
+    return all(np.size(value) == own.size for value in values)
 
 
 def _is_structure(path: str, value: object) -> bool:
+    """Whether this value of a term is something other than numbers."""
     is_word = path == "stopping" and isinstance(value, str)
     return is_word or callable(value) or isinstance(value, Schedule) or (value is None and path != "delta")
 
 
 def _as_term(path: str, value: Any, dimension: int) -> Any:
-    if callable(value) and path != "stopping":
-        return as_coefficient(path, value, dimension)
-    if path == "delta":
+    if path == "stopping":
+        return as_stopping(value)
+    if path == "delta" or callable(value):
         return as_scalar_term(path, value, dimension)
-    return as_stopping(value) if path == "stopping" else None if value is None else as_float(value, path)
+    return None if value is None else as_float(value, path)
 
 
 def as_labels(path: str, names: list[Any]) -> np.ndarray:

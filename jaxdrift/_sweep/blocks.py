@@ -8,7 +8,7 @@ import os
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from typing import Any, Protocol
+from typing import Any
 
 import jax
 import numpy as np
@@ -25,18 +25,9 @@ Job = Callable[[AbstractGame, list[Array], Scalar | None], PyTree[Array]]
 Places = Int[np.ndarray, " count"]
 # For some games: the value of each of the recipe's paths, and their rounds if those vary.
 Columns = tuple[list[Float[np.ndarray, "count ..."]], Float[np.ndarray, " count"] | None]
+# Some games, and the results for each.
+Block = tuple[Places, PyTree[np.ndarray]]
 Program = tuple[jax.stages.Compiled, float]
-
-
-class Games(Protocol):
-    """Games of one structure. `code` is a digest of the user's own functions."""
-
-    @property
-    def template(self) -> AbstractGame: ...
-    @property
-    def code(self) -> str | None: ...
-    def columns(self, places: Places) -> Columns: ...
-
 
 # A loop in JAX is fastest while a whole batch stays in a core's first cache. A kernel takes one game at a time.
 _CPU_JAX_BYTES, _CPU_KERNEL_BYTES, _CPU_WIDTH_IN_JAX = 2**16, 2**20, 32.0
@@ -172,38 +163,44 @@ def _fitted(
 
 
 def run_blocks(
-    job: Job, group: Games, places: Places, blocking: Blocking
-) -> Iterator[tuple[Places, PyTree[np.ndarray]]]:
+    job: Job,
+    template: AbstractGame,
+    columns: Callable[[Places], Columns],
+    places: Places,
+    blocking: Blocking,
+    code: str | None,
+) -> Iterator[Block]:
     """The job's results for the games at these places, a block at a time and in order, as NumPy arrays.
 
-    The job begins to compile at once, and runs when the first block is asked for.
+    The job begins to compile at once, and runs when the first block is asked for. `code` is a digest of the user's own
+    functions.
     """
-    template, wide = jax.tree.map(np.asarray, group.template), float_type() == np.float64
+    template, wide = jax.tree.map(np.asarray, template), float_type() == np.float64
 
     def arguments(block: Places, count: int) -> tuple[AbstractGame, Columns, Places]:
         # A short block is padded, since a new length would compile again.
         padded = np.resize(block, count)
-        return template, group.columns(padded), padded
+        return template, columns(padded), padded
 
     leaves, structure = jax.tree.flatten(arguments(places, 1))
     types = tuple(jax.ShapeDtypeStruct(leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype)) for leaf in leaves)
-    compiling = functools.partial(_compiling, job, structure, types, _key=(wide, group.code))
+    compiling = functools.partial(_compiling, job, structure, types, _key=(wide, code))
     compiling(blocking)
 
-    def run(compiled: jax.stages.Compiled, blocking: Blocking, block: Places) -> tuple[Places, PyTree[np.ndarray]]:
+    def run(compiled: jax.stages.Compiled, blocking: Blocking, block: Places) -> Block:
         # JAX's settings belong to a thread. A failed game is NaN by design, and has its status.
         with jax.enable_x64(wide), jax.default_device(blocking.devices[0]), jax.debug_nans(False):
             results = compiled(*arguments(block, blocking.games))
             return block, jax.tree.map(lambda array: np.asarray(array)[: len(block)], results)
 
-    def blocks() -> Iterator[tuple[Places, PyTree[np.ndarray]]]:
+    def blocks() -> Iterator[Block]:
         compiled, fitted = _fitted(compiling, blocking)
         if len(places) <= fitted.games:
             yield run(compiled, fitted, places)
             return
         failed = threading.Event()
 
-        def unless_failed(block: Places) -> tuple[Places, PyTree[np.ndarray]]:
+        def unless_failed(block: Places) -> Block:
             # Ctrl-C ends the blocks that are running, and those that wait must not then begin.
             if failed.is_set():
                 raise CancelledError
@@ -214,7 +211,7 @@ def run_blocks(
                 raise
 
         with ThreadPoolExecutor(fitted.threads) as pool:
-            running: collections.deque[Future[tuple[Places, PyTree[np.ndarray]]]] = collections.deque()
+            running: collections.deque[Future[Block]] = collections.deque()
             try:
                 for first in range(0, len(places), fitted.games):
                     running.append(pool.submit(unless_failed, places[first : first + fitted.games]))

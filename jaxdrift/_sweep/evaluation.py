@@ -12,11 +12,11 @@ from jaxtyping import Array
 from jaxdrift._core.plan import TOO_COARSE, Plan, finer_plan
 from jaxdrift._core.problem import Request, lower
 from jaxdrift._core.running import run
-from jaxdrift._core.solver import Solver, plan_for, with_solver
+from jaxdrift._core.solver import Solver, with_solver
 from jaxdrift._numerics.arrays import Scalar
 from jaxdrift._numerics.checks import Status
 from jaxdrift._studies.tuning import Refinement
-from jaxdrift._sweep.blocks import Places, choose_blocking, run_blocks
+from jaxdrift._sweep.blocks import Block, Places, choose_blocking
 from jaxdrift._sweep.groups import Group
 from jaxdrift.games import _paths as paths
 from jaxdrift.games._common import AbstractGame
@@ -58,56 +58,50 @@ class _Solve:
             (value, (status, error)), slopes = solved(moves), []
         for slope in slopes:
             status = jnp.where((status == Status.OK) & ~jnp.isfinite(slope).all(), np.int32(Status.BAD_LOSS), status)
-        extra = {}
+        results = {"value": value, "status": status}
         if self.reference is not None:
             accurate, _ = run(lower(self.recipe.finish(game, last_round)), self.reference, differentiable=False)
-            own_error = jnp.zeros(()) if accurate.error_estimate is None else accurate.error_estimate
-            error, extra = abs(value - accurate.value) + own_error, {"reference_error": own_error}
-        results = (
-            {"value": value, "status": status}
-            | extra
-            | dict(zip(map(gradient_name, self.gradients), slopes, strict=True))
-        )
-        return results if error is None else results | {"error_estimate": error}
+            results["reference_error"] = jnp.zeros(()) if accurate.error_estimate is None else accurate.error_estimate
+            error = abs(value - accurate.value) + results["reference_error"]
+        if error is not None:
+            results["error_estimate"] = error
+        return results | dict(zip(map(gradient_name, self.gradients), slopes, strict=True))
 
 
-def solve_group(
-    group: Group, places: Places, gradients: tuple[str, ...], atol: float | None
-) -> Iterator[tuple[Places, Results]]:
-    """The results for the games at these places. Games that miss `atol`, or a default solver's own tolerance, go on to
-    finer and finer grids.
+def solve_group(group: Group, places: Places) -> Iterator[Block]:
+    """The results for the games at these places. Games that miss the sweep's `atol`, or with none a default solver's
+    own tolerance, go on to finer and finer grids.
 
     The first block is empty, and comes as soon as the program has begun to compile.
     Raises `GameError` once the games that are left cannot be solved.
     """
-    game, request = group.stand_in, Request()
-    refinement = None if atol is None else Refinement(game, group.problem, group.solver, request, group.batch)
+    gradients, atol = group.description.gradients, group.description.atol
+    grid = Refinement(group.stand_in, group.problem, group.solver, Request(), group.batch, measured=atol is not None)
     # A resumed sweep has the blocks of the first run, and so its compilation.
-    count = math.ceil(group.size / jax.process_count())
-
-    plan = plan_for(group.solver, game, group.problem, request, group.batch)
+    count = math.ceil(group.batch.size / jax.process_count())
     while len(places):
-        solver, plan = (group.solver, plan) if refinement is None else (refinement.solver, refinement.plan)
-        reference = None if refinement is None or refinement.reference is None else refinement.reference.plan
-        finer = finer_plan(solver, group.problem, plan, batch=group.batch) if refinement is None else None
-        blocking = choose_blocking(plan.cost, count, gradients=bool(gradients))
-        blocks = run_blocks(_Solve(group.recipe, solver, plan, gradients, reference), group, places, blocking)
-        unmet, reference_errors = [], [np.zeros(1)]
+        job = _Solve(group.recipe, grid.solver, grid.plan, gradients, grid.reference and grid.reference.plan)
+        blocks = group.run(job, places, choose_blocking(grid.plan.cost, count, gradients=bool(gradients)))
         yield places[:0], {}
+        unmet, reference_error = [], 0.0
+        finer = finer_plan(grid.solver, group.problem, grid.plan, batch=group.batch) if atol is None else None
         for block, results in blocks:
-            again = np.isin(results["status"], TOO_COARSE) & (finer is not None)
-            if refinement is not None and atol is not None:
+            again = np.isin(results["status"], TOO_COARSE)
+            if atol is not None:
                 solved, zeros = results["status"] == Status.OK, np.zeros(len(block))
-                too_coarse = np.isin(results["status"], TOO_COARSE)
-                hopeless = solved & refinement.is_below_rounding(abs(results["value"]), atol)
+                hopeless = solved & grid.is_below_rounding(abs(results["value"]), atol)
                 results["status"] = np.where(hopeless, Status.TOLERANCE_NOT_MET, results["status"])
                 misses = solved & ~hopeless & ~(results.get("error_estimate", zeros) <= atol)
-                again = misses | too_coarse
-                reference_errors.append(results.get("reference_error", zeros)[misses] / atol)
+                reference_error = results.get("reference_error", zeros)[misses].max(initial=reference_error)
+                again |= misses
+            elif finer is None:
+                again[:] = False
             unmet.append(block[again])
             yield block[~again], {name: values[~again] for name, values in results.items()}
-        places, plan = np.concatenate(unmet), finer or plan
+        places = np.concatenate(unmet)
         count = len(places)
-        if count and refinement is not None:
+        if count and atol is not None:
             # Games miss by different amounts, so the steps are small, and each stops at the first grid that serves it.
-            refinement.refine(math.nan, np.concatenate(reference_errors).max())
+            grid.refine(math.nan, reference_error / atol)
+        elif finer is not None:
+            grid.plan = finer

@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import uuid
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,10 +12,17 @@ import equinox as eqx
 import jax
 
 from jaxdrift._numerics.checks import enforce
-from jaxdrift._sweep.plain import check_stamp, from_plain, own_parts, source_of, stamped, to_plain
-from jaxdrift.losses import Loss
-from jaxdrift.losses._base import LossLike, as_loss
+from jaxdrift._sweep.plain import from_plain, own_parts, source_of, to_plain
+from jaxdrift.losses._base import Loss, LossLike, as_loss
 from jaxdrift.norms import Norm
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+# The version of each format that this release writes.
+VERSIONS = {"loss": 1, "sweep": 1, "check": 1}
+_SUFFIXES = {"loss": (".json",), "sweep": (".nc", ".csv")}
+_MOST_NETCDF_BYTES = 2**31 - 4
 
 
 def refuse_to_replace(path: Path, overwrite: bool) -> None:
@@ -45,24 +52,26 @@ def replacing(path: Path, *, overwrite: bool) -> Iterator[Path]:
         temporary.unlink(missing_ok=True)
 
 
-if TYPE_CHECKING:
-    import xarray as xr
-
-LOSS_VERSION = 1
-SWEEP_VERSION = 1
-_MOST_NETCDF_BYTES = 2**31 - 4
-
-
-def result_path(path: str | os.PathLike[str]) -> Path:
-    if Path(path).suffix.lower() not in (".nc", ".csv"):
-        raise ValueError(f"a sweep is saved as NetCDF or CSV, so {str(path)!r} must end in .nc or .csv")
+def checked_path(path: str | os.PathLike[str], kind: str) -> Path:
+    """Convert the name of a file for a "loss" or a "sweep"."""
+    if Path(path).suffix.lower() not in _SUFFIXES[kind]:
+        raise ValueError(f"{str(path)!r} must end in {' or '.join(_SUFFIXES[kind])}, to hold a {kind}")
     return Path(path).expanduser()
 
 
-def loss_path(path: str | os.PathLike[str]) -> Path:
-    if Path(path).suffix.lower() != ".json":
-        raise ValueError(f"a loss is saved as JSON, so {str(path)!r} must end in .json")
-    return Path(path).expanduser()
+def stamped(kind: str, **contents: Any) -> dict[str, Any]:
+    """A record of this kind, with the version of its format."""
+    return {"format": f"jaxdrift.{kind}", "format_version": VERSIONS[kind], **contents}
+
+
+def _check_stamp(record: Any, kind: str, source: str | Path) -> None:
+    if not isinstance(record, dict) or record.get("format") != f"jaxdrift.{kind}":
+        raise ValueError(f"{source} is not a jaxdrift {kind} file")
+    if (found := record.get("format_version")) not in range(1, VERSIONS[kind] + 1):
+        remedy = "upgrade jaxdrift" if isinstance(found, int) else "it should be a whole number"
+        raise ValueError(
+            f"{source} has format version {found!r}, and this release reads up to {VERSIONS[kind]}; {remedy}"
+        )
 
 
 def save(item: "LossLike | xr.Dataset", path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
@@ -72,19 +81,21 @@ def save(item: "LossLike | xr.Dataset", path: str | os.PathLike[str], *, overwri
     whole is refused.
     """
     if callable(item):
-        text = json.dumps(stamped("loss", LOSS_VERSION, loss=to_plain(_storable(item))), indent=1)
-        with replacing(loss_path(path), overwrite=overwrite) as temporary:
+        text = json.dumps(stamped("loss", loss=to_plain(_storable(item))), indent=1)
+        with replacing(checked_path(path, "loss"), overwrite=overwrite) as temporary:
             temporary.write_text(text + "\n", encoding="utf-8")
         return
     if getattr(item, "attrs", {}).get("format") != "jaxdrift.sweep" or not hasattr(item, "data_vars"):
         raise ValueError(f"save takes a loss or the dataset that sweep returns, not {type(item).__name__}")
-    path = result_path(path)
-    check_stamp(item.attrs, "sweep", SWEEP_VERSION, "the dataset")
-    check_size(path, {name: variable.nbytes for name, variable in item.variables.items()})
+    path = checked_path(path, "sweep")
+    _check_stamp(item.attrs, "sweep", "the dataset")
+    check_size(path, item)
+    from jaxdrift._sweep import tables  # It imports xarray, which `import jaxdrift` should not.
+
     with replacing(path, overwrite=overwrite) as temporary:
         try:
-            _write_result(item, temporary, path.suffix)
-            difference = _difference(item, _read_result(temporary, path.suffix))
+            tables.write(item, temporary, path.suffix)
+            difference = _difference(item, tables.read(temporary, path.suffix))
         except (ValueError, TypeError, KeyError) as error:
             difference = f"{type(error).__name__}: {error}"
         if difference:
@@ -94,11 +105,12 @@ def save(item: "LossLike | xr.Dataset", path: str | os.PathLike[str], *, overwri
             )
 
 
-def check_size(path: Path, sizes: Mapping[Hashable, int]) -> None:
-    """`sizes` are the bytes of each variable."""
-    for name, size in sizes.items():
-        if path.suffix.lower() == ".nc" and size > _MOST_NETCDF_BYTES:
-            raise ValueError(f"{name!r} takes {size:,} bytes, and NetCDF holds 2 GiB in a variable; split the sweep")
+def check_size(path: Path, dataset: "xr.Dataset") -> None:
+    for name, variable in dataset.variables.items():
+        if path.suffix.lower() == ".nc" and variable.nbytes > _MOST_NETCDF_BYTES:
+            raise ValueError(
+                f"{name!r} takes {variable.nbytes:,} bytes, and NetCDF holds 2 GiB in a variable; split the sweep"
+            )
 
 
 def _storable(item: LossLike) -> Loss:
@@ -125,36 +137,24 @@ def load(path: str | os.PathLike[str], *, like: LossLike | None = None) -> Any:
     `like` is a loss of the same structure, which receives the stored parameters.
     """
     is_loss = Path(path).suffix.lower() == ".json"
-    path = loss_path(path) if is_loss else result_path(path)
+    path = checked_path(path, "loss" if is_loss else "sweep")
     try:
-        contents = json.loads(path.read_bytes()) if is_loss else _read_result(path, path.suffix)
+        if is_loss:
+            contents = json.loads(path.read_bytes())
+        else:
+            from jaxdrift._sweep import tables
+
+            contents = tables.read(path, path.suffix)
     except (ValueError, TypeError, KeyError, IndexError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else str(error).strip().splitlines()[0]
         raise ValueError(f"{path} is damaged, or jaxdrift did not write it: {cause}") from error
     if not is_loss:
-        check_stamp(contents.attrs, "sweep", SWEEP_VERSION, path)
+        _check_stamp(contents.attrs, "sweep", path)
         return contents
-    check_stamp(contents, "loss", LOSS_VERSION, path)
+    _check_stamp(contents, "loss", path)
     if not isinstance(contents.get("loss"), dict) or "type" not in contents["loss"]:
         raise ValueError(f'{path} needs a "loss" with the key "type", as in {{"type": "Hinge", "margin": 1}}')
     try:
         return as_loss(from_plain(contents["loss"], like))
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"{path} is damaged: {error!r}") from error
-
-
-def _write_result(dataset: "xr.Dataset", path: Path, suffix: str) -> None:
-    from jaxdrift._sweep.tables import write_csv
-
-    if suffix.lower() == ".csv":
-        write_csv(dataset, path)
-    else:
-        dataset.drop_encoding().to_netcdf(path, engine="scipy")
-
-
-def _read_result(path: Path, suffix: str) -> "xr.Dataset":
-    import xarray as xr
-
-    from jaxdrift._sweep.tables import read_csv
-
-    return read_csv(path) if suffix.lower() == ".csv" else xr.load_dataset(path, engine="scipy")

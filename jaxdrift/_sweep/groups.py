@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -16,8 +16,9 @@ from jaxdrift._core.solver import Solver, is_for
 from jaxdrift._numerics.arrays import Scalar, Shape, float_type
 from jaxdrift._numerics.checks import GameError, as_count
 from jaxdrift._numerics.modules import arguments, changed
-from jaxdrift._sweep.axes import SIZES, TERMS, Axis
-from jaxdrift._sweep.blocks import Columns, Places, blocking_to_measure, run_blocks
+from jaxdrift._sweep.axes import SIZES, TERMS
+from jaxdrift._sweep.blocks import Block, Blocking, Columns, Job, Places, blocking_to_measure, run_blocks
+from jaxdrift._sweep.record import Description
 from jaxdrift.games import _paths as paths
 from jaxdrift.games._coefficients import as_coefficient, without_drift
 from jaxdrift.games._common import AbstractGame, as_game, rounds_of
@@ -41,46 +42,33 @@ class Group:
     """`choices` are the entries that the group has of each axis that is not a parameter: one, or several `rounds`.
 
     Where these choices make no game, `fault` says why, and the `template` is the sweep's own game.
-    `code` is the sweep's digest of the user's own functions.
     """
 
-    axes: tuple[Axis, ...]
+    description: Description
     choices: dict[str, list[int]]
     recipe: Recipe
-    solvers: Sequence[Solver]
-    gradients: tuple[str, ...]
     template: AbstractGame
     fault: GameError | None = None
-    code: str | None = None
-
-    @property
-    def _entries(self) -> list[Sequence[int]]:
-        return [self.choices.get(axis.path, range(len(axis.labels))) for axis in self.axes]
-
-    @property
-    def size(self) -> int:
-        return math.prod(map(len, self._entries))
 
     def members(self) -> Places:
-        """The games' places in the flattened sweep."""
-        places = np.zeros(1, int)
-        for axis, entries in zip(self.axes, self._entries, strict=True):
-            places = (places[:, None] * len(axis.labels) + np.array(entries)).ravel()
-        return places
+        return self.description.places(self.choices)
 
     @functools.cached_property
     def _shapes(self) -> dict[str, Shape]:
         return {path: paths.read(self.template, path).shape for path in self.recipe.paths}
 
     def columns(self, places: Places) -> Columns:
-        entries = np.unravel_index(places, [len(axis.labels) for axis in self.axes]) if self.axes else ()
-        values, last_rounds = [], None
-        for axis, entry in zip(self.axes, entries, strict=True):
+        axes, values, last_rounds = self.description.axes.values(), [], None
+        for axis, entries in zip(axes, np.unravel_index(places, self.description.shape) if axes else (), strict=True):
             if axis.is_parameter:
-                values.append(np.asarray(axis.values)[entry].astype(float_type()).reshape(-1, *self._shapes[axis.path]))
+                column = np.asarray(axis.values)[entries].astype(float_type())
+                values.append(column.reshape(-1, *self._shapes[axis.path]))
             elif len(self.choices[axis.path]) > 1:
-                last_rounds = np.array([axis.values[index] for index in entry], float_type())
+                last_rounds = np.array([axis.values[entry] for entry in entries], float_type())
         return values, last_rounds
+
+    def run(self, job: Job, places: Places, blocking: Blocking) -> Iterator[Block]:
+        return run_blocks(job, self.template, self.columns, places, blocking, self.description.code)
 
     @functools.cached_property
     def stand_in(self) -> AbstractGame:
@@ -93,17 +81,17 @@ class Group:
 
     @functools.cached_property
     def batch(self) -> Batch:
-        varied = {path.split(".")[0] for path in (*self.recipe.paths, *self.gradients)}
-        return Batch(self.size, functools.cache(self._measure), varies_noise=bool(varied & {"steps", "diffusion"}))
+        varied = {path.split(".")[0] for path in (*self.recipe.paths, *self.description.gradients)}
+        return Batch(len(self.members()), functools.cache(self._measure), bool(varied & {"steps", "diffusion"}))
 
     def _measure(self, function: Callable[..., Scalar]) -> np.ndarray:
-        blocks = run_blocks(_Measure(self.recipe, function), self, self.members(), blocking_to_measure(self.size))
+        blocks = self.run(_Measure(self.recipe, function), self.members(), blocking_to_measure(self.batch.size))
         return np.concatenate([results for _, results in blocks])
 
     @property
     def given_solvers(self) -> list[Solver]:
         """Those of the sweep's solvers that are for this kind of game."""
-        return [solver for solver in self.solvers if is_for(solver, self.stand_in)]
+        return [solver for solver in self.description.solvers if is_for(solver, self.stand_in)]
 
     @functools.cached_property
     def solver(self) -> Solver:
@@ -111,45 +99,57 @@ class Group:
         able = [solver for solver in self.given_solvers if solver.refusal(self.stand_in) is None]
         return choose_solver(self.problem, next(iter(able + self.given_solvers), None), self.batch)
 
+    @functools.cached_property
+    def is_solvable(self) -> bool:
+        """Whether it is a game that has a solver. If not, it meets the cause again when it is solved, as its status."""
+        try:
+            return self.fault is None and self.solver is not None
+        except GameError:
+            return False
+
     def game_at(self, place: int) -> AbstractGame:
         values, last_rounds = self.columns(np.array([place]))
         recipe = self.recipe if last_rounds is None else Recipe(self.recipe.paths, int(last_rounds[0]))
         return recipe.finish(as_game(recipe.fill(self.template, [column[0] for column in values])))
 
 
-def make_groups(
-    game: AbstractGame, axes: Sequence[Axis], solvers: Sequence[Solver], gradients: tuple[str, ...]
-) -> list[Group]:
-    parameters = [axis for axis in axes if axis.is_parameter]
+def make_groups(description: Description) -> list[Group]:
+    """A group for each combination of the axes that are not parameters."""
+    game, axes, given = description.game, description.axes, description.solvers
+    parameters = tuple(path for path in axes if axes[path].is_parameter)
     for first, second in itertools.permutations(parameters, 2):
-        if second.path.startswith(f"{first.path}."):
-            raise ValueError(f"axis {second.path!r} is a part of axis {first.path!r}; sweep only one of them")
-    for path in {axis.path for axis in parameters} & set(TERMS):
-        if not hasattr(getattr(game, path), "shape"):
-            zero = np.zeros(game.start.shape if path == "drift" else (), float_type())
-            game = changed(game, **{path: np.ones_like(zero) if path == "horizon" else zero})
-    if "horizon" in gradients and isinstance(game, Game) and game.horizon is None:
+        if second.startswith(f"{first}."):
+            raise ValueError(f"axis {second!r} is a part of axis {first!r}; sweep only one of them")
+    # A term that is swept as a number must be one in the template. So must a horizon that is differentiated.
+    if "horizon" in (*parameters, *description.gradients) and isinstance(game, Game) and game.horizon is None:
         game = changed(game, horizon=np.ones((), float_type()))
-    structural = [axis for axis in axes if not axis.is_parameter and axis.path != "rounds"]
-    rounds = next((axis for axis in axes if axis.path == "rounds"), None)
-    groups = []
-    for entries in itertools.product(*(range(len(axis.labels)) for axis in structural)):
-        chosen = list(zip(structural, entries, strict=True))
-        recipe = Recipe(tuple(axis.path for axis in parameters), None)
-        group = Group(tuple(axes), {axis.path: [entry] for axis, entry in chosen}, recipe, solvers, gradients, game)
+    for path in set(parameters) & set(TERMS):
+        if not hasattr(getattr(game, path), "shape"):
+            game = changed(game, **{path: np.zeros(game.start.shape if path == "drift" else (), float_type())})
+
+    structural = [path for path in axes if path not in (*parameters, "rounds")]
+    groups, recipe = [], Recipe(parameters, None)
+    for entries in np.ndindex(*(len(axes[path].labels) for path in structural)):
+        choices = {path: [entry] for path, entry in zip(structural, entries, strict=True)}
         try:
-            template = _template(game, {axis.path: axis.values[entry] for axis, entry in chosen})
+            template = _template(game, {path: axes[path].values[entry] for path, (entry,) in choices.items()})
         except GameError as fault:
-            groups.append(dataclasses.replace(group, fault=fault))
+            groups.append(Group(description, choices, recipe, game, fault))
             continue
-        for axis in parameters:
-            _check_shape(template, axis)
-        group = dataclasses.replace(group, template=template)
-        groups += [group] if rounds is None else _by_rounds(group, list(rounds.values))
+        for path in parameters:
+            wanted, found = paths.read(template, path).shape, np.shape(axes[path].values)[1:]
+            if [size for size in wanted if size > 1] != [size for size in found if size > 1]:
+                raise ValueError(f"axis {path!r} needs values of shape {wanted}, not {found}")
+        group = Group(description, choices, recipe, template)
+        groups += _by_rounds(group, axes["rounds"].values) if "rounds" in axes else [group]
+
+    solvable = [group for group in groups if group.is_solvable]
+    if given and solvable and not any(group.given_solvers for group in solvable):
+        raise ValueError(f"solver {given[0]!r} is for a {given[0].solves.__name__}, and this sweep has none")
     return groups
 
 
-def _by_rounds(group: Group, values: Sequence[float]) -> Iterator[Group]:
+def _by_rounds(group: Group, values: Iterable[float]) -> Iterator[Group]:
     """A group for each number of rounds, except that all the short games form one where their solver allows it."""
 
     def having(entries: list[int], rounds: int | None = None, fault: GameError | None = None) -> Group:
@@ -198,9 +198,3 @@ def _template(game: AbstractGame, changes: dict[str, Any]) -> AbstractGame:
     fields |= {name: value for name, value in neutral.items() if name in fields}
     delta, template = changes.get("delta", game.delta), type(game)(**fields)
     return changed(template, delta=as_coefficient("delta", delta, template.dimension) if callable(delta) else delta)
-
-
-def _check_shape(template: AbstractGame, axis: Axis) -> None:
-    wanted, given = paths.read(template, axis.path).shape, np.shape(axis.values)[1:]
-    if [size for size in wanted if size > 1] != [size for size in given if size > 1]:
-        raise ValueError(f"axis {axis.path!r} needs values of shape {wanted}, not {given}")

@@ -1,7 +1,6 @@
 """Several processes that share a sweep."""
 
 import contextlib
-import dataclasses
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -12,7 +11,6 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jaxtyping import Int
 
-from jaxdrift._sweep.groups import Group
 from jaxdrift._sweep.ledger import Ledger
 
 Owners = Int[np.ndarray, " games"]
@@ -25,12 +23,12 @@ class PartnerLost(ConnectionError):
     pass
 
 
-def deal(groups: list[Group], games: int) -> Owners:
+def deal(ledger: Ledger) -> Owners:
     """The process that solves each game. Each gets an equal share of every kind, and of every number of rounds."""
-    owners, dealt = np.zeros(games, np.int32), 0
-    for group in groups if jax.process_count() > 1 else ():
+    owners, dealt = np.zeros_like(ledger.status), 0
+    for group in ledger.groups if jax.process_count() > 1 else ():
         for entry in group.choices.get("rounds", [0]):
-            members = dataclasses.replace(group, choices=group.choices | {"rounds": [entry]}).members()
+            members = ledger.description.places(group.choices | {"rounds": [entry]})
             owners[members] = (dealt + np.arange(len(members))) % jax.process_count()
             dealt += len(members)
     return owners
@@ -78,7 +76,9 @@ def together() -> Iterator[Callable[[], None]]:
         try:
             yield lambda: calls.result() if calls.done() else None
             state = _DONE
+        except BaseException:
+            state = _FAILED
+            raise
         finally:
-            state = _DONE if state == _DONE else _FAILED
             finished.set()
         calls.result()

@@ -9,7 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
-from jaxdrift._numerics.arrays import float_type
+from jaxdrift._core.problem import Problem
+from jaxdrift._core.solver import Solver, is_built_in
+from jaxdrift._numerics.arrays import epsilon, float_type
 from jaxdrift._numerics.checks import Status
 from jaxdrift._numerics.functions import array_bytes, constants, program_text
 from jaxdrift.games._coefficients import Coefficient
@@ -63,12 +65,21 @@ def is_trusted(status: Int[np.ndarray, " games"], attributes: Mapping[str, objec
     return (status != Status.BAD_INPUT) | ("checksum" in attributes)
 
 
-def unlisted_labels(cells: np.ndarray, stride: int, entries: Int[np.ndarray, " rows"]) -> np.ndarray:
+def unlisted_labels(cells: np.ndarray, entries: Int[np.ndarray, " rows"]) -> np.ndarray:
     """Release 1's tables did not list an axis's numbers. They are in the rows' order, unless those were sorted."""
-    labels = cells[::stride][: entries.max() + 1]
+    labels = cells[np.unique(entries, return_index=True)[1]]
     return labels if np.array_equal(cells, labels[entries], equal_nan=True) else np.unique(cells)
 
 
 def was_checked(attributes: Mapping[str, object]) -> bool:
     """Before 0.2.0, a default solver could return a wrong number."""
     return attributes.get("release") not in (None, "0.1.0")
+
+
+def could_be_wrong(problem: Problem, solver: Solver) -> bool:
+    """Whether a release that checked no numbers could have stored one that is refused or different today."""
+    if not is_built_in(solver):
+        return bool(problem.terms)
+    if problem.rounds is not None:
+        return (problem.is_symmetric and not problem.noise.are_experts) or problem.rounds * epsilon() > 0.01
+    return solver._is_checked or problem.loss.weights is not None

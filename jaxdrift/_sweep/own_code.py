@@ -1,7 +1,7 @@
 """The user's own code in a sweep, traced, so that a digest can tell whether it has changed."""
 
 import functools
-from collections.abc import Iterator, Sequence
+import uuid
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from jaxdrift._numerics.checks import GameError
 from jaxdrift._numerics.functions import OPAQUE, digest_of
 from jaxdrift._sweep.groups import Group
 from jaxdrift._sweep.plain import is_own, own_parts
+from jaxdrift._sweep.record import UNKNOWN_CODE
 from jaxdrift.games._coefficients import Coefficient
 from jaxdrift.games._common import AbstractGame
 from jaxdrift.losses import Loss, Region
@@ -27,32 +28,28 @@ from jaxdrift.norms import Norm
 Part = Loss | Norm | Coefficient
 
 
-def own_programs(
-    groups: Sequence[Group], solvers: Sequence[Solver | None], *, with_gradients: bool
-) -> Iterator[ClosedJaxpr]:
-    """The user's own code in these groups, each part in its game's dimension."""
-    seen = set()
-    for group, solver in zip(groups, solvers, strict=True):
+def code_digest(groups: list[Group]) -> str | None:
+    """A digest of the user's own code in these groups, each part in its game's dimension; None if there is none."""
+    programs, seen = [], set()
+    for group in groups:
         for part in () if group.fault else own_parts(group.template):
             if (key := (id(part), group.template.dimension)) not in seen:
                 seen.add(key)
-                yield _traced(part, group.template.dimension, with_gradients)
-        if solver is not None and is_own(solver):
+                programs.append(_traced(part, group.template.dimension, bool(group.description.gradients)))
+        if group.is_solvable and is_own(group.solver):
             try:
-                plan = plan_for(solver, group.stand_in, group.problem, Request(), group.batch)
+                plan = plan_for(group.solver, group.stand_in, group.problem, Request(), group.batch)
             except GameError:
                 continue  # The group meets this fault again when it is solved.
-            yield jax.make_jaxpr(functools.partial(_value_by, solver, plan))(group.stand_in)
+            programs.append(jax.make_jaxpr(functools.partial(_value_by, group.solver, plan))(group.stand_in))
+    if any(OPAQUE.search(str(traced)) for traced in programs):
+        return UNKNOWN_CODE + uuid.uuid4().hex
+    return digest_of(programs) if programs else None
 
 
 def _value_by(solver: Solver, plan: Plan, game: AbstractGame) -> Scalar:
     problem = with_solver(lower(game, check=False), game, solver)
     return plan.run(problem, plan.measure(problem)[0])[0].value()
-
-
-def code_digest(programs: Sequence[ClosedJaxpr]) -> str | None:
-    """None if some of their code cannot be seen."""
-    return None if any(OPAQUE.search(str(traced)) for traced in programs) else digest_of(programs)
 
 
 def _traced(part: Part, dimension: int, with_gradients: bool) -> ClosedJaxpr:

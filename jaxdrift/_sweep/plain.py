@@ -9,7 +9,6 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import equinox as eqx
@@ -43,21 +42,20 @@ def _stored_name(kind: type) -> str:
     return "RadialSolver" if kind is solvers.Radial else kind.__name__
 
 
-TYPES: dict[str, type] = {"Game": Game, "DiscreteGame": DiscreteGame, "Sum": Sum, "Schedule": Schedule}
-TYPES |= {kind.__name__: kind for kind in (Multiclass, Experts, NotLeading, BestScore)}
-TYPES |= {
-    _stored_name(getattr(module, name)): getattr(module, name)
-    for module in (losses, norms, solvers)
-    for name in module.__all__
-    if name not in ("Custom", "Loss", "Norm", "Region", "Solver")
+# The classes that a record may name. The others that users can import hold code of their own.
+_KINDS = [getattr(module, name) for module in (losses, norms, solvers) for name in module.__all__]
+TYPES = {
+    _stored_name(kind): kind
+    for kind in (Game, DiscreteGame, Sum, Schedule, Multiclass, Experts, NotLeading, BestScore, *_KINDS)
+    if kind.__name__ not in ("Custom", "Loss", "Norm", "Region", "Solver")
 }
 
 _IDENTITY = inspect.signature(eqx.nn.MLP.__init__).parameters["final_activation"].default
 _ACTIVATIONS = {"identity": _IDENTITY, "tanh": jnp.tanh, "sin": jnp.sin, "exp": jnp.exp} | {
     name: getattr(jax.nn, name) for name in ("relu", "softplus", "sigmoid", "silu", "gelu", "elu", "leaky_relu")
 }
-# A game without these keeps the record, and so the fingerprint, that every release gives it.
-_OPTIONAL_TERMS = ("running_cost", "stopping", "drift", "horizon")
+# The terms that a game may lack. One that does keeps the record, and so the fingerprint, that every release gives it.
+OPTIONAL_TERMS = tuple(field.name for field in dataclasses.fields(Game) if field.default is None)
 _MLP_SETTINGS = ("in_size", "out_size", "width_size", "depth", "use_bias", "use_final_bias")
 
 
@@ -85,7 +83,7 @@ def to_plain(value: Any, describe: Describe = lambda own: {}) -> Any:
     if type(value) in TYPES.values() or isinstance(value, AbstractGame):
         # The back end changes a result only by rounding, so it is no part of a sweep's identity.
         fields = {name: field for name, field in arguments(value).items() if name != "backend"}
-        fields = {name: field for name, field in fields.items() if field is not None or name not in _OPTIONAL_TERMS}
+        fields = {name: field for name, field in fields.items() if field is not None or name not in OPTIONAL_TERMS}
         return {"type": _stored_name(type(value)), **to_plain(fields, describe)}
     if isinstance(value, Mapping):
         return {str(key): to_plain(entry, describe) for key, entry in value.items()}
@@ -95,9 +93,7 @@ def to_plain(value: Any, describe: Describe = lambda own: {}) -> Any:
         return [to_plain(entry, describe) for entry in value]
     if isinstance(value, float) and not math.isfinite(value):
         return str(value)
-    if callable(value):
-        return to_plain(as_loss(value), describe)
-    return value
+    return to_plain(as_loss(value), describe) if callable(value) else value
 
 
 def from_plain(data: Any, like: LossLike | list[Own] | None = None) -> Any:
@@ -199,16 +195,3 @@ def _own_from_plain(data: dict[str, Any], like: Own | None) -> Own:
         raise ValueError(f"like= must have parameters of the stored shapes, {[leaf.shape for leaf in stored]}")
     enforce((own := jax.tree.unflatten(structure, stored))._checks())
     return dataclasses.replace(own, rounds=data["rounds"]) if isinstance(own, Coefficient) else own
-
-
-def stamped(kind: str, version: int, **contents: Any) -> dict[str, Any]:
-    """A record of this kind, with the version of its format."""
-    return {"format": f"jaxdrift.{kind}", "format_version": version, **contents}
-
-
-def check_stamp(record: Any, kind: str, version: int, source: str | Path) -> None:
-    if not isinstance(record, dict) or record.get("format") != f"jaxdrift.{kind}":
-        raise ValueError(f"{source} is not a jaxdrift {kind} file")
-    if (found := record.get("format_version")) not in range(1, version + 1):
-        remedy = "upgrade jaxdrift" if isinstance(found, int) else "it should be a whole number"
-        raise ValueError(f"{source} has format version {found!r}, and this release reads up to {version}; {remedy}")

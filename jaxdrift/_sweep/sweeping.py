@@ -1,9 +1,10 @@
-"""The `sweep` function."""
+"""The `sweep` function, and what it tells its user: why games failed, and which gradients mean nothing."""
 
 import contextlib
+import itertools
 import os
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -14,17 +15,15 @@ from jaxdrift._core.solver import Solver
 from jaxdrift._numerics.checks import GameError, Status
 from jaxdrift._numerics.progress import progress_bar
 from jaxdrift._sweep import hosts
-from jaxdrift._sweep.blocks import Places
-from jaxdrift._sweep.evaluation import Results, solve_group
-from jaxdrift._sweep.extension import saved_description, shared_places, union
-from jaxdrift._sweep.files import load, refuse_to_replace, result_path, save
+from jaxdrift._sweep.blocks import Block
+from jaxdrift._sweep.evaluation import gradient_name, solve_group
+from jaxdrift._sweep.files import checked_path, load
 from jaxdrift._sweep.groups import Group
-from jaxdrift._sweep.ledger import Journal, Ledger
-from jaxdrift._sweep.output import confirm, rehearse_saving, reuse_finished
-from jaxdrift._sweep.preparing import describe, prepared
-from jaxdrift._sweep.record import Description
-from jaxdrift._sweep.reports import explain_failures, warn_of_still_jumps
+from jaxdrift._sweep.ledger import Ledger, Output, checksum
+from jaxdrift._sweep.record import describe, extended
 from jaxdrift.games._common import AbstractGame
+from jaxdrift.games._noise import LatticeSteps
+from jaxdrift.solvers._solve import value
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -66,128 +65,118 @@ def sweep(
         A wrong path raises. A bad value gets a failing status and NaN, and `attrs["failures"]` gives the causes.
     """
     description = describe(game, axes, solver, atol, gradients)
-    path, earlier = None if output is None else result_path(output), None
+    path, earlier = None if output is None else checked_path(output, "sweep"), None
     if extend and path is None:
         raise ValueError("extend needs an output (--output), which holds the sweep to extend")
     if extend and path is not None and path.is_file():
-        earlier = saved_description(load(path), description, path)
-        description = union(earlier, description, path)
-    with contextlib.ExitStack() as locks:
-        return _sweep(description, earlier, path, overwrite, progress, locks)
+        earlier, description = extended(load(path), description, path)
+    ledger, store, is_first = Ledger(description), None, jax.process_index() == 0
+    owners = hosts.deal(ledger)
 
+    with contextlib.ExitStack() as on_exit:
+        with hosts.together():
+            if path is not None:
+                store = Output(path, ledger, earlier, overwrite)
+                on_exit.callback(store.lock.release)
+                if store.finished is None:
+                    store.begin()
 
-def _keep_earlier(earlier: Description, description: Description, ledger: Ledger, path: Path) -> "xr.Dataset | None":
-    """Enter the games of the sweep that is extended. Returns it if nothing is to be added."""
-    earlier, _, _, theirs = prepared(earlier)
-    saved = reuse_finished(earlier, theirs, path, overwrite=False, remedy="choose another output")
-    before, now = shared_places(earlier, description)
-    ledger.enter(now, theirs.entries(before))
-    return saved if len(now) == len(ledger.status) else None
+        with hosts.together() as check_others:
+            _solve_all(ledger, owners == jax.process_index(), store, progress if is_first else False, check_others)
+        hosts.share(ledger, owners)
+        _warn_of_still_jumps(ledger)
 
-
-def _sweep(
-    description: Description,
-    earlier: Description | None,
-    path: Path | None,
-    overwrite: bool,
-    progress: bool | None,
-    locks: contextlib.ExitStack,
-) -> "xr.Dataset":
-    description, groups, solvers, ledger = prepared(description)
-    owners = hosts.deal(groups, len(ledger.status))
-    finished, journal, is_first = None, None, jax.process_index() == 0
-    with hosts.together():
-        if path is not None:
-            if earlier is None:
-                finished = reuse_finished(description, ledger, path, overwrite)
-            else:
-                finished = _keep_earlier(earlier, description, ledger, path)
-            journal = Journal(path, description.fingerprint, description.has, ledger, overwrite=overwrite)
-            if finished is None:
-                rehearse_saving(description, ledger, path)
-                journal.begin()
-                if is_first:
-                    locks.enter_context(journal.locked())
-                    refuse_to_replace(path, overwrite or earlier is not None)
-
-    here = owners == jax.process_index()
-    with (
-        hosts.together() as check_others,
-        progress_bar("Solving", int(here.sum()), progress if is_first else False) as show,
-    ):
-
-        def advance(count: int) -> None:
-            check_others()
-            show(count)
-
-        advance(int(here.sum()) - len(ledger.unsolved(np.flatnonzero(here))))
-        faults = solve_all(groups, here, description, ledger, journal, advance)
-    hosts.share(ledger, owners)
-    warn_of_still_jumps(groups, description.gradients, ledger)
-
-    with hosts.together():
-        if finished is not None and path is not None:
-            confirm(finished, ledger, path)
-        if finished is not None and np.array_equal(finished["status"].values.ravel(), ledger.status):
-            dataset = finished
-        else:
-            dataset = description.dataset(ledger, explain_failures(groups, solvers, faults, ledger))
-            if path is not None and is_first:
-                save(dataset, path, overwrite=overwrite or finished is not None or earlier is not None)
-        if journal is not None and is_first:
-            journal.remove()
+        with hosts.together():
+            dataset = None if store is None else store.unchanged()
+            if dataset is None:
+                dataset = ledger.dataset()
+                if failures := "\n".join(_failures(ledger)):
+                    dataset.attrs["failures"] = failures
+                dataset.attrs["checksum"] = checksum(dataset)
+            if store is not None and is_first:
+                store.finish(dataset)
     return dataset
 
 
-def solve_all(
-    groups: list[Group],
-    here: Bool[np.ndarray, " games"],
-    description: Description,
+def _solve_all(
     ledger: Ledger,
-    journal: Journal | None,
-    advance: Callable[[int], None],
-) -> dict[Status, str]:
-    """Fill this process's part of the ledger. Returns the causes that failed many games at once."""
-    faults: dict[Status, str] = {}
+    here: Bool[np.ndarray, " games"],
+    store: Output | None,
+    progress: bool | None,
+    check_others: Callable[[], None],
+) -> None:
+    """Fill in the ledger for the games that are `here`, in this process."""
 
-    def blocks(group: Group) -> Iterator[tuple[Places, Results]]:
+    def blocks(group: Group) -> Iterator[Block]:
         members = group.members()
         if not len(places := ledger.unsolved(members[here[members]])):
             return
         try:
             if group.fault:
                 raise group.fault
-            yield from solve_group(group, places, description.gradients, description.atol)
+            yield from solve_group(group, places)
         except GameError as fault:
             # These are not journalled: a resumed sweep meets the same fault, and so can name it.
-            status, rest = fault.status, ledger.unsolved(places)
-            faults.setdefault(status, str(fault))
-            ledger.enter(rest, {"status": np.full(len(rest), status)})
+            rest = ledger.unsolved(places)
+            ledger.faults.setdefault(fault.status, str(fault))
+            ledger.enter(rest, {"status": np.full(len(rest), fault.status)})
             advance(len(rest))
 
-    def begun(group: Group) -> Iterator[tuple[Places, Results]]:
-        """The group's blocks, once its program has begun to compile."""
-        rest = blocks(group)
-        next(rest, None)
-        return rest
-
-    def enter(group_blocks: Iterable[tuple[Places, Results]]) -> None:
-        for places, results in group_blocks:
+    def enter(solved: Iterable[Block]) -> None:
+        for places, results in solved:
+            check_others()
             if len(places):
                 ledger.enter(places, results)
                 advance(len(places))
-                if journal is not None:
-                    journal.note(places)
+                if store is not None:
+                    store.note(places)
 
-    try:
-        waiting: Iterable[tuple[Places, Results]] = ()
-        for group in groups:
-            # This group is traced while the one before it compiles.
-            following = begun(group)
+    games = np.flatnonzero(here)
+    with progress_bar("Solving", len(games), progress) as advance:
+        advance(len(games) - len(ledger.unsolved(games)))
+        try:
+            waiting: Iterable[Block] = ()
+            for group in ledger.groups:
+                # Taking a group's first block, which is empty, traces it while the group before it compiles.
+                following = blocks(group)
+                next(following, None)
+                enter(waiting)
+                waiting = following
             enter(waiting)
-            waiting = following
-        enter(waiting)
-    finally:
-        if journal is not None:
-            journal.save()
-    return faults
+        finally:
+            if store is not None:
+                store.flush()
+
+
+def _failures(ledger: Ledger) -> Iterator[str]:
+    """A line for each kind of failure, with the error that its first game raises on its own."""
+    causes = {
+        Status.BAD_LOSS: "the gradient is not finite, or the loss has a jump that it does not declare",
+        Status.TOLERANCE_NOT_MET: "no affordable grid meets the tolerance, or it is below the value's rounding error",
+    } | ledger.faults
+    for status in map(Status, np.unique(ledger.status[ledger.status != Status.OK])):
+        for group in ledger.groups:
+            members = group.members()
+            failed = members[ledger.status[members] == status]
+            if status not in ledger.faults and group.is_solvable and len(failed):
+                try:
+                    value(group.game_at(failed[0]), group.solver)
+                except GameError as error:
+                    causes[status] = str(error)
+                break
+        yield f"{status.name} in {(ledger.status == status).sum():,} game(s): {causes.get(status, 'see Status')}"
+
+
+def _warn_of_still_jumps(ledger: Ledger) -> None:
+    moving = [path for path in ledger.description.gradients if path.split(".")[0] in ("loss", "start")]
+    for group, path in itertools.product(ledger.groups, moving):
+        if group.fault or not isinstance(group.problem.noise, LatticeSteps):
+            continue
+        facts, slopes = group.problem.loss.facts, ledger.numbers[gradient_name(path)][group.members()]
+        if (facts.is_staircase or facts.may_hide_breaks) and (slopes == 0).any() and not np.nan_to_num(slopes).any():
+            warnings.warn(
+                f"the gradient in {path!r} is 0, since a small move of a jump passes no point of the lattice; "
+                "ask the limit, with rounds=inf",
+                stacklevel=3,
+            )
+            return

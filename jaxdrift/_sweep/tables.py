@@ -1,4 +1,8 @@
-"""A sweep's dataset as a CSV table: a row for each game, and the record in the last column of the first row."""
+"""A sweep's dataset in a file: NetCDF, or a CSV table with a row for each game.
+
+A table has a column for each axis and for each entry of each variable. The first row has one more cell, `record`, with
+the *layout*: all else that the dataset holds, as JSON.
+"""
 
 import json
 import math
@@ -13,6 +17,17 @@ import xarray as xr
 from jaxdrift._sweep.migrations import unlisted_labels
 
 
+def write(dataset: xr.Dataset, path: Path, suffix: str) -> None:
+    if suffix.lower() == ".csv":
+        _write_csv(dataset, path)
+    else:
+        dataset.drop_encoding().to_netcdf(path, engine="scipy")
+
+
+def read(path: Path, suffix: str) -> xr.Dataset:
+    return _read_csv(path) if suffix.lower() == ".csv" else xr.load_dataset(path, engine="scipy")
+
+
 def _as_text(label: Hashable) -> Hashable:
     """A spreadsheet would run a label that begins like a formula. An apostrophe keeps it text."""
     return f"'{label}" if isinstance(label, str) and label.lstrip().startswith(("=", "+", "-", "@")) else label
@@ -22,53 +37,45 @@ def _columns(name: str, entry_shape: tuple[int, ...]) -> list[str]:
     return [".".join(map(str, (name, *index))) for index in np.ndindex(*entry_shape)]
 
 
-def _axis_column(labels: np.ndarray, position: int, shape: tuple[int, ...]) -> np.ndarray:
-    return np.tile(np.repeat(labels, math.prod(shape[position + 1 :])), math.prod(shape[:position]))
+def _rows(layout: dict[str, Any]) -> tuple[dict[str, int], np.ndarray]:
+    """The axes that the rows run over, with their sizes; and for each axis, the entry of it that each row has."""
+    dimensions = {name: variable["dims"] for name, variable in layout["variables"].items()}
+    sizes = {axis: layout["sizes"][axis] for axis in dimensions.get("value", min(dimensions.values(), key=len))}
+    return sizes, np.indices(list(sizes.values())).reshape(len(sizes), math.prod(sizes.values()))
 
 
-def _axes(variables: dict[Any, Any]) -> tuple[str, ...]:
-    """The dimensions that the rows run over, from those of each variable."""
-    return tuple(variables["value"] if "value" in variables else min(variables.values(), key=len))
-
-
-def _plain(value: np.ndarray | np.generic) -> list | float:
-    return np.asarray(value).tolist()
-
-
-def _layout(variable: xr.Variable, **more: Any) -> dict[str, Any]:
+def _layout(variable: xr.DataArray) -> dict[str, Any]:
     dtype = variable.dtype.name if variable.dtype.kind in "fiub" else variable.dtype.str
-    return {"dims": variable.dims, "dtype": dtype, "attrs": variable.attrs, **more}
+    return {"dims": variable.dims, "dtype": dtype, "attrs": variable.attrs}
 
 
-def write_csv(dataset: xr.Dataset, path: Path) -> None:
-    axes = _axes({name: variable.dims for name, variable in dataset.data_vars.items()})
-    shape, columns, labels, coordinates = tuple(dataset.sizes[axis] for axis in axes), {}, {}, {}
-    for position, axis in enumerate(axes):
-        values = dataset[axis].values
-        if values.dtype.kind in "OU":
-            labels[axis] = values.tolist()
-        columns[axis] = _axis_column(
-            np.array(list(map(_as_text, values))) if axis in labels else values, position, shape
-        )
-    for name, coordinate in dataset.coords.items():
-        # A spreadsheet cuts a long cell short, so the numbers of an ascending axis are left to its column.
-        in_column = name in axes and (name in labels or (coordinate.values[1:] > coordinate.values[:-1]).all())
-        coordinates[name] = _layout(coordinate.variable, **{} if in_column else {"values": coordinate.values})
-    for name, variable in dataset.data_vars.items():
-        values = variable.variable.set_dims(dict(zip(axes, shape, strict=True)) | dict(variable.sizes))
-        entries = values.transpose(*axes, ...).values.reshape(math.prod(shape), -1).T
-        if entries.dtype.kind not in "fiub":
-            raise ValueError(f"the variable {name!r} must hold numbers")
-        columns |= dict(zip(_columns(str(name), values.shape[len(axes) :]), entries * 1, strict=True))
-    layout = {
+def _write_csv(dataset: xr.Dataset, path: Path) -> None:
+    layout: dict[str, Any] = {
         "attrs": dataset.attrs,
         "sizes": dict(dataset.sizes),
-        "labels": labels,
-        "coordinates": coordinates,
-        "variables": {name: _layout(variable.variable) for name, variable in dataset.data_vars.items()},
+        "labels": {},
+        "coordinates": {name: _layout(coordinate) for name, coordinate in dataset.coords.items()},
+        "variables": {name: _layout(variable) for name, variable in dataset.data_vars.items()},
     }
-    frame = pd.DataFrame({_as_text(name): column for name, column in columns.items()})
-    frame["record"] = pd.Series([json.dumps(layout, default=_plain)])
+    (axes, rows), columns = _rows(layout), {}
+    for axis, entries in zip(axes, rows, strict=True):
+        labels = dataset[axis].values
+        if labels.dtype.kind in "OU":
+            layout["labels"][axis], labels = labels, np.array(list(map(_as_text, labels)))
+        columns[axis] = labels[entries]
+    for name, coordinate in dataset.coords.items():
+        # A spreadsheet cuts a long cell short, so the numbers of an ascending axis are left to its column.
+        values = coordinate.values
+        if name not in layout["labels"] and not (name in axes and (values[1:] > values[:-1]).all()):
+            layout["coordinates"][name]["values"] = values
+    for name, variable in dataset.data_vars.items():
+        if variable.dtype.kind not in "fiub":
+            raise ValueError(f"the variable {name!r} must hold numbers")
+        values = variable.variable.set_dims({**axes, **variable.sizes}).values
+        entries = values.reshape(rows.shape[1], -1).T
+        columns |= zip(_columns(str(name), values.shape[len(axes) :]), entries * 1, strict=True)
+    frame = pd.DataFrame(columns).rename(columns=_as_text)
+    frame["record"] = pd.Series([json.dumps(layout, default=lambda value: np.asarray(value).tolist())])
     frame.to_csv(path, index=False, encoding="utf-8")
 
 
@@ -78,8 +85,9 @@ class _Table:
     def __init__(self, path: Path):
         with path.open(encoding="utf-8-sig") as file:
             self.separator = max(",;\t", key=file.readline().count)
-        options: dict[str, Any] = {"dtype": str, "keep_default_na": False, "skipinitialspace": True}
-        frame = pd.read_csv(path, sep=self.separator, encoding="utf-8-sig", **options)
+        frame = pd.read_csv(
+            path, sep=self.separator, encoding="utf-8-sig", dtype=str, keep_default_na=False, skipinitialspace=True
+        )
         frame = frame.apply(lambda column: column.str.strip()).rename(columns=_bare)
         self.frame = frame[(frame != "").any(axis=1)]
 
@@ -98,22 +106,23 @@ def _bare(text: str) -> str:
     return text.strip().removeprefix("'").strip()
 
 
-def read_csv(path: Path) -> xr.Dataset:
+def _read_csv(path: Path) -> xr.Dataset:
     table = _Table(path)
     has_column = "record" in map(str.casefold, table.frame)
     if not has_column or len(records := [cell for cell in table.texts("record") if cell]) != 1:
         raise ValueError("it needs one `record` cell, in a table with a header on the first line")
     layout = json.loads(records[0])
-    sizes, axes = layout["sizes"], _axes({name: each["dims"] for name, each in layout["variables"].items()})
-    shape = tuple(sizes[axis] for axis in axes)
-    if len(table.frame) != math.prod(shape):
-        raise ValueError(f"it has {len(table.frame)} rows, but its sweep has {math.prod(shape)} games")
+    axes, rows = _rows(layout)
+    if len(table.frame) != rows.shape[1]:
+        raise ValueError(f"it has {len(table.frame)} rows, but its sweep has {rows.shape[1]} games")
 
-    found = [_read_axis(table, layout, axis, position, shape) for position, axis in enumerate(axes)]
-    places = np.ravel_multi_index([entries for _, entries in found], shape) if axes else np.zeros(1, int)
+    labels, places = {}, np.zeros(len(table.frame), int)
+    for axis, in_order in zip(axes, rows, strict=True):
+        labels[axis], entries = _read_axis(table, layout, axis, in_order)
+        places = places * axes[axis] + entries
     if len(np.unique(places)) < len(places):
         raise ValueError("two of its rows have the same labels")
-    labels, order = {axis: values for axis, (values, _) in zip(axes, found, strict=True)}, np.argsort(places)
+    order = np.argsort(places)
     coordinates = {
         name: (each["dims"], np.array(each.get("values", labels.get(name)), each["dtype"]), each["attrs"])
         for name, each in layout.get("coordinates", {}).items()
@@ -121,32 +130,30 @@ def read_csv(path: Path) -> xr.Dataset:
     variables = {}
     for name, each in layout["variables"].items():
         inner = [dimension for dimension in each["dims"] if dimension not in axes]
-        entry = tuple(sizes[dimension] for dimension in inner)
+        entry = tuple(layout["sizes"][dimension] for dimension in inner)
         values = np.column_stack([table.numbers(column) for column in _columns(name, entry)])[order]
-        whole = xr.Variable([*axes, *inner], values.reshape(shape + entry).astype(each["dtype"]), each["attrs"])
+        whole = xr.Variable(
+            [*axes, *inner], values.reshape((*axes.values(), *entry)).astype(each["dtype"]), each["attrs"]
+        )
         variables[name] = whole[{axis: 0 for axis in axes if axis not in each["dims"]}].transpose(*each["dims"])
     return xr.Dataset(variables, coordinates if "coordinates" in layout else labels, layout["attrs"])
 
 
-def _read_axis(
-    table: _Table, layout: dict[str, Any], axis: str, position: int, shape: tuple[int, ...]
-) -> tuple[Any, np.ndarray]:
-    """The labels of an axis, and which of them each row has."""
-    in_order = _axis_column(np.arange(shape[position]), position, shape)
+def _read_axis(table: _Table, layout: dict[str, Any], axis: str, in_order: np.ndarray) -> tuple[Any, np.ndarray]:
+    """The labels of an axis, and which of them each row has. That is `in_order` unless the rows were sorted."""
     if axis in layout["labels"]:
         labels = layout["labels"][axis]
         cells, wanted = table.texts(axis).map(_bare).to_numpy(str), np.array([_bare(str(x)) for x in labels])
     else:
         cells, listed = table.numbers(axis), layout.get("coordinates", {}).get(axis)
-        stride = math.prod(shape[position + 1 :])
-        labels = wanted = unlisted_labels(cells, stride, in_order) if listed is None else np.unique(cells)
+        labels = wanted = unlisted_labels(cells, in_order) if listed is None else np.unique(cells)
         if listed is not None and "values" in listed:
             labels = np.array(listed["values"], float)
             distinct, ranks = np.unique(labels, return_inverse=True)
             # A spreadsheet keeps 15 digits.
             close = distinct.shape == wanted.shape and np.allclose(distinct, wanted, 1e-6, 0, equal_nan=True)
             wanted = wanted[ranks] if close else labels
-    if len(wanted) == shape[position]:
+    if len(wanted) == layout["sizes"][axis]:
         if pd.Series(cells).equals(pd.Series(wanted[in_order])):
             return labels, in_order
         if (index := pd.Index(wanted)).is_unique and ((entries := index.get_indexer(cells)) >= 0).all():
