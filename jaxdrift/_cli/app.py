@@ -9,9 +9,8 @@ from typing import Annotated
 import typer
 
 from jaxdrift._cli.check import check
-from jaxdrift._cli.figures import figures
 from jaxdrift._cli.one_game import play, solve
-from jaxdrift._cli.studies import calibrate, design
+from jaxdrift._cli.studies import calibrate, design, figures
 from jaxdrift._cli.sweeps import sweep
 from jaxdrift._native.backends import kernel_summary
 from jaxdrift._sweep.hosts import PartnerLost

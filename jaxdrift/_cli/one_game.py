@@ -1,7 +1,6 @@
 """The commands `solve` and `play`."""
 
 import math
-from pathlib import Path
 from typing import Annotated
 
 import jax
@@ -12,35 +11,29 @@ from typer import Option
 import jaxdrift as jd
 from jaxdrift._cli import options
 from jaxdrift._cli.notation import read_solver
-from jaxdrift._cli.output import check_picture, picture, report
 from jaxdrift._core.problem import lower
-from jaxdrift._core.solver import Solver
 from jaxdrift._numerics.arrays import Scalar
 from jaxdrift._numerics.modules import arguments
+from jaxdrift._sweep.axes import TERMS
 from jaxdrift._sweep.plain import is_own
 from jaxdrift.games import _paths as paths
 from jaxdrift.games._common import AbstractGame, rounds_of
 from jaxdrift.games._symmetric import SymmetricGame
-from jaxdrift.losses._base import Loss
 from jaxdrift.solvers._auto import choose_solver
 
 
 @options.takes_game()
 def solve(
-    loss: options.Loss = None,
-    delta: options.Delta = None,
+    flags: options.Flags,
+    report: options.Report,
+    *,
     rounds: options.Rounds = math.inf,
-    flags: options.Flags = options.NO_FLAGS,
     solver: options.Solver = None,
     tolerance: options.Tolerance = None,
     gradient: Annotated[
         list[str] | None,
         Option("--gradient", metavar="PATH", help="Differentiate in this.  [default: δ and a built-in loss's numbers]"),
     ] = None,
-    plot: options.Plot = None,
-    overwrite: options.Overwrite = False,
-    float32: options.Float32 = False,
-    json: options.Json = False,
 ) -> None:
     """Solve one game: its value, its first weights and its sensitivities.
 
@@ -48,94 +41,72 @@ def solve(
     Example:
       jaxdrift solve --loss 'Interval(half_width=1)' --delta 1 --rounds 100
     """
-    options.prepare_jax(float32)
-    check_picture(plot, overwrite)
-    game = options.read_game(flags, rounds, loss, delta)
+    report.check()
+    game = options.read_game(flags, rounds)
     played = options.as_played(game, rounds)
-    _check_plot(played, plot)
-    wanted = gradient or [
-        *(["delta.times", "delta.values"] if isinstance(game.delta, jd.Schedule) else []),
-        *(
-            name
-            for name in ("delta", "running_cost", "stopping", "horizon")
-            if isinstance(getattr(game, name, None), jax.Array)
-        ),
-        *_loss_paths(game.loss),
-    ]
-    chosen = choose_solver(lower(played), read_solver(solver))
+    _check_plot(played, report)
+    given = read_solver(solver)
+    chosen = choose_solver(lower(played), given)
     if tolerance is not None:
         chosen = jd.tune(played, chosen, atol=tolerance)
-    solution = jd.solve(played, chosen, region=0)
-    report(
-        {
-            "game": game,
-            "rounds": None if rounds == math.inf else int(rounds),
-            "solver": chosen,
-            "value": solution.value,
-            "error_estimate": solution.error_estimate,
-            "weights": solution.weights(np.asarray(played.start)),
-            "gradient": _sensitivities(game, wanted, rounds, chosen),
-        },
-        json,
+    solution, wanted = jd.solve(played, chosen, region=0), gradient or _free_paths(game)
+
+    def value_after(moves: list[Array]) -> Scalar:
+        return jd.value(options.as_played(paths.nudged(game, wanted, moves), rounds), chosen)
+
+    slopes = jax.grad(value_after)([0 * paths.read(game, path) for path in wanted]) if wanted else []
+    report.print(
+        game=game,
+        rounds=rounds_of(played),
+        solver=chosen,
+        value=solution.value,
+        error_estimate=solution.error_estimate,
+        weights=solution.weights(np.asarray(played.start)),
+        gradient=dict(zip(wanted, slopes, strict=True)),
     )
-    if plot is not None:
-        _draw_solution(played, read_solver(solver), plot, overwrite)
+    if report.plot:
+        _draw_solution(played, given, report)
 
 
-def _check_plot(game: AbstractGame, plot: Path | None) -> None:
-    if plot is not None:
+def _check_plot(game: AbstractGame, report: options.Report) -> None:
+    if report.plot:
         from jaxdrift.plot._canvas import check_plottable
 
         check_plottable(lower(game, check=False))
 
 
-def _loss_paths(loss: Loss) -> list[str]:
-    if is_own(loss):
-        return []
-    free = {name: value for name, value in arguments(loss).items() if name not in paths.fixed_fields(loss)}
-    return [f"loss.{name}" for name, value in free.items() if isinstance(value, jax.Array)]
+def _free_paths(game: AbstractGame) -> list[str]:
+    """What to differentiate in by default: the numbers of the game's terms, but for vectors, and of a built-in loss."""
+    parts = {name: getattr(game, name, None) for name in TERMS if name not in options.VECTORS}
+    if not is_own(game.loss):
+        fixed = paths.fixed_fields(game.loss)
+        parts |= {f"loss.{name}": part for name, part in arguments(game.loss).items() if name not in fixed}
+    schedule = ["delta.times", "delta.values"] if isinstance(game.delta, jd.Schedule) else []
+    return schedule + [path for path, part in parts.items() if isinstance(part, jax.Array)]
 
 
-def _sensitivities(game: AbstractGame, wanted: list[str], rounds: float, solver: Solver) -> dict[str, Array]:
-    def value_after(moves: list[Array]) -> Scalar:
-        return jd.value(options.as_played(paths.nudged(game, wanted, moves), rounds), solver)
-
-    slopes = jax.grad(value_after)([0 * paths.read(game, path) for path in wanted]) if wanted else []
-    return dict(zip(wanted, slopes, strict=True))
-
-
-def _draw_solution(game: AbstractGame, solver: Solver | None, path: Path, overwrite: bool) -> None:
+def _draw_solution(game: AbstractGame, solver: jd.solvers.Solver | None, report: options.Report) -> None:
     from jaxdrift import plot
 
-    fractions = [0, 0.5, 0.9] if game.dimension == 1 else [0]
-    rounds = rounds_of(game)
-    times = (
-        lower(game).in_own_time(np.array(fractions))
-        if rounds is None
-        else np.unique(np.floor(np.multiply(fractions, rounds)))
-    )
-    stops = isinstance(game.stopping, str)
-    solution = jd.solve(game, solver, times="all" if stops and game.dimension == 1 else times)
-    with picture(path, overwrite, panels=2 + stops) as panels:
+    problem, shares = lower(game), np.array([0, 0.5, 0.9] if game.dimension == 1 else [0])
+    times = np.unique(np.floor(shares * problem.rounds)) if problem.rounds else problem.in_own_time(shares)
+    solution = jd.solve(game, solver, times="all" if problem.adversary_stops and game.dimension == 1 else times)
+    with report.picture(panels=2 + problem.adversary_stops) as panels:
         plot.potential(solution, times, ax=panels[0])
         plot.weights(solution, times, ax=panels[1])
-        if stops:
+        if problem.adversary_stops:
             plot.stopping(solution, ax=panels[2])
 
 
-@options.takes_game(without=("drift",))
+@options.takes_game("drift")
 def play(
-    loss: options.Loss = None,
-    delta: options.Delta = None,
+    flags: options.Flags,
+    report: options.Report,
+    *,
     rounds: options.Rounds = 100,
     sheep: Annotated[int, Option(help="How many sheep play.")] = 10_000,
     seed: Annotated[int, Option(help="The seed of the adversary's draws.")] = 0,
-    flags: options.Flags = options.NO_FLAGS,
     solver: options.Solver = None,
-    plot: options.Plot = None,
-    overwrite: options.Overwrite = False,
-    float32: options.Float32 = False,
-    json: options.Json = False,
 ) -> None:
     """Let sheep play a game between the optimal shepherd and adversary.
 
@@ -143,20 +114,25 @@ def play(
     Example:
       jaxdrift play --loss 'Interval(half_width=1)' --rounds 100 --sheep 10000 --plot sheep.png
     """
-    options.prepare_jax(float32)
-    check_picture(plot, overwrite)
-    game = options.read_game(flags, rounds, loss, delta)
+    report.check()
+    game = options.read_game(flags, rounds)
     played, chosen = options.as_played(game, rounds), read_solver(solver)
     if not isinstance(played, jd.DiscreteGame | SymmetricGame) or played.rounds is None:
         raise ValueError("sheep play a finite number of rounds")
-    _check_plot(played, plot)
-    result = jd.play(played, sheep=sheep, key=jax.random.key(seed), trajectories=plot is not None, solver=chosen)
-    facts = {"loss": result.loss, "bound": result.bound, "least_surplus": result.surplus.min()}
-    report({"game": game, "rounds": played.rounds, "sheep": sheep} | facts, json)
-    if plot is not None:
+    _check_plot(played, report)
+    result = jd.play(played, sheep=sheep, key=jax.random.key(seed), trajectories=bool(report.plot), solver=chosen)
+    report.print(
+        game=game,
+        rounds=played.rounds,
+        sheep=sheep,
+        loss=result.loss,
+        bound=result.bound,
+        least_surplus=result.surplus.min(),
+    )
+    if report.plot:
         from jaxdrift.plot import density, trajectories
 
         solution = jd.solve(played, chosen, times="all" if played.dimension == 1 else [played.rounds * 3 // 4])
-        with picture(plot, overwrite, panels=2) as (left, right):
+        with report.picture(panels=2) as (left, right):
             trajectories(result, solution, ax=left)
             density(jd.density(played, chosen, times="all" if played.dimension == 1 else None), solution, ax=right)

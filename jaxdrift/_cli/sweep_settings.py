@@ -1,43 +1,30 @@
 """A sweep's settings, from flags or a TOML file, as the arguments of `sweep`."""
 
-import math
 import tomllib
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jaxdrift._cli.notation import (
-    STEPS,
-    folded,
-    names_code,
-    read,
-    read_deltas,
-    read_loss,
-    read_norm,
-    read_numbers,
-    read_solver,
-    read_term,
-    read_terms,
-)
-from jaxdrift._cli.options import GAME_FLAGS, make_game
+from jaxdrift._cli.notation import as_list, folded, names_code, read, read_loss, read_solver, read_values
+from jaxdrift._cli.options import GAME_FLAGS, SWITCHES, VECTORS, make_game
 from jaxdrift._numerics.arrays import show
 from jaxdrift._sweep.axes import Typed
+from jaxdrift._sweep.plain import OPTIONAL_TERMS
 from jaxdrift.games._paths import suggestion
 
 Settings = dict[str, Any]
 
-_SWITCHES = ("unscaled", "overwrite", "extend", "float32")
-_KEYS = ("loss", "delta", "rounds", *GAME_FLAGS, "axis", "solver", "tolerance", "gradient")
-# These may name a function of the user's own.
-FUNCTIONS = {"delta", "diffusion", "running_cost", "drift"}
-_SPELLINGS = {folded(key): key for key in (*_KEYS, "output", *_SWITCHES)} | {
+_SWITCHES = (*SWITCHES, "overwrite", "extend")
+_KEYS = (*GAME_FLAGS, "rounds", "axis", "solver", "tolerance", "gradient", "output")
+_SPELLINGS = {folded(key): key for key in (*_KEYS, *_SWITCHES)} | {
     "losses": "loss",
     "axes": "axis",
     "gradients": "gradient",
     "atol": "tolerance",
 }
+_KINDS: dict[str, tuple[type, str]] = {"output": (str, "a quoted file name"), "axis": (dict, "a table of paths")}
+_KINDS |= dict.fromkeys(_SWITCHES, (bool, "true or false"))
 _MOST_BYTES = 10**7
 
 
@@ -55,12 +42,10 @@ def read_file(path: Path) -> Settings:
             raise ValueError(f"{path}: unknown key {word!r}; {suggestion(word, _SPELLINGS.values())}")
         if key in settings:
             raise ValueError(f"{path} sets {key!r} twice")
+        kind, wanted = _KINDS.get(key, (object, ""))
+        if not isinstance(value, kind):
+            raise ValueError(f"{path}: {key} must be {wanted}, not {value!r}")
         settings[key] = value
-    expected: dict[str, Any] = dict.fromkeys(_SWITCHES, bool) | {"output": str, "axis": dict}
-    for key in settings.keys() & expected.keys():
-        if not isinstance(settings[key], expected[key]):
-            wanted = {bool: "true or false", str: "a quoted file name", dict: "a table of paths"}[expected[key]]
-            raise ValueError(f"{path}: {key} must be {wanted}, not {settings[key]!r}")
     if "output" in settings:
         settings["output"] = path.parent / Path(settings["output"]).expanduser()
     return settings | {"axis": _flattened(settings.get("axis", {}))}
@@ -75,55 +60,46 @@ def _flattened(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def sweep_arguments(settings: Settings, folder: Path) -> dict[str, Any]:
-    """The arguments of `sweep`. A loss's file or module is looked for in `folder`."""
-    choices = {}
-    if "loss" in settings:
-        choices["loss"] = _labelled(settings["loss"], "loss", lambda value: [read_loss(value, folder)])
-    choices |= {key: _labelled(settings[key], key, _with_code(key, folder)) for key in _READERS if key in settings}
-    numbers: dict[str, Any] = {
-        key: read_numbers(settings[key], key) for key in ("classes", "experts") if key in settings
-    }
-    sizes = {key: values[0] for key, values in numbers.items()}
-    if "delta" in settings or "experts" not in settings:
-        numbers["delta"] = read_deltas(settings.get("delta", 1), folder)
-    numbers |= {
-        key: read_terms(settings[key], key, folder)
-        for key in ("running_cost", "stopping", "horizon")
-        if key in settings
-    }
-    # One function or word is a part of the game, so that its arrays can be axes.
-    single = [
-        key
-        for key, values in numbers.items()
-        if len(values) == 1 and (callable(values[0]) or isinstance(values[0], str))
-    ]
-    terms = sizes | ({"delta": 0} if "delta" in numbers else {}) | {key: numbers.pop(key)[0] for key in single}
-    if "rounds" in settings:
-        numbers["rounds"] = read_numbers(settings["rounds"], "rounds")
-    game = make_game(
-        **{key: next(iter(values.values())) for key, values in choices.items()},
-        **terms,
-        drift=read_term(settings.get("drift"), "drift", folder),
-        rounds=numbers.get("rounds", [math.inf])[0],
-        start=read(settings.get("start"), "start"),
-        unscaled=settings.get("unscaled", False),
-    )
-    axes: dict[str, Any] = {
-        key: values for key, values in choices.items() if key == "loss" or len(values) > 1
-    } | numbers
-    for path, values in settings.get("axis", {}).items():
-        if (path := _as_path(path)) in (*_KEYS, "output") and path not in ("start", "drift", "horizon"):
+    """The arguments of `sweep`. The user's files and modules are looked for in `folder`."""
+    if "experts" not in settings:
+        settings = {"delta": 1} | settings
+    fields: Settings = {}
+    axes: Settings = {}
+    for key in (*GAME_FLAGS, "rounds"):
+        if key not in settings:
+            continue
+        if key in VECTORS:
+            fields[key] = read(settings[key], key, folder)
+        elif key in ("loss", "norm", "steps", "diffusion"):
+            choices = _labelled(settings[key], key, folder)
+            fields[key] = next(iter(choices.values()))
+            if key == "loss" or len(choices) > 1:
+                axes[key] = choices
+        else:
+            values = read_values(settings[key], key, folder)
+            if len(values) == 1 and (callable(values[0]) or isinstance(values[0], str)):
+                # One function or word is a part of the game, so that its arrays can be axes.
+                fields[key] = values[0]
+                continue
+            # The game needs its sizes, and a δ that any steps can meet. An axis adds any other term.
+            axes[key] = values
+            if key not in OPTIONAL_TERMS:
+                fields[key] = 0 if key == "delta" else values[0]
+    game = make_game(settings.get("unscaled", False), **fields)
+
+    for path, values in settings["axis"].items():
+        if (path := _as_path(path)) in _KEYS and path not in (*VECTORS, "horizon"):
             raise ValueError(f"{path!r} is a setting of its own, not an axis; in a file, put it above the [axis] table")
-        axes[path] = read_numbers(values, path)
-    axes |= {path: Typed(values) for path, values in axes.items() if isinstance(values, np.ndarray)}
-    solvers = [read_solver(solver) for solver in _as_list(settings.get("solver", []))]
-    gradients = [_as_path(path) for text in _as_list(settings.get("gradient", [])) for path in str(text).split(",")]
-    tolerance = read(settings.get("tolerance"), "tolerance")
-    return {"game": game, "axes": axes, "solver": solvers, "atol": tolerance, "gradients": gradients}
-
-
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
+        axes[path] = read_values(values, path, folder)
+    return {
+        "game": game,
+        "axes": {path: Typed(values) if isinstance(values, np.ndarray) else values for path, values in axes.items()},
+        "solver": [read_solver(solver) for solver in as_list(settings.get("solver", []))],
+        "atol": read(settings.get("tolerance"), "tolerance"),
+        "gradients": [
+            _as_path(path) for text in as_list(settings.get("gradient", [])) for path in str(text).split(",")
+        ],
+    }
 
 
 def _as_path(text: str) -> str:
@@ -132,14 +108,14 @@ def _as_path(text: str) -> str:
     return head.lower().replace("-", "_") + params + rest
 
 
-def _labelled(value: Any, what: str, reader: Callable[[Any], list[tuple[Any, Any]]]) -> dict[Any, Any]:
+def _labelled(value: Any, what: str, folder: Path) -> dict[Any, Any]:
     """The choices for one setting. A table without a `type` gives their labels."""
     if isinstance(value, dict) and "type" not in map(str.lower, value):
-        pairs = [(label, choice) for label, entry in value.items() for _, choice in reader(entry)]
+        pairs = [(label, choice) for label, entry in value.items() for _, choice in _choices(entry, what, folder)]
     elif isinstance(value, list) and (what == "loss" or any(isinstance(entry, str | dict) for entry in value)):
-        pairs = [pair for entry in value for pair in reader(entry)]
+        pairs = [pair for entry in value for pair in _choices(entry, what, folder)]
     else:
-        pairs = reader(value)
+        pairs = _choices(value, what, folder)
     if not pairs:
         raise ValueError(f"{what} has no values")
     if len(dict(pairs)) < len(pairs):
@@ -147,38 +123,20 @@ def _labelled(value: Any, what: str, reader: Callable[[Any], list[tuple[Any, Any
     return dict(pairs)
 
 
-def _with_code(key: str, folder: Path) -> Callable[[Any], list[tuple[Any, Any]]]:
-    def reader(value: Any) -> list[tuple[Any, Any]]:
-        return (
-            [(value, read_term(value, key, folder))] if key in FUNCTIONS and names_code(value) else _READERS[key](value)
-        )
-
-    return reader
-
-
-def _norms(value: Any) -> list[tuple[Any, Any]]:
-    norms = read_norm(value)
-    norms = list(norms) if isinstance(norms, list | np.ndarray) else [norms]
-    return [
-        (float(norm) if isinstance(norm, int | float) else norm if isinstance(norm, str) else repr(norm), norm)
-        for norm in norms
-    ]
-
-
-def _arrays(what: str, several: tuple[int, ...]) -> Callable[[Any], list[tuple[Any, Any]]]:
-    """A reader of one array, or of a list of them, which has one of `several` dimensions."""
-
-    def reader(value: Any) -> list[tuple[Any, Any]]:
-        try:
-            array = np.asarray(read(value, what, STEPS), float)
-        except TypeError as error:
-            raise ValueError(f"{what} must be a rectangular array of numbers, not {value!r}") from error
-        return [
-            (each.item() if each.ndim == 0 else show(each), each)
-            for each in (array if array.ndim in several else [array])
-        ]
-
-    return reader
-
-
-_READERS = {"norm": _norms, "steps": _arrays("steps", (3,)), "diffusion": _arrays("diffusion", (1, 3, 4))}
+def _choices(value: Any, what: str, folder: Path) -> list[tuple[Any, Any]]:
+    """The losses, norms, steps or diffusions that one value stands for, each after its label."""
+    if what == "loss":
+        return [read_loss(value, folder)]
+    found = read(value, what, folder)
+    if what == "norm":
+        norms = list(found) if isinstance(found, np.ndarray) else as_list(found)
+        return [(float(norm) if isinstance(norm, int | float) else str(norm), norm) for norm in norms]
+    if names_code(value):
+        return [(value, found)]
+    try:
+        array = np.asarray(found, float)
+    except TypeError as error:
+        raise ValueError(f"{what} must be a rectangular array of numbers, not {value!r}") from error
+    # A flat list is one set of steps, but several diffusions on a line.
+    are_several = array.ndim in ((3,) if what == "steps" else (1, 3, 4))
+    return [(each.item() if each.ndim == 0 else show(each), each) for each in (array if are_several else [array])]

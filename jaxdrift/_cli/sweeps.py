@@ -17,11 +17,11 @@ from typer import Argument, Option
 
 import jaxdrift as jd
 from jaxdrift._cli import options
-from jaxdrift._cli.notation import names_code, read_loss, read_norm, read_solver, read_term
-from jaxdrift._cli.output import check_picture, picture, report
-from jaxdrift._cli.sweep_settings import FUNCTIONS, Settings, read_file, sweep_arguments
+from jaxdrift._cli.notation import as_list, names_code, read, read_loss, read_solver
+from jaxdrift._cli.sweep_settings import Settings, read_file, sweep_arguments
 from jaxdrift._native import backends
-from jaxdrift._sweep.plain import is_own
+from jaxdrift._sweep.axes import TERMS
+from jaxdrift._sweep.plain import Own, is_own
 from jaxdrift._sweep.record import record_of, recorded_call
 from jaxdrift.games._coefficients import Coefficient
 
@@ -35,17 +35,17 @@ def _many(name: str, metavar: str, help: str) -> Any:
     return Option(name, metavar=metavar, help=help)
 
 
-@options.takes_game(repeatable=tuple(options.GAME_FLAGS.keys() - {"start", "drift"}))
+@options.takes_game(repeatable=True)
 def sweep(
+    flags: options.Flags,
+    report: options.Report,
+    *,
     file: Annotated[
         Path | None, Argument(metavar="FILE", help="A .toml file whose keys are these flags, or a result to repeat.")
     ] = None,
-    loss: Annotated[list[str] | None, _many("--loss", "LOSS", options.LOSS_HELP)] = None,
-    delta: Annotated[list[str] | None, _many("--delta", "VALUES", "The drift δ.  [default: 1]")] = None,
     rounds: Annotated[
         list[str] | None, _many("--rounds", "VALUES", "The rounds; inf, the default, is the PDE.")
     ] = None,
-    flags: options.Flags = options.NO_FLAGS,
     axis: Annotated[list[str] | None, _many("--axis", "PATH=VALUES", "Any other axis: loss.half_width=0.5,1.")] = None,
     solver: Annotated[list[str] | None, _many("--solver", "SOLVER", options.SOLVER_HELP)] = None,
     tolerance: options.Tolerance = None,
@@ -53,8 +53,6 @@ def sweep(
     output: Annotated[
         Path | None, Option("--output", "-o", metavar="FILE", help="Save as FILE.nc or FILE.csv. A cut run resumes.")
     ] = None,
-    plot: options.Plot = None,
-    overwrite: options.Overwrite = False,
     extend: Annotated[
         bool, Option("--extend", help="Keep the output's games, and add those for other values of the same axes.")
     ] = False,
@@ -66,38 +64,51 @@ def sweep(
     ] = None,
     processes: Annotated[int | None, Option(help="With --coordinator: how many there are.")] = None,
     process_id: Annotated[int | None, Option(help="With --coordinator: which this is, from 0.")] = None,
-    float32: options.Float32 = False,
-    json: options.Json = False,
 ) -> None:
     """Solve every combination of the values given, on all cores.
 
-    VALUES are a list such as 0.5,1,2 or a range first:last:count. Repeat a flag for several losses or step sets. Flags
-    take precedence over a file.
+    For δ, the rounds and other numbers, give a list such as 0.5,1,2 or a range first:last:count. Repeat a flag for
+    several losses or step sets. Flags take precedence over a file.
 
     \b
     Example:
       jaxdrift sweep --loss ZeroOne --loss 'Interval(1)' --delta 0:2:1024 --rounds 2001,inf -o sweep.nc
     """
     _join_cluster(distributed, coordinator, processes, process_id)
-    given = {"loss": loss, "delta": delta, "rounds": rounds, "solver": solver, "tolerance": tolerance, **flags}
-    given |= {"gradient": gradient, "axis": _split_axes(axis) or None, "float32": float32}
-    given = {key: value for key, value in given.items() if value is not None and value is not False}
-    settings, arguments = _arguments(file, given)
-    output, overwrite = output or settings.get("output"), overwrite or settings.get("overwrite", False)
-    extend = extend or settings.get("extend", False)
-    check_picture(plot, overwrite)
+    flags |= {
+        "rounds": rounds,
+        "solver": solver,
+        "tolerance": tolerance,
+        "gradient": gradient,
+        "axis": axis and _split_axes(axis),
+    }
+    flags = {key: value for key, value in flags.items() if value is not None and value is not False}
+    if file is not None and file.suffix.lower() in (".nc", ".csv"):
+        arguments = _repeated(jd.load(file), flags)
+    else:
+        settings = {} if file is None else read_file(file)
+        settings |= flags | {"axis": settings.get("axis", {}) | flags.get("axis", {})}
+        options.prepare_jax(settings.get("float32", False))
+        arguments = sweep_arguments(settings, Path() if file is None or "loss" in flags else file.parent)
+        output, extend = output or settings.get("output"), extend or settings.get("extend", False)
+        report.overwrite |= settings.get("overwrite", False)
+    report.check()
 
     began = time.monotonic()
     with _standard_output_aside():
         result = jd.sweep(
-            **arguments, output=output, overwrite=overwrite, extend=extend, progress=None if json else True
+            **arguments,
+            output=output,
+            overwrite=report.overwrite,
+            extend=extend,
+            progress=None if report.json else True,
         )
     if jax.process_index() > 0:
         return
-    if json:
+    if report.json:
         variables = {str(name): variable.values for name, variable in result.data_vars.items()}
         axes = {name: result[name].values for name in result["value"].dims}
-        report({"axes": axes, **variables, "output": output and str(output)}, as_json=True)
+        report.print(axes=axes, **variables, output=output and str(output))
     else:
         _summarise(result, time.monotonic() - began, output)
     failures = result.attrs.get("failures", "").splitlines()
@@ -105,10 +116,10 @@ def sweep(
         raise ValueError(f"no game was solved. {' '.join(failures)}")
     for failure in failures:
         print(f"Warning: {failure}", file=sys.stderr)
-    if plot is not None:
+    if report.plot:
         from jaxdrift.plot._sweeps import in_panels
 
-        with picture(plot, overwrite) as ax:
+        with report.picture() as ax:
             in_panels(result, "value", None, ax, {})
 
 
@@ -149,9 +160,10 @@ def _standard_output_aside() -> Iterator[None]:
         os.close(kept)
 
 
-def _split_axes(texts: list[str] | None) -> dict[str, str]:
+def _split_axes(texts: list[str]) -> dict[str, str]:
     axes = {}
-    for path, equals, values in (text.partition("=") for text in texts or []):
+    for text in texts:
+        path, equals, values = text.partition("=")
         if not equals or path in axes:
             raise ValueError(
                 f"--axis takes each PATH=VALUES once, such as loss.half_width=0.5,1, not {path + equals!r}"
@@ -160,24 +172,22 @@ def _split_axes(texts: list[str] | None) -> dict[str, str]:
     return axes
 
 
-def _arguments(file: Path | None, flags: Settings) -> tuple[Settings, dict[str, Any]]:
-    if file is not None and file.suffix.lower() in (".nc", ".csv"):
-        given = {key: flags[key] if key != "drift" else [flags[key]] for key in flags.keys() & FUNCTIONS}
-        code = {key: texts for key, texts in given.items() if all(map(names_code, texts))}
-        if changes := sorted(flags.keys() - {"loss", "norm", "solver", *code}):
-            raise ValueError(f"a saved sweep is repeated as it was, so it takes no --{changes[0].replace('_', '-')}")
-        saved = jd.load(file)
-        options.prepare_jax(record_of(saved)["precision"] == "float32")
-        own: list[Any] = [*map(read_norm, flags.get("norm", [])), *map(read_solver, flags.get("solver", []))]
-        if not all(map(is_own, own)):
-            raise ValueError("a saved sweep is repeated as it was, so it takes no --norm or --solver but your own")
-        own += [Coefficient.of(read_term(text, key)) for key, texts in code.items() for text in texts]
-        return {}, recorded_call(saved, [*(read_loss(text)[1] for text in flags.get("loss", [])), *own])
-    settings = {} if file is None else read_file(file)
-    folder = Path() if file is None or "loss" in flags else file.parent
-    settings |= flags | {"axis": settings.get("axis", {}) | flags.get("axis", {})}
-    options.prepare_jax(settings.get("float32", False))
-    return settings, sweep_arguments(settings, folder)
+def _repeated(saved: "xr.Dataset", flags: Settings) -> dict[str, Any]:
+    """The arguments of `sweep` that repeat a saved one. Its record holds no code, which is all that flags may give."""
+    options.prepare_jax(record_of(saved)["precision"] == "float32")
+    own = [_own_code(key, text) for key, texts in flags.items() for text in as_list(texts)]
+    return recorded_call(saved, own)
+
+
+def _own_code(key: str, text: Any) -> Own:
+    if key == "loss":
+        return read_loss(text)[1]
+    if key in (*TERMS, "diffusion") and names_code(text):
+        return Coefficient.of(read(text, key))
+    part: Any = read_solver(text) if key == "solver" else read(text, key) if key == "norm" else None
+    if is_own(part):
+        return part
+    raise ValueError(f"a saved sweep is repeated as it was, so it takes no {options.flag(key)} but your own code")
 
 
 def _summarise(result: "xr.Dataset", seconds: float, output: Path | None) -> None:
