@@ -70,7 +70,7 @@ def solve(
 
 def _check_plot(game: AbstractGame, report: options.Report) -> None:
     if report.plot:
-        from jaxdrift.plot._canvas import check_plottable
+        from jaxdrift.plot._solutions import check_plottable
 
         check_plottable(lower(game, check=False))
 

@@ -117,7 +117,7 @@ def sweep(
     for failure in failures:
         print(f"Warning: {failure}", file=sys.stderr)
     if report.plot:
-        from jaxdrift.plot._sweeps import in_panels
+        from jaxdrift.plot._results import in_panels
 
         with report.picture() as ax:
             in_panels(result, "value", None, ax, {})

@@ -3,7 +3,9 @@
 import dataclasses
 import enum
 import functools
+import itertools
 import math
+import string
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast
 
@@ -14,12 +16,11 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.interpreters import ad, batching, mlir
-from jax.sharding import PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from jaxdrift._native.backends import Work, choose_launch
 from jaxdrift._native.library import OUT_OF_DATE, Launch
-from jaxdrift._native.sharding import batch_attributes, batch_first
 from jaxdrift._native.target import Target
 from jaxdrift._numerics.arrays import EitherArray
 
@@ -121,13 +122,38 @@ def _by_kernel(
     if any(launch.library.fields(part) != list(names) for part, names in kernel.fields):
         raise RuntimeError(OUT_OF_DATE)
     results = _result_types(*context.avals_in, mode=mode, stages=stages)
-    attributes = batch_attributes(context.avals_in, results, vmaps) if vmaps else None
+    attributes = _batch_attributes(context.avals_in, results, vmaps) if vmaps else None
     levels = math.prod(context.avals_in[0].shape[vmaps:-1])
     settings = {"mode": mode, "stage_length": kernel.stage_length, "levels": levels}
     settings |= {"threads": launch.threads, "most_blocks": launch.most_blocks, "may_use_chip": launch.may_use_chip}
     numbers = {name: np.int32(setting) for name, setting in settings.items()}
     call = jax.ffi.ffi_lowering(launch.library.name, extra_attributes=attributes)
     return cast(Sequence[ir.Value], call(context.replace(avals_out=results), *operands, rule=kernel.rule, **numbers))
+
+
+def _batch_attributes(operands: Sequence[ShapedArray], results: Sequence[ShapedArray], axes: int) -> dict[str, object]:
+    """What tells XLA that each device may make a call for its own games, which lie along the first `axes`.
+
+    It cannot see into a kernel, and would otherwise gather all the games on every device.
+    """
+    # Shardy spells the factors of a rule in this order.
+    names = itertools.chain(string.ascii_lowercase[8:], (f"z_{number}" for number in itertools.count(1)))
+    sizes = {next(names): size for size in operands[0].shape[:axes]}
+    games = list(sizes)
+
+    def factors(array: ShapedArray) -> str:
+        own = {next(names): size for size in array.shape[axes:]}
+        sizes.update(own)
+        return f"[{', '.join([*games, *own])}]"
+
+    inputs, outputs = (", ".join(map(factors, arrays)) for arrays in (operands, results))
+    listing = ", ".join(f"{name}={size}" for name, size in sizes.items())
+    return {
+        "mhlo.frontend_attributes": ir.DictAttr.get({"num_batch_dims": ir.StringAttr.get(str(axes))}),
+        "sdy.sharding_rule": ir.Attribute.parse(
+            f"#sdy.op_sharding_rule<({inputs})->({outputs}) {{{listing}}}, custom>"
+        ),
+    }
 
 
 def _by_jax(*operands: Array, kernel: Kernel, mode: _Mode, stages: int, vmaps: int) -> Sequence[Array]:
@@ -172,7 +198,17 @@ def _lower(
 def _batch(
     operands: Sequence[Array], axes: Sequence[int | None], *, vmaps: int, **settings: Kernel | int
 ) -> tuple[list[Array], list[int]]:
-    results = _march.bind(*batch_first(operands, axes), vmaps=vmaps + 1, **settings)
+    """Each operand gets the batch along its first axis, sharded as the batch is on a mesh with explicit axes."""
+    moved = [each if axis is None else jnp.moveaxis(each, axis, 0) for each, axis in zip(operands, axes, strict=True)]
+    batch = jax.typeof(next(each for each, axis in zip(moved, axes, strict=True) if axis is not None))
+
+    def repeated(operand: Array) -> Array:
+        spec = PartitionSpec(batch.sharding.spec[0], *jax.typeof(operand).sharding.spec)
+        sharding = NamedSharding(batch.sharding.mesh, spec) if spec[0] else None
+        return jnp.broadcast_to(operand, (batch.shape[0], *operand.shape), out_sharding=sharding)
+
+    batched = [repeated(each) if axis is None else each for each, axis in zip(moved, axes, strict=True)]
+    results = _march.bind(*batched, vmaps=vmaps + 1, **settings)
     return results, [0] * len(results)
 
 

@@ -51,7 +51,7 @@ class Design:
     objective: Scalar
     history: Float[np.ndarray, " iterations"]
     converged: bool
-    objectives: Float[np.ndarray, " iterations"] = dataclasses.field(default_factory=lambda: np.zeros(0))
+    objectives: Float[np.ndarray, " iterations"]
 
     def __setstate__(self, state: dict[str, object]) -> None:
         """Release 75f072a kept no `objectives`."""
@@ -63,11 +63,21 @@ class Design:
 
 
 class _Descent(NamedTuple):
+    """The state of the compiled loop, which runs in chunks so that a bar can move and Ctrl-C is heard.
+
+    Attributes:
+        free: The point to evaluate next. `best` is the one with the `least` objective so far.
+        recent: The objective in the last iterations that count towards settling.
+        values: For each of the iterations that this chunk has `done`, its entries of `history` and `objectives`.
+    """
+
     free: PyTree
     optimizer_state: PyTree
     best: PyTree
     least: Scalar
     recent: Float[Array, " window"]
+    values: Float[Array, "chunk 2"]
+    done: Int[Array, ""]
     converged: Flag
     failed: Flag
 
@@ -117,8 +127,8 @@ def design(
             raise ValueError(f"objective must return a scalar, but returned shape {result.shape}")
         return result
 
-    no, unknown = np.zeros((), bool), np.full(_WINDOW, np.inf, float_type())
-    state = _Descent(free, optimizer.init(free), free, np.array(np.inf, float_type()), unknown, no, no)  # type: ignore[arg-type]
+    no, unknown = np.zeros((), bool), np.full(_WINDOW, np.inf)
+    state = _Descent(free, optimizer.init(free), free, np.inf, unknown, np.zeros((_CHUNK, 2)), 0, no, no)  # type: ignore[arg-type]
     # A weakly typed count would compile the loop twice.
     state = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.asarray(leaf).dtype), state)
     descend = _compiled_loop(of_parts, optimizer, tolerance)
@@ -127,12 +137,11 @@ def design(
     with progress_bar("Designing", iterations, progress) as advance, jax.debug_nans(False):
         while len(history) < iterations and not (state.converged or state.failed):
             began = time.monotonic()
-            state, values, done = jax.block_until_ready(
-                descend(state, held, np.array(min(count, iterations - len(history))))
-            )
+            state = descend(state, held, np.array(min(count, iterations - len(history))))
+            done = int(state.done)
             count = int(np.clip(count * _SECONDS_PER_CHUNK / (time.monotonic() - began + 1e-9), 1, _CHUNK))
-            history = np.concatenate([history, np.asarray(values)[: int(done)]])
-            advance(int(done))
+            history = np.concatenate([history, np.asarray(state.values)[:done]])
+            advance(done)
 
     if state.failed and len(history) == 1:
         # Outside the compiled loop, a bad game raises with its cause.
@@ -197,10 +206,10 @@ def _extra_arguments(
 
 def _compiled_loop(
     of_parts: Callable[..., Scalar], optimizer: "optax.GradientTransformation", tolerance: float
-) -> Callable[..., tuple[_Descent, Array, Array]]:
+) -> Callable[..., _Descent]:
     from jaxdrift._studies.bfgs import Search
 
-    def iterate(state: _Descent, held: PyTree) -> tuple[_Descent, Float[Array, " 2"]]:
+    def iterate(state: _Descent, held: PyTree) -> _Descent:
         objective = functools.partial(of_parts, held=held)
         value, gradient = jax.value_and_grad(objective)(state.free)
         sound = jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves((value, gradient))]).all()
@@ -223,19 +232,14 @@ def _compiled_loop(
         recent = jnp.where(moves | is_level, jnp.append(state.recent[1:], value), state.recent)
         converged = sound & (jnp.ptp(recent) <= tolerance * abs(least))
         free = eqx.apply_updates(state.free, updates)
-        return _Descent(free, optimizer_state, best, least, recent, converged, ~sound), jnp.stack([value, evaluated])
+        values = state.values.at[state.done].set(jnp.stack([value, evaluated]))
+        return _Descent(free, optimizer_state, best, least, recent, values, state.done + 1, converged, ~sound)
 
     @eqx.filter_jit
-    def descend(
-        state: _Descent, held: PyTree, count: Int[Array, ""]
-    ) -> tuple[_Descent, Float[Array, "chunk 2"], Int[Array, ""]]:
-        def step(carry: tuple[_Descent, Array, Array]) -> tuple[_Descent, Array, Array]:
-            state, values = iterate(carry[0], held)
-            return state, carry[1].at[carry[2]].set(values), carry[2] + 1
+    def descend(state: _Descent, held: PyTree, count: Int[Array, ""]) -> _Descent:
+        def go_on(state: _Descent) -> Flag:
+            return (state.done < count) & ~state.converged & ~state.failed
 
-        def go_on(carry: tuple[_Descent, Array, Array]) -> Flag:
-            return (carry[2] < count) & ~carry[0].converged & ~carry[0].failed
-
-        return jax.lax.while_loop(go_on, step, (state, jnp.zeros((_CHUNK, 2)), jnp.zeros_like(count)))
+        return jax.lax.while_loop(go_on, functools.partial(iterate, held=held), state._replace(done=0 * count))
 
     return descend

@@ -7,14 +7,13 @@ constant added to their scores, needs fewer states. That is checked in every rou
 import functools
 import itertools
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, Float, Int
 
 from jaxdrift._core.loop import march
 from jaxdrift._core.plan import DEFAULT_MEMORY_LIMIT, check_memory
@@ -25,7 +24,7 @@ from jaxdrift._numerics.arrays import Count, Scalar, epsilon, gigabytes_of, know
 from jaxdrift._numerics.checks import Check, GameError, Status, Verdict, first_failure
 from jaxdrift._numerics.functions import Function, jit_with_functions
 from jaxdrift._numerics.linear import dot
-from jaxdrift._studies.players import ILLEGAL_WEIGHTS, traced_shepherd
+from jaxdrift._studies.players import ILLEGAL_WEIGHTS, Shepherd, traced_shepherd
 from jaxdrift.games._noise import gains
 from jaxdrift.solvers._symmetric.states import descending
 
@@ -104,7 +103,7 @@ class ExpertsResponse(eqx.Module):
         return (later + dot(weights, jnp.asarray(self.problem.noise.steps).T)).argmax(1).astype(jnp.int32)
 
 
-def experts_response(problem: ScoresProblem, shepherd: Callable[..., ArrayLike], playable: bool) -> ExpertsResponse:
+def experts_response(problem: ScoresProblem, shepherd: Shepherd, playable: bool) -> ExpertsResponse:
     """The response keeps every round's regrets if it is to be `playable`.
 
     It first tries the most general states that are cheap. If the learner's weights are seen to need more general ones,

@@ -8,7 +8,7 @@ from jaxtyping import PRNGKeyArray
 from jaxdrift._core.plan import DEFAULT_MEMORY_LIMIT, check_memory, planned
 from jaxdrift._core.problem import Problem, Request, lower
 from jaxdrift._core.solver import Solver
-from jaxdrift._numerics.arrays import all_known, gigabytes_of
+from jaxdrift._numerics.arrays import gigabytes_of
 from jaxdrift._numerics.checks import GameError, Status, as_count, enforce
 from jaxdrift._studies.players import OwnAdversary, Shepherd, traced_adversary, traced_shepherd
 from jaxdrift._studies.rounds import Play, play_rounds
@@ -76,7 +76,7 @@ def play(
         raise ValueError("sheep play a DiscreteGame, on the lattice of solvers.Recursion()")
 
     response = _response_to(problem, shepherd, throw) if shepherd is not None and adversary is None else None
-    result, verdicts = play_rounds(
+    result, verdict = play_rounds(
         solution,
         sheep,
         key,
@@ -85,9 +85,8 @@ def play(
         response,
         trajectories,
     )
-    if throw and (seen := all_known(verdicts)) is not None:
-        with jax.core.eval_context():
-            enforce(seen.checks())
+    if throw:
+        enforce(verdict.checks())
     return result
 
 

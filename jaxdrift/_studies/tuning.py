@@ -163,11 +163,9 @@ def _excess(refinement: Refinement, atol: float, rtol: float) -> tuple[float, fl
         errors = reference_errors = 0 * sizes
     else:
         points, times = _samples(reference)
-        potentials, reference_errors = _potentials_and_errors(reference, points, times)
-        sizes, errors = (
-            abs(potentials),
-            reference_errors + abs(_potentials_and_errors(solution, points, times)[0] - potentials),
-        )
+        potentials, reference_errors = np.asarray(_queried(reference._solved, points, times))
+        ours, _ = np.asarray(_queried(solution._solved, points, times))
+        sizes, errors = abs(potentials), reference_errors + abs(ours - potentials)
     tolerances = atol + rtol * sizes
     if (too_fine := refinement.is_below_rounding(sizes, tolerances)).any():
         raise below_rounding(float(np.asarray(tolerances)[too_fine].min()))
@@ -184,15 +182,13 @@ def _samples(solution: Solution) -> tuple[Float[Array, "count d"], Float[Array, 
     return points, jnp.asarray(_ANY_TIME if problem.kept.is_all else problem.kept.listed(problem.rounds), float)
 
 
-def _potentials_and_errors(solution: Solution, points: Array, times: Array) -> tuple[np.ndarray, np.ndarray]:
-    potentials, errors = _queried(solution._solved, points, times)
-    return np.asarray(potentials), np.zeros_like(potentials) if errors is None else np.asarray(errors)
-
-
 @jit_with_functions
-def _queried(solved: Potential, points: Array, times: Array) -> tuple[Array, Array | None]:
-    def at(point: Array, time: Array) -> tuple[Array, Array | None]:
+def _queried(solved: Potential, points: Array, times: Array) -> tuple[Array, Array]:
+    """The potential at each time and point, and the estimate of its error, which is 0 if the solver has none."""
+
+    def at(point: Array, time: Array) -> tuple[Array, Array]:
         nearest = solved.nearest(point, time)
-        return solved.potential(nearest, time), solved.error(nearest, time)
+        error = solved.error(nearest, time)
+        return solved.potential(nearest, time), jnp.zeros(()) if error is None else error
 
     return jax.lax.map(lambda time: jax.vmap(at, (0, None))(points, time), times)

@@ -80,7 +80,8 @@ def solve_group(group: Group, places: Places) -> Iterator[Block]:
     # A resumed sweep has the blocks of the first run, and so its compilation.
     count = math.ceil(group.batch.size / jax.process_count())
     while len(places):
-        job = _Solve(group.recipe, grid.solver, grid.plan, gradients, grid.reference and grid.reference.plan)
+        reference = None if grid.reference is None else grid.reference.plan
+        job = _Solve(group.recipe, grid.solver, grid.plan, gradients, reference)
         blocks = group.run(job, places, choose_blocking(grid.plan.cost, count, gradients=bool(gradients)))
         yield places[:0], {}
         unmet, reference_error = [], 0.0

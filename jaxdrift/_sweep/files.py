@@ -154,7 +154,8 @@ def load(path: str | os.PathLike[str], *, like: LossLike | None = None) -> Any:
     _check_stamp(contents, "loss", path)
     if not isinstance(contents.get("loss"), dict) or "type" not in contents["loss"]:
         raise ValueError(f'{path} needs a "loss" with the key "type", as in {{"type": "Hinge", "margin": 1}}')
+    parts = [] if like is None else own_parts(as_loss(like))
     try:
-        return as_loss(from_plain(contents["loss"], like))
+        return as_loss(from_plain(contents["loss"], parts, in_order=True))
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"{path} is damaged: {error!r}") from error

@@ -28,7 +28,7 @@ from jaxdrift.games._continuous import Game
 from jaxdrift.games._discrete import DiscreteGame
 from jaxdrift.games._paths import suggestion
 from jaxdrift.games._symmetric import Experts, Multiclass
-from jaxdrift.losses._base import Custom, LossLike, Sum, as_loss
+from jaxdrift.losses._base import Custom, Sum, as_loss
 from jaxdrift.losses._scores import BestScore, NotLeading
 from jaxdrift.norms._gauges import PNorm
 from jaxdrift.norms._votes import VoteNorm
@@ -96,27 +96,18 @@ def to_plain(value: Any, describe: Describe = lambda own: {}) -> Any:
     return to_plain(as_loss(value), describe) if callable(value) else value
 
 
-def from_plain(data: Any, like: LossLike | list[Own] | None = None) -> Any:
-    """The inverse of `to_plain`. `like` supplies the user's own code: it is the stored object with any parameters, or
-    a list of objects that has parts of the stored names."""
-    given = like if isinstance(like, list) else [] if like is None else [like]
-    parts = own_parts([each if isinstance(each, Own) else as_loss(each) for each in given])
-    return _from_plain(data, parts, in_order=not isinstance(like, list))
+def from_plain(data: Any, parts: list[Own], in_order: bool = False) -> Any:
+    """The inverse of `to_plain`. The user's own code comes from the `parts`, which receive the stored parameters.
 
-
-def _from_plain(data: Any, parts: list[Own], in_order: bool) -> Any:
+    They are found by their names, or else are used up `in_order`.
+    """
     if isinstance(data, list):
-        return [_from_plain(entry, parts, in_order) for entry in data]
+        return [from_plain(entry, parts, in_order) for entry in data]
     if not isinstance(data, dict):
         return float(data) if data in ("inf", "-inf", "nan") else data
     if data.get("type") == "Custom":
-        named = [part for part in parts if _name(part) == data["function"]]
-        if "settings" in data:
-            return _own_solver(data, named)
-        if not in_order and len({jax.tree.structure(part) for part in named}) > 1:
-            raise ValueError(f"several different functions are named {data['function']}; give each a name of its own")
-        return _own_from_plain(data, (parts.pop(0) if parts else None) if in_order else next(iter(named), None))
-    fields = {key: _from_plain(entry, parts, in_order) for key, entry in data.items() if key != "type"}
+        return _own_from_plain(data, parts, in_order)
+    fields = {key: from_plain(entry, parts, in_order) for key, entry in data.items() if key != "type"}
     if "type" not in data:
         return fields
     if data["type"] not in TYPES:
@@ -171,25 +162,26 @@ def _mlp(settings: dict[str, Any]) -> eqx.nn.MLP:
     return eqx.nn.MLP(**settings | activations, key=jax.random.key(0))
 
 
-def _own_solver(data: dict[str, str], named: list[Own]) -> Own:
-    for solver in named:
-        if repr(solver) == data["settings"]:
-            return solver
-    raise ValueError(
-        f"the stored solver is the user's own {data['settings']}, and a file holds no code; pass one with those "
-        "settings to jaxdrift sweep as --solver MODULE:NAME"
-    )
-
-
-def _own_from_plain(data: dict[str, Any], like: Own | None) -> Own:
-    if like is None and "mlp" in data:
-        like = as_loss(_mlp(data["mlp"]))
-    if like is None:
+def _own_from_plain(data: dict[str, Any], parts: list[Own], in_order: bool) -> Own:
+    named = [part for part in parts if _name(part) == data["function"]]
+    if "settings" in data:
+        for solver in named:
+            if repr(solver) == data["settings"]:
+                return solver
+        raise ValueError(
+            f"the stored solver is the user's own {data['settings']}, and a file holds no code; pass one with those "
+            "settings to jaxdrift sweep as --solver MODULE:NAME"
+        )
+    if in_order:
+        named = [parts.pop(0)] if parts else []
+    if len(set(map(jax.tree.structure, named))) > 1:
+        raise ValueError(f"several different functions are named {data['function']}; give each a name of its own")
+    if not named and "mlp" not in data:
         raise ValueError(
             f"the stored function is the user's own {data['function']}, and a file holds no code; pass one of the "
             "same structure to jaxdrift.load as like=, or to jaxdrift sweep as --loss or the flag that it is for"
         )
-    leaves, structure = jax.tree.flatten(like)
+    leaves, structure = jax.tree.flatten(named[0] if named else as_loss(_mlp(data["mlp"])))
     stored = [as_float(np.array(leaf, float), "params") for leaf in data["params"]]
     if [leaf.shape for leaf in leaves] != [leaf.shape for leaf in stored]:
         raise ValueError(f"like= must have parameters of the stored shapes, {[leaf.shape for leaf in stored]}")

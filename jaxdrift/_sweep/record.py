@@ -7,7 +7,6 @@ import functools
 import hashlib
 import importlib.metadata
 import json
-import operator
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -127,7 +126,7 @@ def record_of(dataset: "xr.Dataset") -> dict[str, Any]:
 
 def recorded_call(dataset: "xr.Dataset", own: list[Own]) -> dict[str, Any]:
     """The arguments of `sweep` that repeat this result. A record holds no code, so the user's own is given."""
-    record, axes = record_of(dataset), {}
+    record, axes, own = record_of(dataset), {}, own_parts(own)
     for axis in from_plain(record["axes"], own):
         values = axis.get("values", dataset[axis["path"]].values)
         axes[axis["path"]] = dict(zip(axis["labels"], values, strict=True)) if "labels" in axis else values
@@ -182,13 +181,16 @@ def _unswept(game: dict[str, Any], paths: set[str]) -> dict[str, Any]:
     for path in paths | noise if paths & noise else paths:
         *way, last = (int(key) if key.isdigit() else key for key in SIZES.get(path, path).split("."))
         with contextlib.suppress(LookupError, TypeError):
-            functools.reduce(operator.getitem, way, game)[last] = None
+            part: Any = game
+            for key in way:
+                part = part[key]
+            part[last] = None
     return game
 
 
 def _saved_axis(data: dict[str, Any], coordinate: np.ndarray, new: Axis, own: list[Own]) -> Axis:
     """The inverse of `Axis.to_plain`. Where the new axis has the same label, its value stands for the recorded one."""
-    labels = as_labels(new.path, from_plain(data["labels"]) if "labels" in data else coordinate.tolist())
+    labels = as_labels(new.path, from_plain(data["labels"], []) if "labels" in data else coordinate.tolist())
     if "values" not in data:
         return Axis(new.path, labels, labels)
     if "labels" not in data:
