@@ -192,9 +192,8 @@ def _made(make: Callable[..., AbstractGame], chosen_by: str, **fields: Any) -> A
 def read_game(flags: Flags, rounds: float) -> AbstractGame:
     """The game before it is discretized, from the text of the flags."""
     fields = {name: read(flags.get(name), name) for name in GAME_FLAGS if name != "loss"}
-    return make_game(
-        flags["unscaled"], rounds, loss=None if flags["loss"] is None else read_loss(flags["loss"])[1], **fields
-    )
+    loss = None if flags["loss"] is None else read_loss(flags["loss"])[1]
+    return make_game(flags["unscaled"], rounds, loss=loss, **fields)
 
 
 def as_played(game: AbstractGame, rounds: float) -> AbstractGame:

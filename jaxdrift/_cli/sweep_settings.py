@@ -81,8 +81,8 @@ def sweep_arguments(settings: Settings, folder: Path) -> dict[str, Any]:
                 # One function or word is a part of the game, so that its arrays can be axes.
                 fields[key] = values[0]
                 continue
-            # The game needs its sizes, and a δ that any steps can meet. An axis adds any other term.
             axes[key] = values
+            # The game needs its sizes, and a δ that any steps can meet. An axis adds any other term.
             if key not in OPTIONAL_TERMS:
                 fields[key] = 0 if key == "delta" else values[0]
     game = make_game(settings.get("unscaled", False), **fields)

@@ -23,14 +23,13 @@ from jaxdrift.games import _paths as paths
 from jaxdrift.games._coefficients import as_coefficient, without_drift
 from jaxdrift.games._common import AbstractGame, as_game, rounds_of
 from jaxdrift.games._continuous import Game
-from jaxdrift.games._paths import Recipe
 from jaxdrift.solvers import Recursion
 from jaxdrift.solvers._auto import choose_solver
 
 
 @dataclasses.dataclass(frozen=True)
 class _Measure:
-    recipe: Recipe
+    recipe: paths.Recipe
     function: Callable[..., Scalar]
 
     def __call__(self, template: AbstractGame, values: list[Array], last_round: Scalar | None) -> Scalar:
@@ -46,7 +45,7 @@ class Group:
 
     description: Description
     choices: dict[str, list[int]]
-    recipe: Recipe
+    recipe: paths.Recipe
     template: AbstractGame
     fault: GameError | None = None
 
@@ -109,7 +108,7 @@ class Group:
 
     def game_at(self, place: int) -> AbstractGame:
         values, last_rounds = self.columns(np.array([place]))
-        recipe = self.recipe if last_rounds is None else Recipe(self.recipe.paths, int(last_rounds[0]))
+        recipe = self.recipe if last_rounds is None else paths.Recipe(self.recipe.paths, int(last_rounds[0]))
         return recipe.finish(as_game(recipe.fill(self.template, [column[0] for column in values])))
 
 
@@ -128,7 +127,7 @@ def make_groups(description: Description) -> list[Group]:
             game = changed(game, **{path: np.zeros(game.start.shape if path == "drift" else (), float_type())})
 
     structural = [path for path in axes if path not in (*parameters, "rounds")]
-    groups, recipe = [], Recipe(parameters, None)
+    groups, recipe = [], paths.Recipe(parameters, None)
     for entries in np.ndindex(*(len(axes[path].labels) for path in structural)):
         choices = {path: [entry] for path, entry in zip(structural, entries, strict=True)}
         try:
@@ -153,7 +152,7 @@ def _by_rounds(group: Group, values: Iterable[float]) -> Iterator[Group]:
     """A group for each number of rounds, except that all the short games form one where their solver allows it."""
 
     def having(entries: list[int], rounds: int | None = None, fault: GameError | None = None) -> Group:
-        recipe = Recipe(group.recipe.paths, rounds)
+        recipe = paths.Recipe(group.recipe.paths, rounds)
         return dataclasses.replace(group, choices=group.choices | {"rounds": entries}, recipe=recipe, fault=fault)
 
     finite = {}

@@ -37,11 +37,10 @@ def _columns(name: str, entry_shape: tuple[int, ...]) -> list[str]:
     return [".".join(map(str, (name, *index))) for index in np.ndindex(*entry_shape)]
 
 
-def _rows(layout: dict[str, Any]) -> tuple[dict[str, int], np.ndarray]:
-    """The axes that the rows run over, with their sizes; and for each axis, the entry of it that each row has."""
+def _axes(layout: dict[str, Any]) -> dict[str, int]:
+    """The dimensions that the rows run over, with their sizes."""
     dimensions = {name: variable["dims"] for name, variable in layout["variables"].items()}
-    sizes = {axis: layout["sizes"][axis] for axis in dimensions.get("value", min(dimensions.values(), key=len))}
-    return sizes, np.indices(list(sizes.values())).reshape(len(sizes), math.prod(sizes.values()))
+    return {axis: layout["sizes"][axis] for axis in dimensions.get("value", min(dimensions.values(), key=len))}
 
 
 def _layout(variable: xr.DataArray) -> dict[str, Any]:
@@ -57,12 +56,12 @@ def _write_csv(dataset: xr.Dataset, path: Path) -> None:
         "coordinates": {name: _layout(coordinate) for name, coordinate in dataset.coords.items()},
         "variables": {name: _layout(variable) for name, variable in dataset.data_vars.items()},
     }
-    (axes, rows), columns = _rows(layout), {}
-    for axis, entries in zip(axes, rows, strict=True):
+    axes, columns = _axes(layout), {}
+    for axis, entries in zip(axes, np.indices(list(axes.values())), strict=True):
         labels = dataset[axis].values
         if labels.dtype.kind in "OU":
             layout["labels"][axis], labels = labels, np.array(list(map(_as_text, labels)))
-        columns[axis] = labels[entries]
+        columns[axis] = labels[entries.ravel()]
     for name, coordinate in dataset.coords.items():
         # A spreadsheet cuts a long cell short, so the numbers of an ascending axis are left to its column.
         values = coordinate.values
@@ -72,7 +71,7 @@ def _write_csv(dataset: xr.Dataset, path: Path) -> None:
         if variable.dtype.kind not in "fiub":
             raise ValueError(f"the variable {name!r} must hold numbers")
         values = variable.variable.set_dims({**axes, **variable.sizes}).values
-        entries = values.reshape(rows.shape[1], -1).T
+        entries = values.reshape(math.prod(axes.values()), -1).T
         columns |= zip(_columns(str(name), values.shape[len(axes) :]), entries * 1, strict=True)
     frame = pd.DataFrame(columns).rename(columns=_as_text)
     frame["record"] = pd.Series([json.dumps(layout, default=lambda value: np.asarray(value).tolist())])
@@ -112,13 +111,13 @@ def _read_csv(path: Path) -> xr.Dataset:
     if not has_column or len(records := [cell for cell in table.texts("record") if cell]) != 1:
         raise ValueError("it needs one `record` cell, in a table with a header on the first line")
     layout = json.loads(records[0])
-    axes, rows = _rows(layout)
-    if len(table.frame) != rows.shape[1]:
-        raise ValueError(f"it has {len(table.frame)} rows, but its sweep has {rows.shape[1]} games")
+    axes = _axes(layout)
+    if len(table.frame) != (games := math.prod(axes.values())):
+        raise ValueError(f"it has {len(table.frame)} rows, but its sweep has {games} games")
 
-    labels, places = {}, np.zeros(len(table.frame), int)
-    for axis, in_order in zip(axes, rows, strict=True):
-        labels[axis], entries = _read_axis(table, layout, axis, in_order)
+    labels, places = {}, np.zeros(games, int)
+    for axis, in_order in zip(axes, np.indices(list(axes.values())), strict=True):
+        labels[axis], entries = _read_axis(table, layout, axis, in_order.ravel())
         places = places * axes[axis] + entries
     if len(np.unique(places)) < len(places):
         raise ValueError("two of its rows have the same labels")

@@ -159,6 +159,14 @@ def test_only_the_values_of_the_axes_may_differ_in_an_extension(tmp_path):
         jd.sweep(game(), axes, extend=True)
 
 
+def test_an_axis_of_numbers_can_be_extended_by_a_schedule(tmp_path):
+    output, late = tmp_path / "result.nc", jd.Schedule([0.5], [0, 2])
+    jd.sweep(GAME, {"delta": [1], "rounds": [16]}, output=output)
+    grown = jd.sweep(GAME, {"delta": [late], "rounds": [16]}, output=output, extend=True)
+    expected = [jd.value(jd.Game(loss=GAME.loss, delta=delta).discretize(16)) for delta in (1, late)]
+    np.testing.assert_allclose(grown["value"][:, 0], expected)
+
+
 @pytest.mark.parametrize("release", ["version_1", "release_2"])
 def test_a_released_sweep_can_be_extended(tmp_path, release):
     for stored in (Path(__file__).parents[1] / "data" / release).glob("sweep*.nc"):
