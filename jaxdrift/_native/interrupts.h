@@ -43,8 +43,9 @@ class InterruptWatch {
 
  private:
   static void note(int signal) {
-    was_raised_ = true;
+    // Python must know first, or it could report the stopped loop as an error.
     pass_on_(signal);
+    was_raised_ = true;
   }
 
   static inline std::mutex mutex_;

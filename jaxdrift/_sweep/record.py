@@ -128,8 +128,11 @@ def recorded_call(dataset: "xr.Dataset", own: list[Own]) -> dict[str, Any]:
     """The arguments of `sweep` that repeat this result. A record holds no code, so the user's own is given."""
     record, axes, own = record_of(dataset), {}, own_parts(own)
     for axis in from_plain(record["axes"], own):
-        values = axis.get("values", dataset[axis["path"]].values)
-        axes[axis["path"]] = dict(zip(axis["labels"], values, strict=True)) if "labels" in axis else values
+        coordinate = dataset[axis["path"]].values
+        values, labels = axis.get("values", coordinate), axis.get("labels", coordinate.tolist())
+        # Arrays that were given no labels are labelled by their own text.
+        has_labels = "labels" in axis or ("values" in axis and labels != list(map(str, values)))
+        axes[axis["path"]] = dict(zip(labels, values, strict=True)) if has_labels else values
     return {
         "game": from_plain(record["game"], own),
         "axes": axes,
