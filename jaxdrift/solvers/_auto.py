@@ -20,7 +20,7 @@ from jaxdrift.games._noise import diffusions_of
 from jaxdrift.solvers._formulas import ClosedForm, formula_for
 from jaxdrift.solvers._lattice.recursion import Recursion
 from jaxdrift.solvers._on_grids import HighOrder, Radial
-from jaxdrift.solvers._radial.bounds import is_isotropic
+from jaxdrift.solvers._radial.ray import is_isotropic
 
 Answer = TypeVar("Answer")
 

@@ -26,7 +26,7 @@ from jaxdrift._numerics.gaussian import normal_cdf
 from jaxdrift._numerics.linear import dot
 from jaxdrift._numerics.quadrature import gauss, split
 from jaxdrift.losses._payoff import Payoff
-from jaxdrift.solvers._symmetric.limit_potential import score_nodes
+from jaxdrift.solvers._symmetric.limit import score_nodes
 
 Formula = Callable[[Problem, Point, Scalar], Scalar]
 

@@ -17,8 +17,8 @@ from jaxdrift.games._terms import Constant
 from jaxdrift.solvers._grid.high_order import plan_high_order
 from jaxdrift.solvers._grid.upwind import plan_explicit, plan_implicit
 from jaxdrift.solvers._grid.variances import plan_variances
-from jaxdrift.solvers._radial.plan import plan_ray
-from jaxdrift.solvers._symmetric.limit import plan_limit
+from jaxdrift.solvers._radial.plan import TERMS_ON_RAY, plan_ray
+from jaxdrift.solvers._symmetric.plans import plan_limit
 
 
 class GridSolver(eqx.Module):
@@ -178,8 +178,9 @@ class Radial(GridSolver, Scheme):
         self._convert(points, memory_limit, least=33)
 
     def _refusal(self, problem: Problem) -> str | None:
-        if "diffusion" in problem.functions or isinstance(problem.drift, Constant):
-            term = "a diffusion that is a function" if "diffusion" in problem.functions else "a constant drift"
+        refused = [term for term in problem.terms if term not in TERMS_ON_RAY]
+        if refused or isinstance(problem.drift, Constant):
+            term = refused[0] if refused else "a constant drift"
             return f"Radial cannot take {term}; in d = 2 or 3 use solvers.HighOrder()"
         has_one_diffusion = isinstance(problem.noise, Diffusions) and not problem.noise.picks_variance
         if has_one_diffusion and problem.norm.is_euclidean and problem.loss.along_ray() is not None:

@@ -1,6 +1,7 @@
 """A radial game on four grids along a ray, extrapolated."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -8,29 +9,36 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PyTree
+from jaxtyping import PyTree
 
-from jaxdrift._core.loop import with_switches
 from jaxdrift._core.plan import Cost, Plan, sampled_kinks
 from jaxdrift._core.problem import LimitProblem, Request
 from jaxdrift._core.rounding import Rounding, measure_baseline
 from jaxdrift._numerics.arrays import Scalar, epsilon, float_type
 from jaxdrift._numerics.checks import Check, Status
-from jaxdrift._numerics.failures import stop_gradient_unless
 from jaxdrift._numerics.interpolation import ANSWER_LEVELS, stacked_levels
-from jaxdrift._numerics.kinks import root
 from jaxdrift._numerics.modules import changed
 from jaxdrift.solvers._grid.averaging import LossSummary, averages, likely_range
 from jaxdrift.solvers._grid.coefficients import quadrature_checks
 from jaxdrift.solvers._grid.error_estimate import MeasuredOrder, answer_weights
 from jaxdrift.solvers._grid.grid import Grid, level_sizes
 from jaxdrift.solvers._grid.potential import GridPotential
-from jaxdrift.solvers._radial.bounds import RayBounds, deviation_of, least_length, measure_ray, on_ray_alone, profile_of
-from jaxdrift.solvers._radial.evolution import count_switches, evolve, graded_ends, schedule_with_jumps
 from jaxdrift.solvers._radial.potential import RadialPotential
+from jaxdrift.solvers._radial.ray import (
+    RayBounds,
+    deviation_of,
+    least_length,
+    measure_ray,
+    on_ray_alone,
+    profile_of,
+    radius_of,
+)
+from jaxdrift.solvers._radial.scheme import count_switches, evolve, graded_steps
 
 # Cells beyond each end of a grid, for interpolation and for the estimate's neighbours.
 _MARGIN = 8
+# Those of `Problem.terms` that the steps along the ray take. `Radial` refuses any other.
+TERMS_ON_RAY = ("running_cost", "stopping", "drift", "a delta that is a function")
 
 
 def plan_ray(
@@ -79,10 +87,7 @@ class RadialPlan(Plan):
         return {"points": 2 * self.half_cells + 1}
 
     def measure(self, problem: LimitProblem) -> tuple[RayBounds, Iterable[Check]]:
-        bounds, checks = measure_ray(problem, self.request.region)
-        return bounds, [*checks, self._resolves_drift(problem, bounds)]
-
-    def _resolves_drift(self, problem: LimitProblem, measured: RayBounds) -> Check:
+        measured, checks = measure_ray(problem, self.request.region)
         # Beyond a cell Péclet number of 1, centred differences oscillate; the coarsest grid of the answer has twice the
         # finest's. The explicit drift also needs δ²·dt ≤ 2 there, where the longest step is 2/steps.
         drift, rate = measured.speed, 0.0 if problem.rate is None else problem.rate
@@ -90,7 +95,8 @@ class RadialPlan(Plan):
         cause = "delta, the drift or the rate of stopping" if problem.terms else "delta"
         points = 2 * self.half_cells + 1
         message = f"{cause} is too large for a grid of {points} points; pass solvers.Radial(points={{:.0f}}) or more"
-        return Check(excess <= 1, message, Status.GRID_TOO_COARSE, (8 * jnp.ceil(self.half_cells * excess / 2) + 1,))
+        needed = 8 * jnp.ceil(self.half_cells * excess / 2) + 1
+        return measured, [*checks, Check(excess <= 1, message, Status.GRID_TOO_COARSE, (needed,))]
 
     def run(self, problem: LimitProblem, measured: RayBounds) -> tuple[RadialPotential, Iterable[Check]]:
         deviation, sizes = deviation_of(problem), level_sizes(self.levels, self.half_cells)
@@ -103,43 +109,26 @@ class RadialPlan(Plan):
         losses, unresolved = averages(problem, profile_of(problem), grids, perturb=self.has_raised_level)
         start = jax.lax.stop_gradient(jnp.linalg.norm(problem.origin) / deviation)
         radii = measured.inner + measured.length / 2 + grids.level(-1).line() * grids.spacing[-1, 0]
-        central = abs(radii - jnp.hypot(start, math.sqrt(problem.dimension - 1))) <= 3
-        baseline, loss_range, central_range = measure_baseline(losses[-1], central)
+        # How many deviations each node of the finest grid lies from where most sheep end.
+        distances = abs(radii - jnp.hypot(start, math.sqrt(problem.dimension - 1)))
+        baseline, loss_range, central_range = measure_baseline(losses[-1], distances <= 3)
         baseline = baseline.for_game(problem)
 
+        durations, deltas = graded_steps(problem, self.thetas, self.counts, self.levels)
         keep = np.cumsum(self.levels[-1] * np.array(self.counts) + count_switches(problem)).tolist()
-        schedule = schedule_with_jumps(problem)
-
-        def on_level(
-            grid: Grid, losses: Array, ends: Array, in_answer: Array
-        ) -> tuple[tuple[Array, Array | None], Array]:
-            durations, deltas = with_switches(schedule, ends, self.thetas)
-            bounds = jnp.pad(jnp.cumsum(durations), (1, 0))
-            # The coarsest grid may overflow, which must not reach the derivatives of the answer.
-            own, grid, losses, durations, deltas = stop_gradient_unless(
-                in_answer, (problem, grid, losses, durations, deltas)
-            )
-            return evolve(
-                own, grid, measured, baseline, losses, durations, deltas, keep, self.follows_anisotropy
-            ), bounds
-
-        ends = jnp.asarray(
-            np.array(
-                [graded_ends(self.thetas, self.counts, level, self.levels[-1]) for level in self.levels], float_type()
-            )
-        )
         in_answer = jnp.asarray(np.arange(len(self.levels))[::-1] < len(ANSWER_LEVELS))
-        (snapshots, anisotropy), bounds = jax.vmap(on_level)(grids, baseline.remove(losses), ends, in_answer)
+        on_level = functools.partial(evolve, problem, measured.inner, baseline, keep, self.follows_anisotropy)
+        snapshots, anisotropy = jax.vmap(on_level)(in_answer, (grids, baseline.remove(losses), durations, deltas))
+
         rounding = Rounding.of(epsilon() * start, central_range)
-        typical = abs(radii - jnp.hypot(start, math.sqrt(problem.dimension - 1)))
         finest = jax.lax.stop_gradient(losses[-1])
-        size = likely_range(problem, abs(finest - finest[typical.argmin()]), typical**2)
+        size = likely_range(problem, abs(finest - finest[distances.argmin()]), distances**2)
         loss = LossSummary(baseline, loss_range, rounding, unresolved, jax.lax.stop_gradient(size), 0.0)
         model = self._error_model(problem, measured.reach.truncation(loss_range)) if self.request.estimate else None
-        radius = root((problem.origin**2).sum())[None]
-        line = on_ray_alone(problem, radius)
+        line = on_ray_alone(problem, radius_of(problem.origin))
         ray = GridPotential(line, self.request, grids, snapshots, loss, answer_weights(problem), model)
-        checks = [*quadrature_checks(problem, self.request, bounds[-1:], None), *ray.checks(2 * self.half_cells + 1)]
+        bounds = jnp.pad(jnp.cumsum(durations[-1]), (1, 0))
+        checks = [*quadrature_checks(problem, self.request, bounds[None], None), *ray.checks(2 * self.half_cells + 1)]
         return RadialPotential(problem, self.request, ray, anisotropy), checks
 
     def first_order_in(self, problem: LimitProblem) -> PyTree:

@@ -7,9 +7,9 @@ from jaxtyping import Array, Float
 from jaxdrift._core.potential import NODES_PER_AXIS, LimitPotential
 from jaxdrift._numerics.arrays import Flag, Point, Scalar
 from jaxdrift._numerics.failures import straight_through, without_second_derivative
-from jaxdrift._numerics.kinks import root
 from jaxdrift._numerics.linear import combine, dot
 from jaxdrift.solvers._grid.potential import GridPotential
+from jaxdrift.solvers._radial.ray import radius_of
 
 
 class RadialPotential(LimitPotential):
@@ -19,13 +19,13 @@ class RadialPotential(LimitPotential):
     anisotropy: Float[Array, "levels times cells"] | None
 
     def stops(self, point: Point, time: Scalar) -> Scalar:
-        return self.ray.stops(root((point * point).sum())[None], time)
+        return self.ray.stops(radius_of(point), time)
 
     def error(self, point: Point, time: Scalar) -> Scalar | None:
-        return self.ray.error(root((point * point).sum())[None], time)
+        return self.ray.error(radius_of(point), time)
 
     def query_errors(self, point: Point, time: Scalar) -> tuple[Scalar, Scalar] | None:
-        return self.ray.query_errors(root((point * point).sum())[None], time)
+        return self.ray.query_errors(radius_of(point), time)
 
     def payoff_range(self) -> Scalar:
         return self.ray.payoff_range()

@@ -3,10 +3,12 @@
 import abc
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,79 +16,167 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from jaxdrift._core.loop import march, rule_at
 from jaxdrift._core.plan import Cost, Plan, sampled_kinks
+from jaxdrift._core.potential import LimitPotential, errors_from, finite_point
 from jaxdrift._core.problem import Request, ScoresProblem
 from jaxdrift._core.reach import finite_loss
-from jaxdrift._native.backends import Backend, choose_target
-from jaxdrift._numerics.arrays import Point, Scalar, epsilon, float_type, gigabytes_of, real
-from jaxdrift._numerics.checks import Check, Status
-from jaxdrift._numerics.failures import without_derivative
-from jaxdrift._numerics.linear import total
-from jaxdrift.games._noise import gains
-from jaxdrift.solvers._symmetric.limit_potential import ANSWERING, Level, SortedGridPotential, far_behind
+from jaxdrift._numerics.arrays import Point, Scalar, epsilon, float_type, gigabytes_of, real, show
+from jaxdrift._numerics.checks import Check
+from jaxdrift._numerics.failures import nan_gradient_unless, straight_through, without_derivative
+from jaxdrift._numerics.interpolation import to_zero
+from jaxdrift._numerics.linear import dot
 from jaxdrift.solvers._symmetric.states import (
-    NO_KERNEL,
     Lags,
-    Ranks,
-    after_gains,
-    excess_losses,
-    extended,
-    in_blocks,
     look_up,
-    scores_of,
     within,
 )
 
-Values = Float[Array, "states leads"]
-Step = Callable[[Values, Scalar], Values]
+# The levels in an answer. A coarser one serves the estimate.
+ANSWERING = 3
+_NODES = 61
+
+OnGrid = Float[Array, "states leads"]
+LimitStep = Callable[[OnGrid, Scalar], OnGrid]
 
 # The levels' cells, in proportion to the finest one's.
 _LEVELS = (0.45, 0.6, 0.8, 1.0)
-# By the number of scores: the finest grid's cells to a deviation.
-_FOR_EXPERTS = {2: 24, 3: 20, 4: 14, 5: 10, 6: 6.5, 7: 5, 8: 4}
-_FOR_CLASSES = {2: 48, 3: 24, 4: 12, 5: 8, 6: 5.5}
-_COARSEST = 3.2
-# A game that stops at a rate is all but over after this many of its mean lifetimes.
-_LIFETIMES = 10.0
 
 
-def plan_limit(
-    problem: ScoresProblem, request: Request, points: int | None, backend: Backend, memory_limit: float
-) -> "LimitPlan":
-    """`points` are the finest grid's along the lags."""
-    choose_target(backend, NO_KERNEL)
-    region = request.region if request.region < math.inf else far_behind(problem)
-    are_experts, reach = problem.noise.are_experts, _reach(problem) + region / 2
-    default = (_FOR_EXPERTS if are_experts else _FOR_CLASSES).get(problem.dimension, _COARSEST)
-    # With a user's loss, the boundary's error must fall too. A random horizon has the longer tails.
-    widening = 1.0
-    if points is not None and not problem.loss.facts.is_default:
-        widening = max((points - 2) / (default * reach), 1) ** (1 / 4 if problem.rate is None else 2 / 3)
-    reach *= widening
-    resolution = default if points is None else max((points - 1) / reach, _COARSEST)
-    kind, lifetimes = (
-        ExpertsLimit if are_experts else ClassesLimit,
-        0.0 if problem.rate is None else _LIFETIMES * widening,
-    )
-    plan = kind(
-        request,
-        tuple(problem.kept.thetas(3).tolist()),
-        problem.dimension,
-        resolution,
-        reach,
-        region,
-        lifetimes,
-        memory_limit,
-    )
-    plan.cost.check(
-        "use fewer points, times or scores, or a smaller region" + ("" if are_experts else ", or solvers.Sampled()")
-    )
-    return plan
+def far_behind(problem: ScoresProblem) -> float:
+    """The lag, in deviations, at which an expert has no more chance of coming to lead. A random horizon has a longer
+    tail."""
+    return 4.5 if problem.rate is None else 7.0
+
+
+class Level(eqx.Module):
+    """A grid of scores that are `spacing` apart, with a snapshot for each time to go. A row is a sorted state of the
+    experts or of the rivals, and its columns are the true class's lead over the best rival."""
+
+    snapshots: Float[Array, "times states leads"]
+    spacing: Scalar | float
+    states: Lags = eqx.field(static=True)
+
+    def at_nodes(self, snapshot: Int[Array, ""], nodes: Int[Array, "count d"]) -> Float[Array, " count"]:
+        """One snapshot at nodes whose scores, in cells, are in any order."""
+        scores, leads = list(nodes.T), self.snapshots.shape[2]
+        alike = scores[1:] if leads > 1 else scores
+        row = within(self.states, self.states.of_scores(alike), self.states.largest - 1)
+        column = jnp.clip(scores[0] - jnp.stack(alike).max(0) + leads // 2, 0, leads - 1)
+        first = snapshot.astype(jnp.int32) * self.snapshots[0].size
+        return look_up(self.snapshots.ravel(), first + row * leads + column)
+
+    def smoothed(self, first: Int[Array, ""], weights: Float[Array, " used"], point: Point) -> Scalar:
+        """By cubic B-splines in every score. They blur alike wherever the point lies, so that extrapolates, and so do
+        second derivatives."""
+        cells = (point - point.mean()) / self.spacing
+        below = jnp.floor(jax.lax.stop_gradient(cells))
+        u, v = cells - below, 1 + below - cells
+        shares = jnp.stack([v**3, 4 - 3 * u * u * (1 + v), 4 - 3 * v * v * (1 + u), u**3], 1) / 6
+        around = np.array(list(itertools.product((-1, 0, 1, 2), repeat=len(point))), np.int32)
+
+        def of_block(offsets: Array) -> Scalar:
+            nodes = below.astype(jnp.int32)[None] + offsets
+            values = jax.vmap(self.at_nodes, (0, None))(first + jnp.arange(len(weights)), nodes)
+            return (dot(weights, values) * jnp.take_along_axis(shares, offsets.T + 1, 1).prod(0)).sum()
+
+        return jax.lax.map(of_block, around.reshape(-1, min(len(around), 256), len(point))).sum()
+
+
+class SortedGridPotential(LimitPotential):
+    """Only the differences of the scores count, so the region bounds those, in units of their `deviation`. The
+    `unseen_error` is that of the boundary, and of jumps between nodes."""
+
+    deviation: Scalar | float
+    levels: tuple[Level, ...]
+    resolutions: tuple[float, ...] = eqx.field(static=True)
+    unseen_error: Scalar
+    loss_range: Scalar
+
+    def _weights(self, count: int) -> np.ndarray:
+        return np.asarray(to_zero(np.array(self.resolutions) ** -2.0, count))
+
+    def _at_start(self) -> Float[Array, " levels"]:
+        return jnp.stack([level.snapshots[-1, 0, level.snapshots.shape[2] // 2] for level in self.levels])
+
+    def _on_levels(self, point: Point, theta: Scalar) -> Float[Array, " levels"]:
+        """The potential, which for experts is less the mean score."""
+        if self.request.region < math.inf:
+            return self._on_grids(point, theta)
+        # With a fixed deadline, the regret that is still to come has the same shape at every time, but for its scale.
+        scale, theta = (jnp.sqrt(theta), jnp.ones(())) if self.problem.rate is None else (1.0, theta)
+        behind, furthest = (point - point.max()) / scale, far_behind(self.problem) * self.deviation
+        behind = jnp.where(behind < -furthest, -furthest, behind)
+        return scale * (self._on_grids(behind, theta) + behind.mean()) + (point.max() - point.mean())
+
+    def _on_grids(self, point: Point, theta: Scalar) -> Float[Array, " levels"]:
+        first, weights = self.problem.kept.snapshot_weights(len(self.levels[0].snapshots), theta)
+        return jnp.stack([level.smoothed(first, weights, point) for level in self.levels])
+
+    def value(self) -> Scalar:
+        return dot(self._weights(ANSWERING), self._at_start())
+
+    def before_deadline(self, point: Point, theta: Scalar) -> Scalar:
+        potential = dot(self._weights(ANSWERING), self._on_levels(point, theta))
+        potential += point.mean() if self.problem.noise.are_experts else 0
+        # Separate snapshots say nothing of the derivative in time, so it is NaN rather than 0.
+        return potential + nan_gradient_unless(jnp.asarray(self.problem.kept.is_all), theta)
+
+    def weights(self, point: Point, time: Scalar) -> Point:
+        weights = super().weights(point, time)
+        if not self.problem.is_limit_of_regret:
+            return weights
+        # Extrapolation can leave the chance of an expert who is far behind a little below 0.
+        chances = jnp.maximum(-weights, 0)
+        return straight_through(-chances / chances.sum(), weights)
+
+    def error(self, point: Point, time: Scalar) -> Scalar | None:
+        if not self.request.estimate:
+            return None
+        is_start = (time == 0) & (point.max() == point.min())
+        values = self._at_start()
+        if self.request.region or not self.problem.kept.is_start_only:
+            values = jnp.where(is_start, values, self._on_levels(point, jnp.maximum(1 - time, epsilon())))
+        lower, answer, higher = (
+            dot(self._weights(count), values) for count in (ANSWERING - 1, ANSWERING, ANSWERING + 1)
+        )
+        rounding = 64 * epsilon() * real(self.resolutions[-1]) * abs(values).max()
+        error = jnp.maximum(abs(lower - answer), 2 * abs(higher - answer)) + self.unseen_error + rounding
+        return jnp.where(time >= 1, 0, error)
+
+    def payoff_range(self) -> Scalar:
+        return self.loss_range
+
+    def query_errors(self, point: Point, time: Scalar) -> tuple[Scalar, Scalar]:
+        gap = self._weights(ANSWERING + 1) - self._weights(ANSWERING)
+        theta = jnp.where(time < 1, 1 - time, 1)
+        return errors_from(lambda point: 2 * dot(gap, self._on_levels(point, theta))[None], point)
+
+    def region_check(self, point: Point, time: Scalar) -> Check:
+        if self.request.region == math.inf:
+            return finite_point(point)
+        distance, region = (point.max() - point.min()) / self.deviation, self.request.region
+        return Check(
+            distance <= region * (1 + 64 * epsilon()),
+            lambda: (
+                f"the scores {show(point)} lie {distance:.4g} standard deviations apart, outside the region of "
+                f"{region:g}; pass a larger region to solve"
+            ),
+        )
+
+    def nodes(self, time: Scalar) -> Float[Array, "count d"]:
+        return score_nodes(self.problem, self.request, self.deviation)
+
+
+def score_nodes(problem: ScoresProblem, request: Request, deviation: Scalar | float) -> Float[Array, "count d"]:
+    """The first score runs across the region, and the others are 0."""
+    line = jnp.linspace(-1, 1, _NODES if request.region else 1) * request.shown_region * deviation
+    return line[:, None] * np.eye(1, problem.dimension)
 
 
 @dataclasses.dataclass(frozen=True)
 class LimitPlan(Plan):
     """Lengths are in deviations of the difference of two scores. The finest grid has `resolution` cells to one, and
-    lags run up to `reach` of them, and are read up to `region`."""
+    lags run up to `reach` of them, and are read up to `region`. Snapshots are kept at the times to go in `thetas`. A
+    game that stops at a rate is played for this many of its mean `lifetimes`, which is 0 for any other."""
 
     request: Request
     thetas: tuple[float, ...]
@@ -109,10 +199,11 @@ class LimitPlan(Plan):
         """The states, the leads and the neighbours of a grid with lags up to this."""
 
     @abc.abstractmethod
-    def deviation(self, problem: ScoresProblem) -> Scalar | float: ...
+    def deviation(self, problem: ScoresProblem) -> Scalar | float:
+        """That of the difference of two scores at the end of the game."""
 
     @abc.abstractmethod
-    def prepare(self, problem: ScoresProblem, largest: int, spacing: Scalar | float) -> tuple[Values, Step, Lags]:
+    def prepare(self, problem: ScoresProblem, largest: int, spacing: Scalar | float) -> tuple[OnGrid, LimitStep, Lags]:
         """The loss, the step that takes a duration, and the states."""
 
     @abc.abstractmethod
@@ -160,19 +251,19 @@ class LimitPlan(Plan):
             thetas = jnp.minimum(thetas, jax.lax.stop_gradient(self.lifetimes / jnp.maximum(problem.rate, 1)))
         for resolution in self.resolutions:
             losses, step, states = self.prepare(problem, self.largest(resolution), deviation / resolution)
-            keep = np.cumsum(counts := self.counts(resolution))
+            counts = self.counts(resolution)
+            keep = np.cumsum(counts)
             durations = jnp.diff(thetas, prepend=0.0) / np.maximum(counts, 1.0)
 
-            def back(values: Values, done: Array) -> Values:
+            def back(values: OnGrid, done: Array) -> OnGrid:
                 return step(values, rule_at(durations, keep, done))  # noqa: B023
 
             levels.append(Level(march(back, losses, keep.tolist()), deviation / resolution, states))
         central = jax.lax.stop_gradient(losses[: states.count(math.ceil(self.resolution))])
         size = central.max() - central.min()
-        of_jumps = (
-            self.jump_shift / self.resolution * jnp.ptp(jax.lax.stop_gradient(losses)) if may_hide_jump(problem) else 0
-        )
-        unseen_error = (1e-6 + self.boundary_error(problem)) * size + of_jumps + self._beyond_boundary(problem)
+        unseen_error = (1e-6 + self.boundary_error(problem)) * size + self._beyond_boundary(problem)
+        if problem.loss.facts.may_hide_breaks and "s" in problem.loss.traced(problem.dimension).jumps:
+            unseen_error += self.jump_shift / self.resolution * jnp.ptp(jax.lax.stop_gradient(losses))
         solved = SortedGridPotential(
             problem, self.request, deviation, tuple(levels), self.resolutions, unseen_error, size
         )
@@ -199,128 +290,6 @@ class LimitPlan(Plan):
         return sampled_kinks(problem)
 
 
-@dataclasses.dataclass(frozen=True)
-class ExpertsLimit(LimitPlan):
-    """∂φ/∂θ = ½ max over sets S of vᵀ∇²φ v, for v = 1_S − ½."""
-
-    # The adversary stops sheep just beyond a jump, and the grid has them cross all of its cell first.
-    jump_shift: ClassVar = 1.5
-
-    @property
-    def steps_per_cell(self) -> float:
-        """The walk rests half of the time, or its parity would spoil the series in h²."""
-        return 2
-
-    def shape(self, largest: int) -> tuple[int, int, int]:
-        return math.comb(largest + self.dimension - 1, self.dimension - 1), 1, 2**self.dimension - 2
-
-    def deviation(self, problem: ScoresProblem) -> Scalar | float:
-        return 1.0 if problem.rate is None else jax.lax.stop_gradient(jnp.maximum(problem.rate, 1) ** -0.5)
-
-    def boundary_error(self, problem: ScoresProblem) -> float:
-        """With stopping, it falls only exponentially."""
-        return math.exp(-self.lifetimes) / 4 + 2 * math.exp(-(8**0.5) * self.reach) if self.lifetimes else 0.0
-
-    def prepare(self, problem: ScoresProblem, largest: int, spacing: Scalar | float) -> tuple[Values, Step, Lags]:
-        states, outcomes = Lags(problem.dimension - 1, largest + 1), gains(problem.dimension)
-        count, sets = states.count(largest), outcomes[1 : len(outcomes) // 2]
-        losses = excess_losses(
-            functools.partial(cell_means, problem, spacing), states, states.count(largest + 1), spacing
-        )
-        nearest = in_blocks(
-            lambda ranks: within(states, states.entries(ranks), largest), len(losses), problem.dimension
-        )
-        pairs = after_gains(states, count, sets), after_gains(states, count, 1 - sets)
-
-        def step(values: Values, duration: Scalar) -> Values:
-            later = extended(here := values[:, 0], losses, nearest)
-
-            def widest(most: Array, pair: tuple[Ranks, Ranks]) -> tuple[Array, None]:
-                return jnp.maximum(most, look_up(later, pair[0]) + look_up(later, pair[1])), None
-
-            most = jax.lax.scan(widest, 2 * here, pairs, unroll=min(len(sets), 8))[0]
-            here += duration / spacing**2 * (most / 2 - here)
-            if problem.rate is not None:
-                here -= jnp.expm1(-problem.rate * duration) * (losses[:count] - here)
-            return here[:, None]
-
-        return losses[:count, None], step, states
-
-
-@dataclasses.dataclass(frozen=True)
-class ClassesLimit(LimitPlan):
-    """∂φ/∂θ = Σⱼ ∂ⱼ²φ/2k − δ‖−∇φ‖."""
-
-    jump_shift: ClassVar = 0.02
-
-    @property
-    def steps_per_cell(self) -> float:
-        """A quarter more than is stable, which damps the sawtooth."""
-        return 1.25 * self.dimension / 2
-
-    def shape(self, largest: int) -> tuple[int, int, int]:
-        rows = math.comb(largest + self.dimension - 2, self.dimension - 2)
-        return rows, 2 * largest + 1, 2 * self.dimension
-
-    def deviation(self, problem: ScoresProblem) -> float:
-        return math.sqrt(2 / self.dimension)
-
-    def measure(self, problem: ScoresProblem) -> tuple[None, Iterable[Check]]:
-        # The Péclet number of the answer's coarsest grid is at most 1.
-        excess = 2 * problem.scheduled_delta.peak() / self.deviation(problem) / self.resolutions[-ANSWERING]
-        needed = jnp.ceil(1.1 * excess * self.resolution * self.reach) + 1
-        too_coarse = "delta is too large for this grid; pass solvers.HighOrder(points={:.0f}) or more"
-        too_narrow = "delta takes the sheep too near the edge of the grid; solve with a larger region, or discretize"
-        return None, [
-            Check(excess <= 1, too_coarse, Status.GRID_TOO_COARSE, (needed,)),
-            Check(self._clearance(problem) >= 2.5, too_narrow),
-        ]
-
-    def _clearance(self, problem: ScoresProblem) -> Scalar:
-        """The deviations of noise that take a sheep to where the boundary can change its loss."""
-        if problem.loss.facts.is_default:
-            return jnp.asarray(2 * self.reach - self.region)
-        return self.reach - problem.scheduled_delta.peak() / self.deviation(problem)
-
-    def boundary_error(self, problem: ScoresProblem) -> Scalar:
-        return jnp.exp(-(self._clearance(problem) ** 2) / 2) / self._clearance(problem)
-
-    def prepare(self, problem: ScoresProblem, largest: int, spacing: Scalar | float) -> tuple[Values, Step, Lags]:
-        rivals, leads = problem.dimension - 1, np.arange(-largest, largest + 1.0)
-        states = Lags(rivals - 1, largest + 1)
-        count = states.count(largest)
-
-        def losses_of(ranks: Ranks) -> Values:
-            scores = jnp.broadcast_arrays(leads[None], *(real(each)[:, None] for each in _rivals(states, ranks)))
-            return cell_means(problem, spacing, jnp.stack(scores, -1) * spacing)
-
-        losses = in_blocks(losses_of, count, len(leads) * problem.dimension)
-        scores = in_blocks(functools.partial(_rivals, states), count, rivals)
-
-        def row_after(move: Array) -> Ranks:
-            """In three copies of the array, whose leads are shifted as the best rival falls, stays or rises."""
-            moved = [score + change for score, change in zip(scores, move, strict=True)]
-            shift = functools.reduce(jnp.maximum, moved)
-            return within(states, states.of_scores(moved), largest) + (1 + shift) * count
-
-        rows = jax.lax.map(row_after, np.concatenate([np.eye(rivals), -np.eye(rivals)]).astype(np.int32))
-
-        def step(values: Values, duration: Scalar) -> Values:
-            padded = jnp.pad(values, ((0, 0), (1, 1)), mode="edge")
-            copies = jnp.concatenate([padded[:, 2:], values, padded[:, :-2]])
-            pairs = [(padded[:, 2:], padded[:, :-2])]
-            pairs += [(look_up(copies, rows[j]), look_up(copies, rows[rivals + j])) for j in range(rivals)]
-            spreading = total((up + down) - 2 * values for up, down in pairs) / (2 * problem.dimension * spacing**2)
-            norm = problem.norm.of([(down - up) / (2 * spacing) for up, down in pairs])
-            return values + duration * (spreading - problem.scheduled_delta.peak() * norm)
-
-        return losses, step, states
-
-
-def _rivals(states: Lags, ranks: Ranks) -> list[Ranks]:
-    return scores_of(states.entries(ranks)) if states.length else [0 * ranks]
-
-
 Losses = Float[Array, "*nodes"]
 
 
@@ -343,19 +312,3 @@ def cell_means(problem: ScoresProblem, spacing: Scalar | float, scores: Float[Ar
     # Samples miss the motion of a jump.
     moving = traced.arrays_that_move_jumps()
     return sums / len(offsets) + (without_derivative(moving) if moving else 0)
-
-
-def may_hide_jump(problem: ScoresProblem) -> bool:
-    return problem.loss.facts.may_hide_breaks and "s" in problem.loss.traced(problem.dimension).jumps
-
-
-def _reach(problem: ScoresProblem) -> float:
-    """How many deviations the lags run to."""
-    for_drift = 0.5 if not problem.noise.are_experts else 0.0
-    if not problem.loss.facts.is_default:
-        return 5.0 + for_drift
-    # With these losses a far boundary matters only to a sheep that gets there and comes back.
-    if problem.rate is None:
-        return 3.3 + for_drift
-    # A random horizon has a longer tail. Many experts have a coarse grid, whose error is greater than the boundary's.
-    return 4.6 if problem.dimension <= 5 else 4.0

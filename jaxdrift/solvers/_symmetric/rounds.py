@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -43,11 +43,15 @@ class RoundRange(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class SortedPlan(Plan):
+    """The plan of `Recursion` for `dimension` scores. It keeps the potentials that follow each round in `kept`, in a
+    potential of its subclass's `kind`."""
+
     rounds: int
     dimension: int
     request: Request
     kept: tuple[int, ...]
     memory_limit: float
+    kind: ClassVar[type["SortedPotential"]]
 
     @abc.abstractmethod
     def states_after(self, played: int) -> float:
@@ -55,19 +59,17 @@ class SortedPlan(Plan):
 
     @property
     @abc.abstractmethod
-    def work_per_state(self) -> float: ...
-
-    @property
-    @abc.abstractmethod
     def neighbours(self) -> int:
         """The width of the table of neighbours."""
 
-    @abc.abstractmethod
-    def prepare(self, problem: ScoresProblem) -> tuple[Potentials, Callable[[int], Step], Flag]:
-        """The final potentials; the round for arrays of a given size; and whether the loss is finite."""
+    @property
+    def work_per_state(self) -> float:
+        return self.neighbours
 
     @abc.abstractmethod
-    def solved(self, problem: ScoresProblem, potentials: Potentials) -> "SortedPotential": ...
+    def prepare(self, problem: ScoresProblem) -> tuple[Potentials, Step]:
+        """The final potentials, and the round. That takes the potentials of the first so many states, and the number
+        of rounds played before it."""
 
     @functools.cached_property
     def _needed(self) -> np.ndarray:
@@ -114,21 +116,19 @@ class SortedPlan(Plan):
             raise GameError(f"this game is over the limit of 2³¹ states; {remedy}", Status.TOO_LARGE)
 
     def run(self, problem: ScoresProblem, measured: None) -> tuple["SortedPotential", Iterable[Check]]:
-        potentials, step_for, is_finite = self.prepare(problem)
-        kept: list[Potentials] = []
+        losses, step = self.prepare(problem)
+        potentials, kept = losses, []
         for run in self.runs:
-            step, stops = step_for(run.states), [run.last - played for played in self._kept_in(run)]
 
-            def back(potentials: Potentials, done: Array, run: RoundRange = run, step: Step = step) -> Potentials:
-                return step(potentials, run.last - done)
+            def back(potentials: Potentials, done: Array, last: int = run.last) -> Potentials:
+                return step(potentials, last - done)
 
+            stops = [run.last - played for played in self._kept_in(run)]
             potentials = jnp.pad(potentials[: run.states], (0, max(run.states - len(potentials), 0)))
-            if stops:
-                snapshots = march(back, potentials, [*stops, run.last - run.first + 1])
-                kept, potentials = [*kept, snapshots[:-1].ravel()], snapshots[-1]
-            else:
-                potentials = march(back, potentials, [run.last - run.first + 1])[0]
-        return self.solved(problem, jnp.concatenate(kept)), [finite_loss(is_finite)]
+            snapshots = march(back, potentials, [*stops, run.last - run.first + 1])
+            kept.append(snapshots[:-1].ravel())
+            potentials = snapshots[-1]
+        return self.kind(problem, self.request, jnp.concatenate(kept), self), [finite_loss(jnp.isfinite(losses).all())]
 
 
 class SortedPotential(Potential):
@@ -138,13 +138,16 @@ class SortedPotential(Potential):
     plan: SortedPlan = eqx.field(static=True)
 
     @abc.abstractmethod
-    def before_round(self, scores: WholeScores, played: Count) -> Scalar: ...
+    def before_round(self, scores: WholeScores, played: Count) -> Scalar:
+        """The potential after this many rounds, from those that follow the next."""
 
     @abc.abstractmethod
-    def is_solved(self, scores: WholeScores, played: Count) -> Flag: ...
+    def is_solved(self, scores: WholeScores, played: Count) -> Flag:
+        """Whether the potential of these scores is known."""
 
     @abc.abstractmethod
-    def sorted_scores(self, played: int) -> Int[Array, "states d"]: ...
+    def sorted_scores(self, played: int) -> Int[Array, "states d"]:
+        """Every state after this many rounds."""
 
     def offset(self, played: Count) -> Int[Array, ""]:
         slot = jnp.minimum((np.array(self.plan.kept, np.int32) < played).sum(), len(self.plan.offsets) - 1)
@@ -152,9 +155,8 @@ class SortedPotential(Potential):
 
     def locate(self, point: Point, time: Scalar) -> tuple[WholeScores, Int[Array, ""]]:
         """Only the differences of the scores need be whole."""
-        return jnp.round((point - point.min()) / self.problem.noise.unit).astype(jnp.int32), jnp.round(time).astype(
-            jnp.int32
-        )
+        scores = (point - point.min()) / self.problem.noise.unit
+        return jnp.round(scores).astype(jnp.int32), jnp.round(time).astype(jnp.int32)
 
     def value(self) -> Scalar:
         return self.before_round(jnp.zeros(self.problem.dimension, jnp.int32), jnp.zeros((), jnp.int32))
@@ -179,13 +181,13 @@ class SortedPotential(Potential):
         return real(self.sorted_scores(known_round(self.problem, time))) * self.problem.noise.unit
 
     def query_checks(self, point: Point, time: Scalar, *, move: bool) -> Iterator[Check]:
-        (scores, played), rounds = self.locate(point, time), self.plan.rounds
+        scores, played = self.locate(point, time)
         yield from round_checks(self, time, move=move)
         yield Check(
             abs((point - point.min()) / self.problem.noise.unit - real(scores)).max() <= 1e-4,
             lambda: f"the scores {show(point)} must differ by whole multiples of {self.problem.noise.unit:.7g}",
         )
         yield Check(
-            self.is_solved(scores, played) | (played == rounds),
+            self.is_solved(scores, played) | (played == self.plan.rounds),
             lambda: f"no sheep has the scores {show(point)} after {show(played)} round(s); on_grid(t) lists the states",
         )

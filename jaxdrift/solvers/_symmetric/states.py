@@ -2,9 +2,11 @@
 
 A round then works on the first so many states, and one table of neighbours serves every round. A list is given as an
 array for each of its entries, from the largest to the least.
+
+`Lags` and `Votes` each number the lists of one `length`, up to the size `largest`. `count` says how many lists have at
+most a given size, `rank` gives the number of a list, and `entries` is its inverse.
 """
 
-import abc
 import dataclasses
 import functools
 import math
@@ -15,14 +17,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxdrift._numerics.arrays import Count, Scalar, Tree, real
+from jaxdrift._numerics.arrays import Count, Tree
 from jaxdrift._numerics.linear import total
 from jaxdrift._numerics.platforms import in_blocks_of
 
 Ranks = Int[Array, "*states"]
 Entries = list[Int[Array, "*states"]]
 
-NO_KERNEL = "it is one of many classes or experts"
 # Ranks are counted in 32 bits.
 MOST_STATES = 2**31 - 2
 
@@ -69,25 +70,11 @@ def _last_within(table: Callable[[Array], Array], ranks: Ranks, most: int) -> Ra
 
 
 @dataclasses.dataclass(frozen=True)
-class SortedStates(abc.ABC):
-    """Lists of this `length`, up to the size `largest`."""
+class Lags:
+    """How far each player but the leader lies behind. The size is the largest lag, and a rank is a sum of binomials."""
 
     length: int
     largest: int
-
-    @abc.abstractmethod
-    def count(self, size: int) -> float:
-        """How many lists have at most this size."""
-
-    @abc.abstractmethod
-    def rank(self, entries: Entries) -> Ranks: ...
-
-    @abc.abstractmethod
-    def entries(self, ranks: Ranks) -> Entries: ...
-
-
-class Lags(SortedStates):
-    """How far each player but the leader lies behind. The size is the largest lag, and a rank is a sum of binomials."""
 
     def count(self, size: int) -> int:
         return math.comb(size + self.length, self.length)
@@ -115,8 +102,12 @@ class Lags(SortedStates):
         return descending([leader - score for score in scores])[:-1]
 
 
-class Votes(SortedStates):
+@dataclasses.dataclass(frozen=True)
+class Votes:
     """The votes of each rival. The size is their sum."""
+
+    length: int
+    largest: int
 
     @functools.cached_property
     def _counts(self) -> np.ndarray:
@@ -191,37 +182,6 @@ def scores_of(lags: Entries) -> Entries:
     return [0 * lags[0], *(-lag for lag in reversed(lags))]
 
 
-def excess_losses(
-    loss: Callable[[Float[Array, "states d"]], Potentials], states: Lags, count: int, unit: Scalar | float
-) -> Potentials:
-    """The loss less the mean score, in the first so many states.
-
-    Every law of the adversary's gives all experts the same mean gain. So φ less the mean score depends on the lags
-    alone, and is a plain mean over the next round's. That is what the arrays of a game of experts hold.
-    """
-
-    def of_states(ranks: Ranks) -> Potentials:
-        scores = real(jnp.stack(scores_of(states.entries(ranks)), 1)) * unit
-        return loss(scores) - scores.mean(1)
-
-    return in_blocks(of_states, count, states.length + 1)
-
-
-def after_gains(
-    states: Lags, count: int, outcomes: Int[np.ndarray, "outcomes experts"]
-) -> Int[Array, "outcomes states"]:
-    """The ranks after each of these gains, for the experts from the leader down."""
-    scores = scores_of(in_blocks(states.entries, count, states.length))
-    return jax.lax.map(
-        lambda gain: states.rank(states.of_scores([a + b for a, b in zip(scores, gain, strict=True)])), outcomes
-    )
-
-
 def within(states: Lags, lags: Entries, most: Count) -> Ranks:
     """The states in which no expert lags by more than this."""
     return states.rank([jnp.minimum(lag, most) for lag in lags])
-
-
-def extended(potentials: Float[Array, " kept"], losses: Potentials, nearest: Ranks) -> Potentials:
-    """An expert who is far enough behind changes φ only as he changes the loss."""
-    return look_up(potentials, nearest) + (losses - look_up(losses, nearest))
