@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 
 from jaxdrift._core.envelope import Support, best_fair_draw, support
 from jaxdrift._native.chain import Stage
-from jaxdrift._numerics.arrays import Matrix, Point, Tree, Values, epsilon, real
+from jaxdrift._numerics.arrays import Matrix, Point, Values, epsilon, real
 from jaxdrift._numerics.failures import non_negative
 from jaxdrift._numerics.kinks import magnitude
 from jaxdrift._numerics.linear import combine, inverse, shifted, total
@@ -23,7 +23,11 @@ from jaxdrift.steps._draws import MOST_SUBSETS
 from jaxdrift.steps._lattice import Lattice, simplex
 
 Stacked = Float[Array, "rows *points"]
-PerStep = Sequence[Values]
+# A score for a subset of the steps, and the weights or the chances that go with it.
+Scored = tuple[Values, Stacked]
+PerStep = list[Values]
+# The potential after each step, or the block of the lattice that holds them all.
+Later = PerStep | Array
 
 
 # On a line, the simplex method is quicker than trying every pair from about this many steps on.
@@ -73,13 +77,13 @@ class Round(eqx.Module):
 
     def back(self, potential: Float[Array, "*outer"]) -> Float[Array, "*inner"]:
         """The potential one round earlier, on a block of the lattice that is a span shorter."""
-        return self.value(self.following(potential)) if self.lattice.is_simplex else _least_bounds(self, potential)
+        return self.value(self.following(potential)) if self.lattice.is_simplex else _least_bound(self, potential)
 
     def value(self, following: PerStep) -> Values:
         if len(following) == 2:
             return self.simplified().value(following)
         if not self.lattice.is_simplex:
-            return _least_bound(self, list(following))
+            return _least_bound(self, following)
         slopes = _rises(following)
         return following[0] + (combine(self.zero_step, slopes) - self.delta * self.norm.of(self._weights(slopes)))
 
@@ -90,9 +94,10 @@ class Round(eqx.Module):
         # At δ = 0 planes that meet above the origin tie. The steepest gives the derivative in δ from the right.
         delta = jnp.where(self.delta == 0, epsilon() ** 0.5 / abs(self.to_weights).max(), self.delta)
         if self._has_many_steps:
-            slopes = self._worst_support(following, delta if self.lattice.takes_drift else self.delta).slopes
+            slopes = self._worst_support(following, delta).slopes
             return self._weights(list(jnp.moveaxis(slopes, -1, 0)))
-        return list(self._best_plane(lambda plane: self._bound(plane, following, delta)))
+        _, weights = self._best_plane(lambda plane: self._bound(plane, following, delta))
+        return list(weights)
 
     def drift(self, weights: Components) -> Components:
         """The mean step with which the adversary just meets constraint (1)."""
@@ -103,16 +108,15 @@ class Round(eqx.Module):
         drift = self.drift(weights)
         target = [rest - combine(row, drift) for rest, row in zip(self.zero_step, self.to_weights.T, strict=True)]
         if self._has_many_steps:
-            return list(
-                non_negative(jnp.moveaxis(support(self.lattice, list(following), jnp.stack(target, -1)).chances, -1, 0))
-            )
+            chances = support(self.lattice, following, jnp.stack(target, -1)).chances
+            return list(non_negative(jnp.moveaxis(chances, -1, 0)))
 
-        def candidate(plane: Array) -> tuple[Values, Stacked]:
+        def candidate(plane: Array) -> Scored:
             chances = _times(plane.T, [jnp.ones_like(target[0]), *target])
             mean_rise = combine(chances[1:], _rises(following))
             return jnp.where(chances.min(0) > -256 * epsilon(), -mean_rise, jnp.inf), chances
 
-        chances = self._best_plane(candidate)
+        _, chances = self._best_plane(candidate)
         return list(non_negative(chances))
 
     @property
@@ -125,7 +129,7 @@ class Round(eqx.Module):
         """The envelope is concave, so on a line the shepherd's choice of drift is one of the two furthest."""
 
         def at(mean: Float[Array, "*#points d"]) -> Support:
-            return support(self.lattice, list(following), jnp.broadcast_to(mean, (*following[0].shape, mean.shape[-1])))
+            return support(self.lattice, following, jnp.broadcast_to(mean, (*following[0].shape, mean.shape[-1])))
 
         if self.lattice.dimension > 1:
             return at(self.zero_step)
@@ -138,7 +142,7 @@ class Round(eqx.Module):
     def _weights(self, slopes: Components) -> Components:
         return [combine(row, slopes) for row in self.to_weights]
 
-    def _bound(self, plane: Array, following: PerStep, delta: Values) -> tuple[Values, Stacked]:
+    def _bound(self, plane: Array, following: PerStep, delta: Values) -> Scored:
         """What the shepherd secures, less following[0], with the slope of the plane through one subset of the steps."""
         rises = _rises(following)
         slopes = [combine(row[1:], rises) for row in plane[1:]]
@@ -148,22 +152,23 @@ class Round(eqx.Module):
             worst = jnp.maximum(worst, rise - combine(offset - self.zero_step, slopes))
         return worst - delta * self.norm.of(self._weights(slopes)), _times(self.to_weights, slopes)
 
-    def _best_plane(self, candidate: Callable[[Array], tuple[Values, Stacked]]) -> Stacked:
-        """What comes with the least score that `candidate` gives any subset of the steps.
+    def _best_plane(self, candidate: Callable[[Array], Scored], unroll: int = 1) -> Scored:
+        """The least score that `candidate` gives any subset of the steps, and what comes with it.
 
-        It is one array, chosen in a real loop. Given separate arrays, XLA computes the scores again for each, rounds
-        them differently, and at a tie mixes two subsets.
+        That is one array, chosen in a real loop. Given separate arrays, XLA computes the scores again for each, rounds
+        them differently, and at a tie mixes two subsets. So only a caller that wants just the score may `unroll`.
         """
 
-        def keep_better(best: tuple[Values, Stacked], plane: Array) -> tuple[tuple[Values, Stacked], None]:
+        def keep_better(best: Scored, plane: Array) -> tuple[Scored, None]:
             score, other = candidate(plane)
             return (jnp.minimum(best[0], score), jnp.where(best[0] <= score, best[1], other)), None
 
         planes = jnp.asarray(self.lattice.planes)
         score, first = candidate(planes[0])
         if len(planes) == 1:
-            return first
-        return jax.lax.scan(keep_better, (jnp.full_like(score, jnp.inf), jnp.full_like(first, jnp.nan)), planes)[0][1]
+            return score, first
+        worst = jnp.full_like(score, jnp.inf), jnp.full_like(first, jnp.nan)
+        return jax.lax.scan(keep_better, worst, planes, unroll=unroll)[0]
 
 
 class VaryingRound(Stage):
@@ -195,66 +200,42 @@ def _rises(following: PerStep) -> list[Values]:
     return [value - following[0] for value in following[1:]]
 
 
+def _per_step(rule: Round, later: Later) -> PerStep:
+    return later if isinstance(later, list) else rule.following(later)
+
+
 @jax.custom_jvp
-def _least_bound(rule: Round, following: list[Values]) -> Values:
-    """(2) for any step set."""
-    return _for_any_steps(rule, following, lambda potentials: potentials)
+def _least_bound(rule: Round, later: Later) -> Values:
+    """(2) for any step set. A branch that is given a block, and not a copy for each step, reads it in place."""
 
-
-def _for_any_steps(rule: Round, potentials: Tree, following: Callable[[Tree], PerStep]) -> Values:
-    def general(potentials: Tree) -> Values:
+    def general(later: Later) -> Values:
+        following = _per_step(rule, later)
         if rule._has_many_steps:
-            return rule._worst_support(following(potentials), rule.delta).height
-        return _over_planes(rule, following(potentials))
+            return rule._worst_support(following, rule.delta).height
+        # Every plane's slope is a legal choice of weights, and the best choice is among them.
+        least, _ = rule._best_plane(lambda plane: rule._bound(plane, following, rule.delta), unroll=3)
+        return following[0] + least
 
     lattice = rule.lattice
     if lattice.origin is None or lattice.dimension == 1 or lattice.subsets > MOST_SUBSETS:
-        return general(potentials)
+        return general(later)
     # With no drift, the adversary's best distribution is one of a few that are known beforehand.
     is_fair = (rule.delta == 0).all() & (abs(rule.zero_step - np.array(lattice.origin)).max() <= 64 * epsilon())
-    return jax.lax.cond(
-        is_fair, lambda potentials: best_fair_draw(lattice, list(following(potentials))), general, potentials
-    )
-
-
-def _over_planes(rule: Round, following: PerStep) -> Values:
-    """Every plane's slope is a legal choice of weights, and the best choice is among them."""
-    planes = jnp.asarray(rule.lattice.planes)
-
-    def bound(plane: Array) -> Values:
-        return rule._bound(plane, following, rule.delta)[0]
-
-    least, _ = jax.lax.scan(
-        lambda least, plane: (jnp.minimum(least, bound(plane)), None), bound(planes[0]), planes[1:], unroll=3
-    )
-    return following[0] + least
-
-
-@jax.custom_jvp
-def _least_bounds(rule: Round, potential: Float[Array, "*outer"]) -> Float[Array, "*inner"]:
-    """The same on a block. A branch that is given the block, and not a copy for each step, reads it in place."""
-    return _for_any_steps(rule, potential, rule.following)
-
-
-@_least_bounds.defjvp
-def _least_bounds_tangent(primals: tuple[Round, Array], tangents: tuple[Round, Array]) -> tuple[Array, Array]:
-    return _least_bounds(*primals), jax.jvp(lambda rule, block: rule.value(rule.following(block)), primals, tangents)[1]
+    return jax.lax.cond(is_fair, lambda later: best_fair_draw(lattice, _per_step(rule, later)), general, later)
 
 
 @_least_bound.defjvp
-def _least_bound_tangent(
-    primals: tuple[Round, list[Values]], tangents: tuple[Round, list[Values]]
-) -> tuple[Values, Values]:
+def _least_bound_tangent(primals: tuple[Round, Later], tangents: tuple[Round, Later]) -> tuple[Values, Values]:
     # The envelope theorem. Differentiating the winning plane would, at a tie, weigh the steps with negative
     # "probabilities", and those grow exponentially over the rounds.
-    rule, following = primals
+    rule, following = primals[0], _per_step(*primals)
     weights = rule.weights(following)
     chances = rule.probabilities(following, weights)
 
-    def payoff(rule: Round, following: list[Values]) -> Values:
+    def payoff(rule: Round, later: Later) -> Values:
         mean_cell = [combine(axis, chances) for axis in rule.lattice.offsets.T.astype(float).tolist()]
         slopes = [combine(row, weights) for row in inverse(rule.to_weights)]
         work = total((rest - cell) * slope for rest, cell, slope in zip(rule.zero_step, mean_cell, slopes, strict=True))
-        return combine(chances, following) + work - rule.delta * rule.norm.of(weights)
+        return combine(chances, _per_step(rule, later)) + work - rule.delta * rule.norm.of(weights)
 
-    return _least_bound(rule, following), jax.jvp(payoff, primals, tangents)[1]
+    return _least_bound(*primals), jax.jvp(payoff, primals, tangents)[1]

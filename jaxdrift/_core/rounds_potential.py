@@ -15,8 +15,9 @@ from jaxdrift._core.stopping import stop_or_go_on
 from jaxdrift._numerics.arrays import Count, Matrix, Point, Scalar, Values, epsilon, known, real, show
 from jaxdrift._numerics.checks import Check
 from jaxdrift._numerics.failures import straight_through
-from jaxdrift._numerics.linear import beside, dot
+from jaxdrift._numerics.linear import beside
 from jaxdrift.games._discrete import within_limit
+from jaxdrift.games._noise import second_moment
 from jaxdrift.games._terms import Term
 from jaxdrift.losses._payoff import Payoff, snapped
 
@@ -42,8 +43,13 @@ def round_at(problem: LatticeProblem, played: Count, moves: Float[Array, "*cells
     return round_with(problem, jnp.where((deltas >= 0) & within_limit(deltas, largest), deltas, 0))
 
 
+def from_start(problem: Problem, moves: Float[Array, "*cells d"]) -> Float[Array, "*cells d"]:
+    return moves + beside(problem.origin, moves)
+
+
 def term_at(problem: LatticeProblem, term: Term, moves: Float[Array, "*cells d"], played: Count) -> Values:
-    points = moves + beside(problem.origin, moves)
+    """A coefficient this far from the start. A position within rounding of a jump is on it."""
+    points = from_start(problem, moves)
     if "s" in term.jumps:
         slack = jax.lax.stop_gradient(problem.noise.rounding(problem.origin, moves, problem.deadline))
         points = straight_through(snapped(points, slack[..., None]), points)
@@ -82,9 +88,9 @@ def with_stopping(problem: Problem, losses: Values, going_on: Values) -> Values:
     return going_on if problem.rate is None else (1 - problem.rate) * going_on + problem.rate * losses
 
 
-def round_checks(potential: Potential, time: Scalar, *, move: bool) -> Iterator[Check]:
+def round_checks(problem: Problem, time: Scalar, *, move: bool) -> Iterator[Check]:
     """Whether a query can be asked after this many rounds."""
-    played, rounds, kept = jnp.round(time), potential.problem.rounds or 0, potential.problem.kept
+    played, rounds, kept = jnp.round(time), problem.rounds or 0, problem.kept
     yield Check(
         kept.holds(played, rounds) & (abs(time - played) < 1e-6),
         lambda: (
@@ -108,58 +114,52 @@ class RoundsPotential(Potential):
 
     @abc.abstractmethod
     def following(self, cell: Cell, played: Count) -> PerStep:
-        """The potential after each step from the cell, divided by `scale` and less any constant."""
-
-    @property
-    def scale(self) -> Scalar | float:
-        return 1.0
+        """The potential after each step from the cell, less any constant. A subclass that also scales it must
+        scale `after_round` and `weights` back."""
 
     def locate(self, point: Point, time: Scalar) -> tuple[Cell, Int[Array, ""]]:
         played = jnp.round(time).astype(int)
         return jnp.round(self.problem.noise.frame.cells(point - self.problem.origin, played)).astype(int), played
 
-    def nearest(self, point: Point, time: Scalar) -> Point:
-        return self.problem.origin + self.problem.noise.frame.displacement(*self.locate(point, time))
+    def moves(self, cell: Cell, played: Count) -> Point:
+        """How far a cell lies from the start after this many rounds."""
+        return self.problem.noise.frame.displacement(cell, played)
 
-    def _round_at(self, point: Point, time: Scalar) -> tuple[Round, PerStep]:
-        cell, played = self.locate(point, time)
-        return round_at(self.problem, played, self.problem.noise.frame.displacement(cell, played)), self.following(
-            cell, played
-        )
+    def nearest(self, point: Point, time: Scalar) -> Point:
+        return self.problem.origin + self.moves(*self.locate(point, time))
+
+    def _round_at(self, cell: Cell, played: Count) -> tuple[Round, PerStep]:
+        return round_at(self.problem, played, self.moves(cell, played)), self.following(cell, played)
 
     def after_round(self, cell: Cell, played: Count) -> Scalar:
         """The potential, but for the cost and the stop that come before the round."""
-        return round_at(self.problem, played, self.problem.noise.frame.displacement(cell, played)).value(
-            self.following(cell, played)
-        )
+        rule, following = self._round_at(cell, played)
+        return rule.value(following)
 
     def stops(self, point: Point, time: Scalar) -> Scalar:
         cell, played = self.locate(point, time)
-        return stop_chances(
-            self.problem, self.problem.noise.frame.displacement(cell, played), played, self.after_round(cell, played)
-        )
+        return stop_chances(self.problem, self.moves(cell, played), played, self.after_round(cell, played))
 
     def weights(self, point: Point, time: Scalar) -> Point:
-        rule, following = self._round_at(point, time)
-        return self.scale * jnp.stack(rule.weights(following))
+        rule, following = self._round_at(*self.locate(point, time))
+        return jnp.stack(rule.weights(following))
 
     def drift(self, point: Point, time: Scalar) -> Point:
-        rule, following = self._round_at(point, time)
+        rule, following = self._round_at(*self.locate(point, time))
         return jnp.stack(rule.drift(rule.weights(following)))
 
     def probabilities(self, point: Point, time: Scalar) -> Float[Array, " k"]:
-        rule, following = self._round_at(point, time)
+        rule, following = self._round_at(*self.locate(point, time))
         return jnp.stack(rule.probabilities(following, rule.weights(following)))
 
     def diffusion(self, point: Point, time: Scalar) -> Matrix:
-        return dot(self.problem.noise.steps.T * self.probabilities(point, time)[None], self.problem.noise.steps)
+        return second_moment(self.problem.noise.steps, self.probabilities(point, time))
 
     def query_checks(self, point: Point, time: Scalar, *, move: bool) -> Iterator[Check]:
-        problem, frame = self.problem, self.problem.noise.frame
-        _, played = self.locate(point, time)
-        yield from round_checks(self, time, move=move)
-        nearest = self.nearest(point, time)
-        tolerance = 1e-5 * abs(frame.basis).max() + 4 * frame.rounding(problem.origin, nearest - problem.origin, played)
+        yield from round_checks(self.problem, time, move=move)
+        origin, noise = self.problem.origin, self.problem.noise
+        played, nearest = self.locate(point, time)[1], self.nearest(point, time)
+        tolerance = 1e-5 * abs(noise.frame.basis).max() + 4 * noise.rounding(origin, nearest - origin, played)
         tolerance += 2 * epsilon() * abs(nearest).max()
         yield Check(
             (abs(point - nearest) <= tolerance).all(),

@@ -157,6 +157,11 @@ def as_term(given: Array | Schedule | Coefficient) -> Term:
     """Lower a coefficient. A function is traced here, and so reads what it closes over afresh."""
     if isinstance(given, Coefficient):
         return FunctionTerm.of(Coefficient._at, given, dimension=given._dimension)
+    return as_scheduled(given)
+
+
+def as_scheduled(given: Array | Schedule) -> Constant | Scheduled:
+    """Lower a coefficient that is no function."""
     return Scheduled(given.times, given.values) if isinstance(given, Schedule) else Constant(given)
 
 
@@ -188,9 +193,8 @@ def over_horizon(given: Any, horizon: EitherArray) -> Any:
     if isinstance(given, Coefficient):
         return changed(given, fn=_OverHorizon(given.fn), params=(given.params, as_float(horizon, "horizon")))
     if isinstance(given, Schedule):
-        return changed(
-            given, times=over_horizon(given.times, 1 / horizon).clip(max=1), values=over_horizon(given.values, horizon)
-        )
+        times = over_horizon(given.times, 1 / horizon).clip(max=1)
+        return changed(given, times=times, values=over_horizon(given.values, horizon))
     return given if given is None or isinstance(given, str) else as_float(plain(given) * horizon, "horizon")
 
 

@@ -31,6 +31,8 @@ from jaxdrift.norms._base import Norm, NormLike
 from jaxdrift.norms._gauges import as_norm
 
 UNIT_STEPS = [-1.0, 1.0]
+# The arguments of a game that are rates per unit of time. Each is checked, and scaled by a horizon.
+COEFFICIENTS = ("delta", "running_cost", "stopping", "drift", "diffusion")
 GameType = TypeVar("GameType", bound="AbstractGame")
 
 
@@ -96,12 +98,13 @@ class AbstractGame(eqx.Module):
     def _checks(self) -> Iterator[Check]:
         if isinstance(self.delta, Schedule):
             yield from self.delta._checks()
-        for name in ("delta", "running_cost", "stopping", "drift", "diffusion"):
-            given: Any = getattr(self, name, None)
+        for name, given in coefficients_of(self).items():
             for leaf in jax.tree.leaves(given):
                 yield from finite(**{f"each array of {name}" if callable(given) else name: leaf})
             if name in ("delta", "stopping") and eqx.is_array(given):
                 yield require(name, given, lambda x: x >= 0, "at least 0")
+        if self._rate is not None and rounds_of(self):
+            yield require("stopping", self._rate, lambda x: x <= 1, "a chance, at most 1")
         yield from finite(start=np.asarray(self.start) if isinstance(self.start, tuple) else self.start)
         yield from self.loss._checks()
         yield from self.norm._checks()
@@ -113,6 +116,11 @@ def rounds_of(game: AbstractGame) -> int | None:
     return getattr(game, "rounds", None)
 
 
+def coefficients_of(game: AbstractGame) -> dict[str, Any]:
+    """Those of the `COEFFICIENTS` that the game has."""
+    return {name: getattr(game, name) for name in COEFFICIENTS if getattr(game, name, None) is not None}
+
+
 def as_game(game: GameType) -> GameType:
     """The game in the working precision. It may have been edited with `eqx.tree_at`, which converts nothing."""
     if not isinstance(game, AbstractGame):
@@ -122,11 +130,11 @@ def as_game(game: GameType) -> GameType:
     if isinstance(game.delta, Coefficient) and np.ndim(game.start) > (game.dimension > 1):
         raise ValueError("this is a batch of games; solve it with jax.vmap or jaxdrift.sweep")
     changes: dict[str, object] = {}
-    for name in ("delta", "running_cost", "drift", "diffusion"):
-        if callable(given := getattr(game, name, None)):
+    if type(game.stopping) is str or callable(game.stopping):
+        changes["stopping"] = as_stopping(game.stopping)  # type: ignore[arg-type]
+    for name, given in coefficients_of(game).items():
+        if callable(given):
             changes[name] = as_coefficient(name, given, game.dimension)
-    if type(game.stopping) is str:
-        changes["stopping"] = as_stopping(game.stopping)
     if not isinstance(game.loss, Loss):
         changes["loss"] = checked_loss(game.loss, game.dimension)
     return jax.tree.map(_in_working_precision, changed(game, **changes))

@@ -17,7 +17,6 @@ from jaxdrift._numerics.arrays import (
     Scalar,
     eagerly,
     epsilon,
-    float_type,
     is_traced,
     peek,
     plain,
@@ -31,12 +30,13 @@ from jaxdrift.games._coefficients import (
     StoppingLike,
     Varying,
     as_coefficient,
+    as_scheduled,
     as_term,
     chance_in_a_round,
     over_horizon,
     per_round,
 )
-from jaxdrift.games._common import UNIT_STEPS, AbstractGame
+from jaxdrift.games._common import UNIT_STEPS, AbstractGame, coefficients_of
 from jaxdrift.games._discrete import DiscreteGame, ShortenedGame, measure_steps, within_limit
 from jaxdrift.games._hamiltonian import Hamiltonian
 from jaxdrift.games._noise import (
@@ -56,6 +56,9 @@ from jaxdrift.norms._base import NormLike
 from jaxdrift.steps._draws import Choices
 from jaxdrift.steps._lattice import Lattice, Steps, simplex
 from jaxdrift.steps._sets import as_steps, lattice_of
+
+# The coefficients that `discretize` shares out among the rounds. It refuses any other.
+_IN_ROUNDS = ("delta", "running_cost", "stopping", "diffusion")
 
 
 class Game(AbstractGame):
@@ -126,37 +129,13 @@ class Game(AbstractGame):
         a line, they are three with the same least and greatest variance.
         """
         self._refuse_own_hamiltonian("discretize")
-        if self.horizon is not None:
-            enforce(self._checks())
-            return self._in_unit_time().discretize(rounds)
-        if self.drift is not None or callable(self.diffusion):
-            term = "a diffusion that is a function" if self.drift is None else "a drift"
-            raise GameError(f"discretize cannot take {term}, since the sheep would leave the lattice; solve the Game")
-        rounds, lattice = as_count(rounds, "rounds"), self._round_lattice
         enforce(self._checks())
-        if isinstance(self.steps, jax.Array) and not is_traced(self.steps):
-            steps = centred(np.asarray(self.steps))
-            scaled = steps / math.sqrt(rounds)
-        else:
-            sound = [check.passed for check in self._noise_checks()]
-            steps, scaled = eagerly(
-                functools.partial(discrete_steps, lattice, self.steps is not None),
-                self._given,
-                sound,
-                math.sqrt(rounds),
-            )
-        # What is known is divided in NumPy, which compiles nothing.
-        delta, cost, stopping = jax.tree.map(plain, (self.delta, self.running_cost, self.stopping))
-        parts = {
-            "steps": scaled,
-            "delta": per_round(delta, rounds),
-            "running_cost": None if cost is None else per_round(cost, rounds),
-            "stopping": stopping if self._rate is None else chance_in_a_round(stopping, rounds),
-        }
-        parts = jax.tree.map(lambda leaf: as_float(leaf, "delta"), parts)
-        game = unchecked(DiscreteGame, rounds=rounds, **parts, **self._discrete_fields(rounds))
+        if self.horizon is not None:
+            return self._in_unit_time().discretize(rounds)
+        rounds = as_count(rounds, "rounds")
+        game = unchecked(DiscreteGame, rounds=rounds, **self._in_rounds(rounds))
         if not callable(self.delta):
-            enforce([self._enough(game, steps)])
+            enforce([self._enough_rounds(game)])
         enforce(game._checks())
         return game
 
@@ -215,8 +194,7 @@ class Game(AbstractGame):
             return self
         self._refuse_own_hamiltonian("a horizon")
         horizon = plain(self.horizon)
-        rates = {name: getattr(self, name) for name in ("delta", "running_cost", "stopping", "drift", "diffusion")}
-        fields = {name: over_horizon(rate, horizon) for name, rate in rates.items()}
+        fields = {name: over_horizon(rate, horizon) for name, rate in coefficients_of(self).items()}
         fields["steps"] = over_horizon(self.steps, horizon**0.5)
         return changed(self, **fields, loss=retimed(self.loss, horizon), horizon=None)
 
@@ -250,39 +228,52 @@ class Game(AbstractGame):
             "and be concrete when the game is built: a list need not be that of any steps. Give the game's steps"
         )
 
-    def _discrete_fields(self, rounds: Scalar | int) -> dict[str, PyTree]:
-        return {
-            "loss": retimed(self.loss, 1 / rounds),
-            "norm": self.norm,
-            "start": self.start,
-            "_lattice": self._round_lattice,
+    def _in_rounds(self, rounds: Any) -> dict[str, PyTree]:
+        """The fields of the discrete game that plays this many rounds. Their number may be traced."""
+        refused = [name for name in coefficients_of(self) if name not in _IN_ROUNDS]
+        if refused or callable(self.diffusion):
+            term = refused[0] if refused else "diffusion that is a function"
+            raise GameError(f"discretize cannot take a {term}, since the sheep would leave the lattice; solve the Game")
+        lattice, root = self._round_lattice, rounds**0.5
+        # What is known is divided in NumPy, which compiles nothing.
+        if self.steps is not None and not is_traced((self.steps, rounds)):
+            steps = centred(np.asarray(self.steps)) / root
+        else:
+            sound = [check.passed for check in self._noise_checks()]
+            steps = eagerly(
+                functools.partial(discrete_steps, lattice, self.steps is not None), self._given, sound, root
+            )
+        delta, cost, stopping = jax.tree.map(plain, (self.delta, self.running_cost, self.stopping))
+        parts = {
+            "steps": steps,
+            "delta": per_round(delta, rounds),
+            "running_cost": None if cost is None else per_round(cost, rounds),
+            "stopping": stopping if self._rate is None else chance_in_a_round(stopping, rounds),
         }
+        parts = jax.tree.map(lambda leaf: as_float(leaf, "delta"), parts)
+        return dict(parts, loss=retimed(self.loss, 1 / rounds), norm=self.norm, start=self.start, _lattice=lattice)
 
     def _lasting(self, rounds: int, last_round: Scalar | None = None) -> DiscreteGame:
         if last_round is None:
             return self.discretize(rounds)
-        if self.horizon is not None:
-            return self._in_unit_time()._lasting(rounds, last_round)
-        sound = [check.passed for check in self._noise_checks()]
-        _, steps = discrete_steps(self._round_lattice, self.steps is not None, self._given, sound, jnp.sqrt(last_round))
-        delta = per_round(self.delta, last_round)
-        return ShortenedGame(last_round, rounds=rounds, delta=delta, steps=steps, **self._discrete_fields(last_round))
+        fields = self._in_unit_time()._in_rounds(last_round)
+        return unchecked(ShortenedGame, rounds=rounds, last_round=last_round, **fields)
 
-    def _enough(self, played: DiscreteGame, steps: Steps) -> Check:
-        _, limit, _ = measure_steps(self._round_lattice, steps, self.norm._lowered(self.dimension))
-        origin = np.zeros(self.dimension, float_type())
+    def _enough_rounds(self, played: DiscreteGame) -> Check:
+        """Whether the steps of the discretized game can meet its δ. The message gives δ and δ₀ of this game."""
+        _, limit, _ = measure_steps(self._round_lattice, played.steps, self.norm._lowered(self.dimension))
+        _, largest = as_scheduled(played.delta).extremes(played.rounds)  # type: ignore[arg-type]
 
         def message() -> str:
-            delta = as_term(jax.tree.map(peek, self.delta)).near(origin, 1).peak()
-            least = math.ceil((float(delta) / float(limit)) ** 2 * (1 - 16 * epsilon()))
+            delta = float(as_scheduled(jax.tree.map(peek, self.delta)).peak())
+            unscaled = float(limit) * math.sqrt(played.rounds)
+            least = math.ceil((delta / unscaled) ** 2 * (1 - 16 * epsilon()))
             return (
                 f"delta = {show(delta)} needs at least {least} rounds, not {played.rounds}: these steps have "
-                f"δ₀ = {show(limit)}, and with fewer than (δ/δ₀)² rounds the game has no value"
+                f"δ₀ = {show(unscaled)}, and with fewer than (δ/δ₀)² rounds the game has no value"
             )
 
-        _, largest = as_term(played.delta).near(origin, 1).extremes(played.rounds)
-        passed = within_limit(largest, limit / math.sqrt(played.rounds))
-        return Check(passed, message, Status.TOO_FEW_ROUNDS)
+        return Check(within_limit(largest, limit), message, Status.TOO_FEW_ROUNDS)
 
     def _checks(self) -> Iterator[Check]:
         yield from super()._checks()

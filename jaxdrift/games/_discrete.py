@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import equinox as eqx
 import jax
 import numpy as np
-from jaxtyping import ArrayLike, PyTree
+from jaxtyping import ArrayLike
 
-from jaxdrift._numerics.arrays import Count, EitherArray, Numbers, Scalar, epsilon, float_type, peek
-from jaxdrift._numerics.checks import Check, Status, as_count, enforce, require
-from jaxdrift._numerics.modules import arguments
-from jaxdrift.games._coefficients import Schedule, StoppingLike, Varying, as_term
+from jaxdrift._numerics.arrays import Count, EitherArray, Numbers, Scalar, epsilon, peek
+from jaxdrift._numerics.checks import Check, Status, as_count, enforce
+from jaxdrift._numerics.modules import arguments, unchecked
+from jaxdrift.games._coefficients import Schedule, StoppingLike, Varying, as_scheduled
 from jaxdrift.games._common import UNIT_STEPS, AbstractGame
 from jaxdrift.games._noise import LatticeSteps
 from jaxdrift.losses._base import LossLike
@@ -63,7 +63,7 @@ class DiscreteGame(AbstractGame):
 
     def _lasting(self, rounds: int, last_round: Scalar | None = None) -> "DiscreteGame":
         fields = arguments(self) | {"rounds": as_count(rounds, "rounds"), "_lattice": self._lattice}
-        return ShortenedGame(last_round, **fields)
+        return unchecked(ShortenedGame, last_round=last_round, **fields)
 
     def _checks(self) -> Iterator[Check]:
         yield from super()._checks()
@@ -73,10 +73,8 @@ class DiscreteGame(AbstractGame):
             misfit <= 64 * epsilon(), lambda: "steps have left the lattice they were built on; build a new game"
         )
         yield Check(largest >= 0, lambda: surround_message(self.steps))
-        if self._rate is not None:
-            yield require("stopping", self._rate, lambda x: x <= 1, "a chance, at most 1")
         if not callable(self.delta):
-            deltas = as_term(self.delta).near(np.zeros(self.dimension, float_type()), 1).extremes(self._deadline)
+            deltas = as_scheduled(self.delta).extremes(self._deadline)
             yield from drift_checks(self._lattice, deltas, (least, largest))
 
 
@@ -85,11 +83,6 @@ class ShortenedGame(DiscreteGame):
     games of many lengths share a compilation. It is made of converted parts, and is checked when it is solved."""
 
     last_round: Scalar | None
-
-    def __init__(self, last_round: Scalar | None, **fields: PyTree):
-        self.last_round = last_round
-        for name, value in fields.items():
-            setattr(self, name, value)
 
     @property
     def _deadline(self) -> Count:
@@ -104,13 +97,11 @@ def within_limit(delta: EitherArray, limit: EitherArray) -> EitherArray:
 def measure_steps(lattice: Lattice, steps: Steps, norm: Gauge) -> tuple[EitherArray, EitherArray, EitherArray | float]:
     """The least and largest δ, and how far the steps are from their lattice; in NumPy if they are known."""
     with np.errstate(all="ignore"):
-        frame = Frame(lattice, steps := peek(steps))
+        steps = peek(steps)
+        frame = Frame(lattice, steps)
         least, largest = frame.drift_limits(jax.tree.map(peek, norm))
-        return (
-            peek(least),
-            peek(largest),
-            0.0 if lattice.is_simplex else abs(frame.steps - steps).max() / abs(steps).max(),
-        )
+        misfit = 0.0 if lattice.is_simplex else abs(frame.steps - steps).max() / abs(steps).max()
+        return peek(least), peek(largest), misfit
 
 
 def drift_checks(

@@ -33,7 +33,7 @@ from jaxdrift._numerics.linear import cholesky, dot, inverse
 from jaxdrift.games._terms import Constant, FunctionTerm
 from jaxdrift.steps._draws import Choices, find_choices
 from jaxdrift.steps._lattice import Frame, Lattice, Steps, find_lattice, simplex
-from jaxdrift.steps._sets import check_dimension, regular, step_checks
+from jaxdrift.steps._sets import check_dimension, regular, step_checks, surround_message
 
 Matrices = Float[Array, "choices d d"]
 
@@ -81,7 +81,7 @@ class Diffusions(eqx.Module):
     @jit_with_functions
     def spread(self) -> Matrix:
         """The lower triangular matrix whose product with its transpose is D, or is the mean of several."""
-        return cholesky(self.matrices.mean(0) if self.picks_variance else self.matrices[0])
+        return cholesky(self.matrices.mean(0))
 
     @property
     @jit_with_functions
@@ -89,7 +89,7 @@ class Diffusions(eqx.Module):
         """The largest standard deviation of each coordinate of the final position."""
         dimension = self.given.shape[-1]
         variances = self.matrices.reshape(-1, dimension**2)[:, :: dimension + 1]
-        return jnp.sqrt(variances.max(0) if self.picks_variance else variances[0])
+        return jnp.sqrt(variances.max(0))
 
 
 class LatticeSteps(eqx.Module):
@@ -109,8 +109,12 @@ class LatticeSteps(eqx.Module):
         return jnp.sqrt(self.rounds * abs(self.steps.min(0) * self.steps.max(0)))
 
     def rounding(self, start: Point, moves: Float[Array, "*cells d"], rounds: Count) -> Float[Array, "*cells"]:
-        """How near to a jump a position must be to count as on it."""
-        return self.frame.rounding(start, moves, rounds)
+        """A bound on the rounding error of a position this far from the start, that of the steps included. A position
+        that is so near to a jump counts as on it."""
+        step = abs(self.frame.basis).max()
+        # A start such as 0.1 is rounded too. Far from the origin that allowance would swallow whole steps.
+        typed = jnp.minimum(16 * epsilon() * abs(start).max(), 1e-3 * step)
+        return typed + epsilon() * (8 * abs(moves).max(-1) + 2 * step * jnp.asarray(rounds, float))
 
 
 class Scores(eqx.Module):
@@ -186,7 +190,7 @@ def choices_of(steps: Steps) -> Choices | None:
     if dimension > 3:
         raise GameError(f"the adversary picks the variance in d = 1, 2 or 3, not d={dimension}; use a DiscreteGame")
     if not ConvexHull(values / abs(values).max(0)).equations[:, -1].max() < -64 * epsilon():
-        raise GameError(_surround_message(steps))
+        raise GameError(surround_message(steps))
     return find_choices(values, epsilon())
 
 
@@ -219,6 +223,10 @@ def chances(steps: EitherArray) -> Float[Array, " k"]:
     return namespace(steps).concatenate([1 - rest.sum(keepdims=True), rest])
 
 
+def second_moment(steps: EitherArray, chances: Float[Array, " k"]) -> Matrix:
+    return dot(steps.T * chances[None], steps)
+
+
 def step_basis(steps: EitherArray, choices: Choices) -> Matrix:
     """Solvers read the steps only through this, which projects their gradient on linear maps of the set."""
     return dot(np.linalg.pinv(choices.coordinates), steps)
@@ -231,17 +239,13 @@ def diffusions_of(steps: Float[EitherArray, "k d"], choices: Choices | None) -> 
         moments = np.reshape(choices.moments, (-1, *basis.shape))
         return dot(dot(moments, basis).mT, basis)
     if steps.shape[1] > 1:
-        return dot(steps.T * chances(steps)[None], steps)[None]
+        return second_moment(steps, chances(steps))[None]
     # On a line, two steps on either side of 0 have the variance of their product.
     most = -steps.min() * steps.max()
     if len(steps) == 2:
         return most.reshape(1, 1, 1)
     least = -jnp.where(steps < 0, steps, -jnp.inf).max() * jnp.where(steps >= 0, steps, jnp.inf).min()
     return jnp.stack([least, most]).reshape(2, 1, 1)
-
-
-def _surround_message(steps: Steps) -> str:
-    return f"steps must surround the origin, but it is not inside the hull of {show(steps)}; add an opposing step"
 
 
 def steps_checks(steps: Steps, choices: Choices | None) -> Iterator[Check]:
@@ -254,9 +258,9 @@ def steps_checks(steps: Steps, choices: Choices | None) -> Iterator[Check]:
             lambda: "steps are no linear image of those that the game was built with; build a new game",
         )
     elif values.shape[1] == 1:
-        yield Check((values.min() < 0) & (values.max() > 0), lambda: _surround_message(steps))
+        yield Check((values.min() < 0) & (values.max() > 0), lambda: surround_message(steps))
     else:
-        yield Check(chances(values).min() > 64 * epsilon(), lambda: _surround_message(steps))
+        yield Check(chances(values).min() > 64 * epsilon(), lambda: surround_message(steps))
 
 
 def diffusion_checks(diffusion: Float[Array, "*choices d d"]) -> Iterator[Check]:
@@ -271,7 +275,7 @@ def diffusion_checks(diffusion: Float[Array, "*choices d d"]) -> Iterator[Check]
     variances = whole.ravel()[:: d + 1]
     yield Check((variances > 0).all(), not_definite)
     if d == 1:
-        yield from [Check((matrices >= 0).all(), not_definite)] if diffusion.ndim == 3 else []
+        yield Check((matrices >= 0).all(), not_definite)
         return
     deviations = xp.sqrt(variances)
     scales = deviations[np.newaxis] * deviations[:, np.newaxis]
@@ -288,20 +292,19 @@ def diffusion_checks(diffusion: Float[Array, "*choices d d"]) -> Iterator[Check]
 
 
 @jax.jit(static_argnums=(0, 1))
-def discrete_steps(
-    lattice: Lattice, is_steps: bool, noise_given: Array, sound: list[ArrayLike], root: float
-) -> tuple[Steps, Steps]:
-    """The steps, and the same divided by `root`. Unless all is `sound` they are NaN, so that no fault is hidden."""
+def discrete_steps(lattice: Lattice, is_steps: bool, noise_given: Array, sound: list[ArrayLike], root: float) -> Steps:
+    """The steps, divided by `root`. Unless all is `sound` they are NaN, so that no fault is hidden."""
     ok = jnp.stack(sound).all()
     nan_gradient = nan_gradient_unless(ok, noise_given)
     given = stop_gradient_unless(ok, noise_given)
     if is_steps:
         made = straight_through(centred(given), given)
     elif lattice.is_simplex:
-        made = dot(regular(d := lattice.dimension), cholesky(d * given.reshape(d, d)).T)
+        d = lattice.dimension
+        made = dot(regular(d), cholesky(d * given.reshape(d, d)).T)
     else:
         made = line_steps(given, lattice)
-    return unless_failed(ok, made, nan_gradient), unless_failed(ok, made / root, nan_gradient)
+    return unless_failed(ok, made / root, nan_gradient)
 
 
 def centred(steps: Any) -> Any:

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Iterator
-from typing import ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import equinox as eqx
 import numpy as np
 from jaxtyping import ArrayLike, Float
 
 from jaxdrift._numerics.arrays import Scalar, peek, plain, show
-from jaxdrift._numerics.checks import Check, GameError, Status, as_count, as_float, enforce, require
+from jaxdrift._numerics.checks import Check, GameError, Status, as_count, as_float, enforce
 from jaxdrift._numerics.modules import changed
 from jaxdrift.games._coefficients import StoppingLike, as_stopping, chance_in_a_round
 from jaxdrift.games._common import AbstractGame
@@ -32,6 +32,8 @@ class SymmetricGame(AbstractGame):
     start: tuple[float, ...] = eqx.field(static=True)  # type: ignore[assignment]
     rounds: int | None = eqx.field(static=True)
     unit: float = eqx.field(static=True)
+    # What `symmetry_checks` asks of the loss.
+    _symmetry: ClassVar[dict[str, Any]]
 
     def _set(self, size: int, loss: Loss, rounds: int | None, unit: float) -> None:
         self.start, self.unit, self.loss = (0.0,) * size, unit, loss
@@ -57,11 +59,6 @@ class SymmetricGame(AbstractGame):
         return game
 
     @property
-    def _reach(self) -> float:
-        """The most that a score can come to; in the limit, that it is likely to."""
-        return 8.0 if self.rounds is None else self.rounds * self.unit
-
-    @property
     def steps(self) -> Float[np.ndarray, "k d"]:
         """What a round can add to the scores, in the order of a solution's `probabilities`."""
         return self._noise.steps
@@ -74,6 +71,12 @@ class SymmetricGame(AbstractGame):
         if self.rounds is None:
             return self.discretize(rounds)
         return changed(self, rounds=as_count(rounds, "rounds"))
+
+    def _checks(self) -> Iterator[Check]:
+        yield from super()._checks()
+        # The most that a score can come to; in the limit, that it is likely to.
+        reach = 8.0 if self.rounds is None else self.rounds * self.unit
+        yield from symmetry_checks(self.loss, self.dimension, **self._symmetry, reach=reach, deadline=self.rounds or 1)
 
 
 def _as_size(size: int, name: str, most: int) -> int:
@@ -88,6 +91,7 @@ class Multiclass(SymmetricGame):
     norm: VoteNorm
     classes: int = eqx.field(static=True)
     _arguments: ClassVar = ("classes", "delta", "rounds", "loss", "norm", "unit")
+    _symmetry: ClassVar = {"fixed": 1, "rise": 0, "alike": "rivals"}
 
     def __init__(
         self, classes: int, delta: ArrayLike, rounds: int | None, loss: LossLike | None, norm: object, unit: float = 1.0
@@ -101,16 +105,15 @@ class Multiclass(SymmetricGame):
 
     def _checks(self) -> Iterator[Check]:
         yield from super()._checks()
-        yield from symmetry_checks(
-            self.loss, self.classes, fixed=1, rise=0, alike="rivals", reach=self._reach, deadline=self.rounds or 1
-        )
         if self.rounds is None:
             return
         limit = 1.0 if self.norm.is_edge else 1 / (self.classes - 1)
-        excess = f"delta = {{}} in a round exceeds δ₀ = {limit:.4g}, the most that votes can drift"
         yield Check(
             within_limit(peek(self.delta), np.asarray(limit, self.delta.dtype)),
-            lambda: f"{excess.format(show(self.delta))}, so the game has no value; lower delta",
+            lambda: (
+                f"delta = {show(self.delta)} in a round exceeds δ₀ = {limit:.4g}, the most that votes can drift, so "
+                "the game has no value; lower delta"
+            ),
             Status.TOO_FEW_ROUNDS,
         )
 
@@ -120,6 +123,7 @@ class Experts(SymmetricGame):
 
     count: int = eqx.field(static=True)
     _arguments: ClassVar = ("count", "rounds", "loss", "stopping", "unit")
+    _symmetry: ClassVar = {"fixed": 0, "rise": 1, "alike": "experts"}
 
     def __init__(
         self,
@@ -134,14 +138,6 @@ class Experts(SymmetricGame):
         self.stopping = as_stopping(stopping)
         self.delta, self.norm = None, PNorm(1.0)  # type: ignore[assignment]
         enforce(self._checks())
-
-    def _checks(self) -> Iterator[Check]:
-        yield from super()._checks()
-        if self._rate is not None and self.rounds is not None:
-            yield require("stopping", self._rate, lambda x: x <= 1, "a chance, from 0 to 1")
-        yield from symmetry_checks(
-            self.loss, self.count, fixed=0, rise=1, alike="experts", reach=self._reach, deadline=self.rounds or 1
-        )
 
 
 def multiclass(

@@ -38,9 +38,9 @@ class Term(eqx.Module):
         values = jax.vmap(self.__call__, (0, None))(points.reshape(-1, points.shape[-1]), time)
         return values.reshape(points.shape[:-1] + values.shape[1:])
 
-    @abc.abstractmethod
     def near(self, point: Float[EitherArray, " d"], deadline: Count) -> "Constant | Scheduled":
         """Itself, unless it is a function. Then it is its mean over time at the point, for what only needs its size."""
+        return self  # type: ignore[return-value]
 
     @property
     def switches(self) -> int:
@@ -59,9 +59,6 @@ class Constant(Term):
 
     def __call__(self, point: Point, time: Scalar) -> Float[Array, "*shape"]:
         return jnp.asarray(self.value)
-
-    def near(self, point: Float[EitherArray, " d"], deadline: Count) -> "Constant":
-        return self
 
     def peak(self) -> Scalar:
         return self.value
@@ -98,9 +95,6 @@ class Scheduled(Term):
 
     def __call__(self, point: Point, time: Scalar) -> Scalar:
         return jnp.asarray(self.values)[(self.times <= time).sum()]
-
-    def near(self, point: Float[EitherArray, " d"], deadline: Count) -> "Scheduled":
-        return self
 
     @property
     def switches(self) -> int:
@@ -176,9 +170,8 @@ class FunctionTerm(Term):
 
     def near(self, point: Float[EitherArray, " d"], deadline: Count) -> Constant:
         shares = np.arange(0.5, 16) / 16 if "t" in self.reads else np.array([0.5])
-        return Constant(
-            jax.vmap(self.function, (None, 0))(jnp.asarray(point), jnp.asarray(deadline, float) * shares).mean(0)
-        )
+        times = jnp.asarray(deadline, float) * shares
+        return Constant(jax.vmap(self.function, (None, 0))(jnp.asarray(point), times).mean(0))
 
     def arrays_that_move_jumps(self) -> list[Array]:
         return [leaf for place, leaf in enumerate(jax.tree.leaves(self)) if place in self.jumps]

@@ -102,10 +102,15 @@ class Gauge(eqx.Module):
         """A static guess at the largest 2-norm of a drift of size 1."""
         return 1
 
-    @abc.abstractmethod
     def cell_mean(self, to_weights: Matrix, slopes: Components, hessian: Sequence[Components]) -> Float[Array, "*grid"]:
         """The norm of to_weights @ slopes with its kinks averaged over a cell, across which the slopes change by the
         `hessian`."""
+        # The one kink that every norm has is where its even part vanishes. A norm that knows more overrides this.
+        fields = [slopes, *hessian]
+        weights = [jnp.stack([combine(row, field) for field in fields]) for row in to_weights]
+        forward, backward = self.of([jnp.stack([w, -w]) for w in weights])
+        even, *changes = (forward + backward) / 2
+        return forward[0] - even + softened(even, largest(changes))
 
 
 @jax.jit
@@ -134,14 +139,6 @@ class TracedNorm(Gauge):
         is_zero = size <= negligible(size)
         units = jnp.where(is_zero, 1, vectors / jnp.where(is_zero, 1, size))
         return jnp.where(is_zero[..., 0], 0, size[..., 0] * self.unguarded(units))
-
-    def cell_mean(self, to_weights: Matrix, slopes: Components, hessian: Sequence[Components]) -> Float[Array, "*grid"]:
-        # The one kink that every norm has is where its even part vanishes.
-        fields = [slopes, *hessian]
-        weights = [jnp.stack([combine(row, field) for field in fields]) for row in to_weights]
-        forward, backward = self.of([jnp.stack([w, -w]) for w in weights])
-        even, *changes = (forward + backward) / 2
-        return forward[0] - even + softened(even, largest(changes))
 
     def checks(self, dimension: int) -> Iterator[Check]:
         is_finite, scales, is_convex = eagerly(_probe, jax.tree.map(peek, self), _probes(dimension))

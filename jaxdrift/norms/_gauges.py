@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxdrift._numerics.arrays import EitherArray, Matrix, Numbers, Point, Scalar, epsilon, is_traced
+from jaxdrift._numerics.arrays import EitherArray, Matrix, Numbers, Point, epsilon, is_traced
 from jaxdrift._numerics.checks import GameError, as_rows
 from jaxdrift._numerics.functions import check_function
 from jaxdrift._numerics.kinks import largest, magnitude, negligible, root, softened, total_magnitude
@@ -62,12 +62,6 @@ class PNorm(Gauge, Norm):
         shares = abs(weights) / jnp.maximum(abs(weights).max(), 1e-30)
         powers = (shares >= 1).astype(weights.dtype) if self.p == math.inf else shares ** (self.p - 1)
         return jnp.sign(weights) * powers / jnp.maximum((powers * shares).sum(), 1) ** (1 - 1 / self.p)
-
-    def on_line(self, unit: Scalar) -> tuple[Scalar, Scalar]:
-        return jnp.zeros_like(unit), magnitude(unit)
-
-    def either_way(self, vectors: Float[Array, "*batch d"]) -> Float[Array, "*batch"]:
-        return self(vectors)
 
     @property
     def kernel(self) -> str | None:

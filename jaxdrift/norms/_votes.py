@@ -1,13 +1,12 @@
 """The norms of a weight for each class."""
 
 import numbers
-from collections.abc import Sequence
 
 import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxdrift._numerics.arrays import Matrix, Point
+from jaxdrift._numerics.arrays import Point
 from jaxdrift._numerics.checks import GameError
 from jaxdrift._numerics.kinks import root
 from jaxdrift._numerics.linear import total
@@ -39,9 +38,6 @@ class VoteNorm(Gauge, Norm):
             return jnp.eye(1, count)[0] - 1 / count
         size = root((count - 1) / count * (centred * centred).sum())
         return (count - 1) / count * centred / jnp.where(size > 0, size, 1)
-
-    def cell_mean(self, to_weights: Matrix, slopes: Components, hessian: Sequence[Components]) -> Array:
-        raise NotImplementedError("no grid in space takes this norm")
 
 
 def as_vote_norm(norm: object) -> VoteNorm:

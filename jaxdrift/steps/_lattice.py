@@ -9,7 +9,6 @@ from fractions import Fraction
 from typing import Any
 
 import equinox as eqx
-import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
 from jaxtyping import Array, Float, Int
@@ -219,13 +218,6 @@ class Frame(eqx.Module):
     def cells(self, displacement: Float[Array, "*batch d"], rounds: int | Int[Array, ""]) -> Float[Array, "*batch d"]:
         """The inverse of `displacement`, before rounding."""
         return dot(displacement, self.inverse_basis.T) + beside(real(rounds) * self.zero_step, displacement)
-
-    def rounding(self, start: Point, move: Float[Array, "*batch d"], rounds: int | Array) -> Float[Array, "*batch"]:
-        """A bound on the rounding error of a position this far from the start, that of the steps included."""
-        step = abs(self.basis).max()
-        # A start such as 0.1 is rounded too. Far from the origin that allowance would swallow whole steps.
-        typed = jnp.minimum(16 * epsilon() * abs(start).max(), 1e-3 * step)
-        return typed + epsilon() * (8 * abs(move).max(-1) + 2 * step * jnp.asarray(rounds, float))
 
     def drift_limits(self, norm: Gauge) -> tuple[Scalar, Scalar]:
         """The least and the largest δ for which the convex hull of the steps holds every drift of size δ.

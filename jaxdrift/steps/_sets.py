@@ -46,7 +46,7 @@ def max_delta(steps: Numbers, norm: NormLike = 2) -> Scalar:
 
 
 def surround_message(steps: Steps) -> str:
-    return f"steps must surround the origin, but the convex hull of {show(steps)} misses it; add an opposing step"
+    return f"steps must surround the origin, but it is not inside the hull of {show(steps)}; add an opposing step"
 
 
 def as_steps(steps: Numbers) -> Steps:
@@ -73,10 +73,10 @@ def step_checks(steps: Steps) -> Iterator[Check]:
 
 def has_full_rank(rows: EitherArray) -> EitherArray:
     """Whether the rows span their space, well clear of rounding, whatever the scale of each coordinate."""
-    scales = namespace(rows).abs(rows).max(0)
+    xp = namespace(rows)
+    scales = xp.abs(rows).max(0)
     if rows.shape[1] == 1:
         return scales[0] > 0
-    xp = namespace(rows)
     rows = rows / xp.where(scales == 0, 1, scales)[None]
     if rows.shape == (2, 2):
         # The singular values multiply to the determinant, and their squares add up to those of the entries.

@@ -10,15 +10,32 @@ from jaxtyping import Array, Float, Int
 
 from jaxdrift._core.loop import march, rule_at, run_loop
 from jaxdrift._core.rounds import LineRound, Round
+from jaxdrift._core.rounds_potential import Cell
 from jaxdrift._native.chain import Chain
 from jaxdrift._native.primitive import LoopBounds
 from jaxdrift._native.target import Target
-from jaxdrift._numerics.arrays import EitherArray
+from jaxdrift._numerics.arrays import Count, EitherArray, real
 from jaxdrift._numerics.platforms import by_platform
 from jaxdrift.solvers._lattice.window import Layout, Window, moved
 
 Rules = Round | LineRound | Chain[Round | LineRound]
 Back = Callable[..., Float[Array, "*block"]]
+
+
+def _back(rule: Rules, later: Array, corner: Cell, played: Count) -> Float[Array, "*block"]:
+    """What a kernel makes of a round, and of any tables that come with it, on the block that begins at `corner`."""
+    if not isinstance(rule, Chain):
+        return rule.back(later)
+    earlier = rule.first.back(later)
+    cycles, page = divmod(played, len(rule.corners))
+    first = corner - (rule.corners[page] + real(cycles) * rule.stride).astype(corner.dtype)
+
+    def block(table: Array) -> Array:
+        return jax.lax.dynamic_slice(table[page], list(first), earlier.shape, allow_negative_indices=False)
+
+    for stage in rule.stages:
+        earlier = stage.cut(block).after(later, earlier)
+    return earlier
 
 
 def play_back(
@@ -29,7 +46,7 @@ def play_back(
     cones: Float[Array, "d 4"],
     keep: Int[EitherArray, " slots"],
     target: Target | None,
-    back: Back = lambda rule, later, corner, played: rule.back(later),
+    back: Back = _back,
     *,
     is_shortened: bool = False,
 ) -> Window:
@@ -53,11 +70,9 @@ def play_back(
             # The cells at the edge that no step fills keep their values, which is as good a boundary as any.
             values = _placed(back(rule, *window, played), window.values, shift)
             earlier = Window(values, window.corner - shift)
-            return (
-                jax.tree.map(functools.partial(jnp.where, played < rounds), earlier, window)
-                if is_shortened
-                else earlier
-            )
+            if not is_shortened:
+                return earlier
+            return jax.tree.map(functools.partial(jnp.where, played < rounds), earlier, window)
 
         final = Window(values, jnp.asarray(bounds.corners, int)[0])
         # The bounds have any traced numbers, since this function must close over none.
@@ -65,10 +80,8 @@ def play_back(
         return march(play_round, final, kept, layout.rounds - 1, is_cheap=layout.lattice.is_simplex)
 
     def definition(bounds: LoopBounds, values: Array, rules: Rules) -> Array:
-        listed = jnp.asarray(bounds.corners, int)[1:]
-        return jax.vmap(lambda window, corner: moved(window, corner, layout.shape).values)(
-            in_jax(bounds, values, rules), listed
-        )
+        windows, listed = in_jax(bounds, values, rules), jnp.asarray(bounds.corners, int)[1:]
+        return jax.vmap(moved, (0, 0, None))(windows, listed, layout.shape).values
 
     if target is None:
         # Moving its windows to the listed corners would copy them all.

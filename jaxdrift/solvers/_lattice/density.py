@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 from jaxdrift._core.density import Flow
 from jaxdrift._core.loop import march
 from jaxdrift._core.problem import LatticeProblem
-from jaxdrift._core.rounds_potential import costs_at, losses_at, round_at, stop_chances
+from jaxdrift._core.rounds_potential import costs_at, from_start, losses_at, round_at, stop_chances
 from jaxdrift._numerics.arrays import Count, Flag, Scalar, epsilon, rearranged
 from jaxdrift._numerics.checks import Check, Status
 from jaxdrift._numerics.failures import non_negative
@@ -20,7 +20,7 @@ from jaxdrift._numerics.functions import jit_with_functions
 from jaxdrift.losses._payoff import Payoff
 from jaxdrift.solvers._lattice.plan import RecursionPlan
 from jaxdrift.solvers._lattice.potential import LatticePotential
-from jaxdrift.solvers._lattice.window import Window, displacements, from_start, moved
+from jaxdrift.solvers._lattice.window import Window, displacements, moved
 
 # The sheep that play, the cost so far, and the sheep that have just stopped.
 _State = tuple[Window, Scalar, Window | None]
@@ -47,12 +47,10 @@ class LatticeFlow(Flow):
             mass = jnp.where(played < jnp.asarray(self.rounds)[slot], ended.values, 0)
             return total_loss(loss.at_time(played), displacements(self.problem, ended.corner, mass.shape, played), mass)
 
-        early = (
-            0
-            if self.ended is None
-            else jax.lax.map(of_round, (self.ended, jnp.arange(self.problem.noise.rounds))).sum()
-        )
-        return total_loss(loss, moves, mass) + early, jnp.ones((), bool)
+        mean = total_loss(loss, moves, mass)
+        if self.ended is not None:
+            mean += jax.lax.map(of_round, (self.ended, jnp.arange(self.problem.noise.rounds))).sum()
+        return mean, jnp.ones((), bool)
 
     def cost(self, slot: int) -> Scalar:
         return self.costs[slot]
@@ -61,11 +59,10 @@ class LatticeFlow(Flow):
         return jnp.zeros(()) if self.ended is None else jnp.sum(self.ended.values[: self.rounds[slot]])
 
     def on_grid(self, slot: int, offset: Scalar) -> tuple[Float[Array, "*grid d"], Float[Array, "*grid"]]:
-        reachable = tuple(slice(self.rounds[slot] * span + 1) for span in self.problem.noise.lattice.span)
+        cells = tuple(slice(self.rounds[slot] * span + 1) for span in self.problem.noise.lattice.span)
+        reachable = operator.itemgetter(cells)
         _, points, mass = _at(self, slot)
-        return rearranged(operator.itemgetter(reachable), points), rearranged(
-            operator.itemgetter(reachable), mass + offset
-        )
+        return rearranged(reachable, points), rearranged(reachable, mass + offset)
 
     def checks(self) -> Iterator[Check]:
         yield Check(
@@ -80,6 +77,7 @@ class LatticeFlow(Flow):
 def _at(
     flow: LatticeFlow, slot: Count
 ) -> tuple[Float[Array, "*grid d"], Float[Array, "*grid d"], Float[Array, "*grid"]]:
+    """At a kept round: how far each cell lies from the start, its point, and its mass."""
     mass, played = flow.masses.values[slot], jnp.asarray(flow.rounds)[slot]
     moves = displacements(flow.problem, flow.masses.corner[slot], mass.shape, played)
     return moves, from_start(flow.problem, moves), mass

@@ -14,22 +14,20 @@ from jaxdrift._core.plan import Cost, Plan
 from jaxdrift._core.problem import LatticeProblem, Request
 from jaxdrift._core.reach import Reach, finite_loss
 from jaxdrift._core.rounding import Baseline, Range, Rounding, is_finite, measure_baseline
-from jaxdrift._core.rounds_potential import Cell, losses_at, round_with
+from jaxdrift._core.rounds_potential import Cell, from_start, losses_at, round_with
 from jaxdrift._numerics.arrays import Count, EitherArray, Point, Scalar, real
 from jaxdrift._numerics.checks import Check
 from jaxdrift._numerics.linear import dot
 from jaxdrift._numerics.tables import reduce_together
 from jaxdrift.solvers._lattice.backward import play_back
 from jaxdrift.solvers._lattice.potential import LatticePotential
-from jaxdrift.solvers._lattice.terms import RoundTables, chain_back, round_back
+from jaxdrift.solvers._lattice.terms import RoundTables, round_back
 from jaxdrift.solvers._lattice.window import (
     Layout,
     Window,
     cells_per_deviation,
-    deviations_of,
     displacements,
     for_tail,
-    from_start,
     measure_lattice_reach,
     tail_deviations,
     underflow_deviations,
@@ -69,9 +67,8 @@ class RecursionPlan(Plan):
         checks = [finite_loss(reach.defined)]
         if not self.layout.is_whole:
             checks.append(self.layout.band_check(reach, problem.deadline))
-        return Geometry(
-            reach, problem.noise.frame.zero_step, tail_deviations(problem, reach, self.layout.region)
-        ), checks
+        tail = tail_deviations(problem, reach, self.layout.region)
+        return Geometry(reach, problem.noise.frame.zero_step, tail), checks
 
     def run(self, problem: LatticeProblem, measured: Geometry) -> tuple[LatticePotential, Iterable[Check]]:
         layout, rounds = self.layout, problem.deadline
@@ -91,16 +88,19 @@ class RecursionPlan(Plan):
 
         checks = [finite_loss(is_finite(loss_range))]
         if self.pages is not None:
-            checks += self.pages.extremes(problem, measured.velocity).checks(problem)
+            checks += self.pages.checks(problem, measured.velocity)
         if not layout.is_whole:
             checks.append(self._tail_check(measured, rounds, solved.value(), loss_range))
-        rounding = _position_rounding(problem, moves, central_range)
-        return solved, checks if rounding is None else [*checks, rounding.check()]
+        if problem.near_start(problem.loss)[1] is None:
+            checks.append(_position_rounding(problem, moves, central_range).check())
+        return solved, checks
 
     def _tail_check(self, measured: Geometry, rounds: Count, value: Scalar, loss_range: Range) -> Check:
         """A band that is too narrow for the tail that the value might have been does no harm if the value is larger."""
         size = loss_range[1] - loss_range[0] if measured.reach.scale is None else measured.reach.scale
-        found = deviations_of(jax.lax.stop_gradient(abs(value) / jnp.maximum(size, jnp.finfo(size.dtype).tiny)))
+        share = jax.lax.stop_gradient(abs(value) / jnp.maximum(size, jnp.finfo(size.dtype).tiny))
+        # The deviations beyond which a Gaussian tail is about that share.
+        found = jnp.sqrt(-2 * jnp.log(jnp.minimum(share, 1)))
         passed = self.layout.band_check(for_tail(measured.reach, jnp.minimum(found, measured.tail)), rounds).passed
         # The value that was found may be far too large, so the advice goes by the tail.
         return self.layout.band_check(for_tail(measured.reach, measured.tail), rounds)._replace(passed=passed)
@@ -112,7 +112,7 @@ class RecursionPlan(Plan):
         rest = ends, self._cones(problem, measured), keep, self.cost.target
         if self.pages is not None and self.cost.target is not None:
             chains = jax.vmap(functools.partial(self.pages.chain, problem, baseline, measured.velocity))(deltas)
-            return play_back(self.layout, final, chains, *rest, chain_back)
+            return play_back(self.layout, final, chains, *rest)
         rules = jax.vmap(lambda delta: round_with(problem, delta).simplified())(deltas)
         if self.pages is None:
             return play_back(self.layout, final, rules, *rest, is_shortened=problem.last_round is not None)
@@ -122,7 +122,7 @@ class RecursionPlan(Plan):
         """The final cells that the answers depend on, and those within three deviations of where sheep drift."""
         layout, rounds, velocity = self.layout, problem.deadline, measured.velocity
         last = rounds * layout.lattice.span + layout.margin
-        reach = (3 + measured.reach.drift) * cells_per_deviation(layout.lattice, rounds) + 0.5
+        reach = (3 + measured.reach.drift) * cells_per_deviation(problem) + 0.5
         matters = central = jnp.ones(layout.shape, bool)
         for axis in range(len(corner)):
             cells = corner[axis] + jax.lax.broadcasted_iota(corner.dtype, layout.shape, axis)
@@ -139,7 +139,7 @@ class RecursionPlan(Plan):
         if problem.kept.is_start_only and not layout.is_whole:
             spread = reach.furthest() * (layout.lattice.span / 2)
             if self.may_narrow:
-                unit = cells_per_deviation(layout.lattice, problem.deadline)
+                unit = cells_per_deviation(problem)
                 half_width = jnp.minimum(
                     half_width, layout.half_width(reach.half_width(real(layout.margin) / unit), unit)
                 )
@@ -148,11 +148,9 @@ class RecursionPlan(Plan):
         return jnp.stack([measured.velocity, layout.margin.astype(float), half_width, spread], 1)
 
 
-def _position_rounding(problem: LatticeProblem, moves: Float[Array, "*block d"], central: Range) -> Rounding | None:
+def _position_rounding(problem: LatticeProblem, moves: Float[Array, "*block d"], central: Range) -> Rounding:
     """Whole steps from a whole start are exact, however far away, so this measures how the positions did round."""
     problem, moves = jax.lax.stop_gradient((problem, moves))
-    if problem.near_start(problem.loss)[1] is not None:
-        return None
     held = jax.lax.optimization_barrier(from_start(problem, moves)) - from_start(problem, jnp.zeros_like(moves))
     (cells,) = reduce_together(("max", abs(dot(held - moves, problem.noise.frame.inverse_basis.T))))
-    return Rounding.of(cells / cells_per_deviation(problem.noise.lattice, problem.deadline).min(), central)
+    return Rounding.of(cells / cells_per_deviation(problem).min(), central)

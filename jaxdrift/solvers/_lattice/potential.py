@@ -15,6 +15,7 @@ from jaxdrift._core.rounds_potential import (
     RoundsPotential,
     costs_at,
     early_losses,
+    from_start,
     known_round,
     losses_at,
     round_at,
@@ -30,7 +31,6 @@ from jaxdrift.solvers._lattice.window import (
     Window,
     block_cells,
     displacements,
-    from_start,
 )
 
 
@@ -87,22 +87,16 @@ class LatticePotential(RoundsPotential):
         block = self.after(played, cell, (1,) * len(cell))
         return [block[tuple(offset)] for offset in self.layout.lattice.offsets]
 
-    @property
-    def scale(self) -> Scalar:
-        return self.baseline.scale
-
     def after_round(self, cell: Cell, played: Count) -> Scalar:
         return self.baseline.restore(super().after_round(cell, played))
 
+    def weights(self, point: Point, time: Scalar) -> Point:
+        return self.baseline.scale * super().weights(point, time)
+
     def _of_cell(self, cell: Cell, played: Count) -> Scalar:
-        moves, going_on = self.problem.noise.frame.displacement(cell, played), self.after_round(cell, played)
-        if self.problem.running_cost is not None:
-            going_on += costs_at(self.problem, moves, played)
-        return (
-            with_stopping(self.problem, early_losses(self.problem, moves, played), going_on)
-            if self.problem.may_stop
-            else going_on
-        )
+        moves = self.moves(cell, played)
+        going_on = self.after_round(cell, played) + costs_at(self.problem, moves, played)
+        return with_stopping(self.problem, early_losses(self.problem, moves, played), going_on)
 
     def value(self) -> Scalar:
         return self._of_cell(jnp.zeros(self.problem.dimension, int), 0)
@@ -112,8 +106,8 @@ class LatticePotential(RoundsPotential):
         potential = self._of_cell(cell, played)
         if not self.problem.kept.has_deadline:
             return potential
-        final = losses_at(self.problem, displacements(self.problem, cell, (1,) * len(cell), self.layout.rounds))
-        return jnp.where(played == self.layout.rounds, final.reshape(()), potential)
+        final = losses_at(self.problem, self.moves(cell, self.layout.rounds))
+        return jnp.where(played == self.layout.rounds, final, potential)
 
     def answers(self, cells: Int[Array, "*batch d"], played: Count) -> Bool[Array, "*batch"]:
         """Whether the potential is exact in these cells."""
@@ -141,7 +135,8 @@ class LatticePotential(RoundsPotential):
         nodes, exact = _block(self, played)
         # Cells outside the region, or so near a band's edge that they feel it, are left out where that is known.
         # Where it is traced they are NaN.
-        if (mask := known(exact)) is not None and mask.any():
+        mask = known(exact)
+        if mask is not None and mask.any():
             kept = tuple(slice(cells.min(), cells.max() + 1) for cells in mask.nonzero())
         else:
             kept = tuple(map(slice, self.layout.exact_shape(played)))
@@ -150,6 +145,7 @@ class LatticePotential(RoundsPotential):
 
 @jit_with_functions
 def _block(solved: LatticePotential, played: Count) -> tuple[Float[Array, "*block d"], Bool[Array, "*block"]]:
-    corner, shape = solved.corner(played), solved.layout.shape
-    exact = solved.answers(block_cells(corner, shape), played)
-    return from_start(solved.problem, displacements(solved.problem, corner, shape, played)), exact
+    """The points of the window after this many rounds, and whether the potential is exact at each."""
+    cells = block_cells(solved.corner(played), solved.layout.shape)
+    moves = solved.problem.noise.frame.displacement(cells, played)
+    return from_start(solved.problem, moves), solved.answers(cells, played)

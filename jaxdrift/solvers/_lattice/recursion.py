@@ -1,5 +1,6 @@
 """The exact recursion, on a band of the lattice."""
 
+import functools
 import math
 from typing import ClassVar
 
@@ -13,13 +14,12 @@ from jaxdrift._core.problem import LatticeProblem, Problem, Request
 from jaxdrift._core.reach import ROUNDING_DEVIATIONS
 from jaxdrift._core.rounding import WARNED_ERROR, after_rounds, check_rounds
 from jaxdrift._core.solver import Scheme
-from jaxdrift._native.backends import Backend, as_backend, choose_target
-from jaxdrift._native.target import Target
+from jaxdrift._native.backends import Backend, as_backend
 from jaxdrift._numerics.arrays import all_known, float_type, known, real
 from jaxdrift._numerics.checks import Status, as_size
 from jaxdrift._numerics.modules import changed
 from jaxdrift.games._discrete import DiscreteGame
-from jaxdrift.solvers._lattice.cases import case_of
+from jaxdrift.solvers._lattice.cases import round_target
 from jaxdrift.solvers._lattice.plan import RecursionPlan
 from jaxdrift.solvers._lattice.terms import RoundTables, cycle_of
 from jaxdrift.solvers._lattice.window import (
@@ -89,18 +89,18 @@ class Recursion(Scheme):
             updates = plan.cost.updates * batch.size
             return updates <= _CHEAP and plan.cost.gigabytes <= self.memory_limit
 
+        with_band = functools.partial(self._with_band, problem, request, batch)
         # Later rounds are asked about wherever sheep are, which can be a band's width from the start.
         later, region = not problem.kept.is_start_only, _region_on_lattice(problem, request.region)
-        traced = self._with_band(problem, request, batch, region + _traced_band(problem) * (2 if later else 1))
-        if (later or traced.layout.is_whole) and is_cheap(self._with_band(problem, request, batch, math.inf)):
+        traced = with_band(region + _traced_band(problem) * (2 if later else 1))
+        if (later or traced.layout.is_whole) and is_cheap(with_band(math.inf)):
             return [math.inf]
         narrowest = region + ROUNDING_DEVIATIONS / 2
-        self._with_band(problem, request, batch, narrowest).cost.check_work(_REMEDY)
-        if (measured := batch.measure(Bound(_needed_bands, (region, later)))) is None:
+        with_band(narrowest).cost.check_work(_REMEDY)
+        measured = batch.measure(Bound(_needed_bands, (region, later)))
+        if measured is None:
             # A kernel works on just the cells that a game needs, so on a line there can be room for any tail.
-            wide = self._with_band(
-                problem, request, batch, max(traced.layout.band, region + underflow_deviations() + 2)
-            )
+            wide = with_band(max(traced.layout.band, region + underflow_deviations() + 2))
             has_room = problem.dimension == 1 and not later and wide.cost.target and wide.cost.target.reversible
             return [(wide if has_room else traced).layout.band]
         needed = np.unique(np.ceil(8 * measured) / 8)
@@ -112,30 +112,19 @@ class Recursion(Scheme):
         layout = Layout(problem.noise.lattice, problem.noise.rounds, band, _region_on_lattice(problem, request.region))
         pages = RoundTables(layout, None if batch.varies_noise else cycle_of(problem)) if problem.terms else None
         # A page for every round takes as long to fill as JAX takes to play it, and much memory in a batch.
-        target = self._target(problem) if pages is None or pages.cycle or self.backend == "native" else None
+        target = (
+            round_target(problem, self.backend) if pages is None or pages.cycle or self.backend == "native" else None
+        )
         lattice = layout.lattice
         snapshots = layout.rounds if problem.kept.is_all else 2 * len(problem.kept.listed(layout.rounds))
-        arrays = 3 + lattice.dimension + snapshots
+        arrays: float = 3 + lattice.dimension + snapshots
         arrays += 0 if lattice.is_simplex else 2 * len(lattice.offsets)
-        cells, in_tables = math.prod(layout.shape), 0
+        cells = math.prod(layout.shape)
         if pages is not None and target is not None:
-            in_tables = (
-                2 * pages.tables(problem) * (2 * problem.delta.switches + 1) * pages.count * math.prod(pages.shape)
-            )
-        cost = Cost.of_loop(cells, layout.rounds, arrays + in_tables / cells, 1, self.memory_limit, target)
-        return RecursionPlan(
-            request, cost._replace(rounding=after_rounds(layout.rounds)), layout, self.band is None, pages
-        )
-
-    def _target(self, problem: LatticeProblem) -> Target | None:
-        obstacle = None
-        if not problem.noise.lattice.is_simplex or problem.dimension > 2:
-            obstacle = (
-                f"it has {len(problem.noise.steps)} steps in d={problem.dimension}, and not d + 1 steps in d = 1 or 2"
-            )
-        elif problem.dimension == 2 and problem.norm.kernel is None:
-            obstacle = f"its norm is {problem.norm!r}, and not 1, 2 or inf"
-        return choose_target(self.backend, obstacle, case_of, on_gpu=not problem.terms)
+            arrays += 2 * pages.size(problem) / cells
+        cost = Cost.of_loop(cells, layout.rounds, arrays, 1, self.memory_limit, target)
+        cost = cost._replace(rounding=after_rounds(layout.rounds))
+        return RecursionPlan(request, cost, layout, self.band is None, pages)
 
     def _with_spare_rounds(self, problem: Problem) -> Problem:
         """One known game as a shortened one of a standard length, so that another length seldom compiles."""

@@ -5,8 +5,8 @@ lattice comes back to the same points after a few rounds, and nothing depends on
 """
 
 import dataclasses
+import math
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,12 +20,11 @@ from jaxdrift._core.rounds import LineRound, Round, VaryingRound
 from jaxdrift._core.rounds_potential import Cell, costs_at, early_losses, round_at, round_with, term_at
 from jaxdrift._core.stopping import Obstacle, Payments
 from jaxdrift._native.chain import Chain, Stage
-from jaxdrift._numerics.arrays import Count, Flag, Point, Scalar, epsilon, known, peek, real
+from jaxdrift._numerics.arrays import Count, Point, Scalar, epsilon, known, peek, real
 from jaxdrift._numerics.checks import Check
 from jaxdrift._numerics.linear import beside, dot
 from jaxdrift._numerics.tables import reduce_together
 from jaxdrift.games._discrete import drift_checks
-from jaxdrift.games._terms import Constant
 from jaxdrift.solvers._lattice.window import Layout, block_cells, displacements
 from jaxdrift.steps._lattice import Frame
 
@@ -46,7 +45,7 @@ def cycle_of(problem: LatticeProblem) -> int | None:
 
 def payments(
     problem: LatticeProblem, baseline: Baseline, moves: Float[Array, "*block d"], played: Count
-) -> tuple[Stage, ...]:
+) -> list[Stage]:
     """What comes before the round. Anything that is not finite fails the game if sheep get there."""
     stages: list[Stage] = []
     if problem.running_cost is not None or problem.rate is not None:
@@ -56,11 +55,9 @@ def payments(
         if problem.rate is not None:
             paid += problem.rate * baseline.remove(early_losses(problem, moves, played))
         stages.append(Payments(survival, paid))
-    return (
-        (*stages, Obstacle(baseline.remove(early_losses(problem, moves, played))))
-        if problem.adversary_stops
-        else tuple(stages)
-    )
+    if problem.adversary_stops:
+        stages.append(Obstacle(baseline.remove(early_losses(problem, moves, played))))
+    return stages
 
 
 def round_back(
@@ -72,24 +69,6 @@ def round_back(
     for stage in payments(problem, baseline, moves, played):
         earlier = stage.after(later, earlier)
     return earlier
-
-
-class Extremes(NamedTuple):
-    """Where sheep can go: the least and the largest δ, and whether the costs and the early losses are finite."""
-
-    least_delta: Scalar
-    largest_delta: Scalar
-    has_finite_costs: Flag
-    has_finite_losses: Flag
-
-    def checks(self, problem: LatticeProblem) -> Iterator[Check]:
-        yield Check(self.has_finite_costs, "running_cost is NaN or infinite at a point that sheep can reach")
-        yield finite_loss(self.has_finite_losses)
-        if problem.delta.is_function:
-            is_sound = (self.least_delta >= 0) & (self.largest_delta < np.inf)
-            yield Check(is_sound, "delta is negative, NaN or infinite at a point that sheep can reach")
-            limits = jax.lax.stop_gradient(problem.noise.frame.drift_limits(problem.norm))
-            yield from drift_checks(problem.noise.lattice, (self.least_delta, self.largest_delta), limits)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,9 +87,11 @@ class RoundTables:
         """In early rounds a window is pushed off the centre of the sheep, by up to half its width."""
         return tuple((1 + (self.count < self.layout.rounds)) * size + 2 * _SPARE_CELLS for size in self.layout.shape)
 
-    def tables(self, problem: LatticeProblem) -> int:
+    def size(self, problem: LatticeProblem) -> int:
+        """How many numbers the tables hold in all."""
         pays = problem.running_cost is not None or problem.rate is not None
-        return pays + problem.adversary_stops + problem.delta.is_function
+        tables, periods = pays + problem.adversary_stops + problem.delta.is_function, 2 * problem.delta.switches + 1
+        return tables * periods * self.count * math.prod(self.shape)
 
     def _corner(self, velocity: Point, played: Count) -> Cell:
         if self.count == self.layout.rounds:
@@ -122,20 +103,25 @@ class RoundTables:
     ) -> Chain[Round | LineRound]:
         """For a period in which a δ that is no function has this value."""
 
-        def page(played: Count) -> tuple[Cell, tuple[Stage, ...]]:
-            moves = displacements(problem, corner := self._corner(velocity, played), self.shape, played)
-            own = (VaryingRound(rule.zero_step, round_at(problem, played, moves).delta),) if varies else ()
-            return corner, own + payments(problem, baseline, moves, played)
+        def page(played: Count) -> tuple[Cell, list[Stage]]:
+            corner = self._corner(velocity, played)
+            moves = displacements(problem, corner, self.shape, played)
+            stages = payments(problem, baseline, moves, played)
+            if varies:
+                stages.insert(0, VaryingRound(rule.zero_step, round_at(problem, played, moves).delta))
+            return corner, stages
 
         rule, varies = round_with(problem, delta), problem.delta.is_function
-        corners, stages = jax.vmap(page)(jnp.arange(self.count))
+        corners, paged = jax.vmap(page)(jnp.arange(self.count))
+        # All pages share a stage's scalars.
         stages = tuple(
-            dataclasses.replace(stage, **{name: getattr(stage, name)[0] for name in stage.scalars}) for stage in stages
+            dataclasses.replace(stage, **{name: getattr(stage, name)[0] for name in stage.scalars}) for stage in paged
         )
         first = VaryingRound.unit(rule) if varies else rule.simplified()
         return Chain(first, stages, real(corners), jnp.round(self.count * velocity), self.shape)
 
-    def extremes(self, problem: LatticeProblem, velocity: Point) -> Extremes:
+    def checks(self, problem: LatticeProblem, velocity: Point) -> Iterator[Check]:
+        """Whether the costs and the early losses are finite, and the steps can meet δ, wherever sheep can go."""
         problem, layout, facets = jax.lax.stop_gradient(problem), self.layout, self.layout.lattice.facets
 
         def of_round(played: Count) -> tuple[Array, ...]:
@@ -143,7 +129,7 @@ class RoundTables:
             moves, heights = problem.noise.frame.displacement(cells, played), dot(real(cells), facets[:, 1:].T)
             room = real(played) * facets[:, 0] + abs(facets[:, 1:]) @ layout.margin + 0.01
             reached = (heights + beside(room, heights) >= 0).all(-1)
-            deltas = term_at(problem, problem.functions.get("delta", Constant(jnp.zeros(()))), moves, played)
+            deltas = term_at(problem, problem.delta, moves, played) if problem.delta.is_function else 0.0
             early = 0.0 if not problem.may_stop else early_losses(problem, moves, played)
             faults = (real(reached & ~jnp.isfinite(each)) for each in (costs_at(problem, moves, played), early))
             return reduce_together(
@@ -154,17 +140,9 @@ class RoundTables:
 
         last_rounds = jnp.arange(layout.rounds - self.count, layout.rounds)
         negated, largest, bad_cost, bad_loss = (each.max() for each in jax.lax.map(of_round, last_rounds))
-        return Extremes(-negated, largest, bad_cost == 0, bad_loss == 0)
-
-
-def chain_back(chain: Chain[Round | LineRound], later: Array, corner: Cell, played: Count) -> Float[Array, "*block"]:
-    """What a kernel makes of its tables."""
-    earlier, (cycles, page) = chain.first.back(later), divmod(played, len(chain.corners))
-    first = corner - (chain.corners[page] + real(cycles) * chain.stride).astype(corner.dtype)
-
-    def block(table: Array) -> Array:
-        return jax.lax.dynamic_slice(table[page], list(first), earlier.shape, allow_negative_indices=False)
-
-    for stage in chain.stages:
-        earlier = stage.cut(block).after(later, earlier)
-    return earlier
+        yield Check(bad_cost == 0, "running_cost is NaN or infinite at a point that sheep can reach")
+        yield finite_loss(bad_loss == 0)
+        if problem.delta.is_function:
+            is_sound = (negated <= 0) & (largest < np.inf)
+            yield Check(is_sound, "delta is negative, NaN or infinite at a point that sheep can reach")
+            yield from drift_checks(layout.lattice, (-negated, largest), problem.noise.frame.drift_limits(problem.norm))

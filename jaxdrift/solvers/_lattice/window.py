@@ -15,7 +15,7 @@ from jaxdrift._core.reach import ROUNDING_DEVIATIONS, Reach, furthest_excursion,
 from jaxdrift._core.rounds_potential import Cell, round_at
 from jaxdrift._numerics.arrays import Count, EitherArray, Matrix, Point, Scalar, epsilon, float_type, real
 from jaxdrift._numerics.checks import Check, Status
-from jaxdrift._numerics.linear import beside, dot, mesh
+from jaxdrift._numerics.linear import dot, mesh
 from jaxdrift.steps._lattice import Lattice
 
 
@@ -26,9 +26,9 @@ class Window(NamedTuple):
     corner: Cell
 
 
-def cells_per_deviation(lattice: Lattice, rounds: Count) -> EitherArray:
+def cells_per_deviation(problem: LatticeProblem) -> EitherArray:
     """The largest standard deviation of the final cell that any adversary can bring about, as in Hoeffding's bound."""
-    return lattice.span / 2 * real(rounds) ** 0.5
+    return problem.noise.lattice.span / 2 * real(problem.deadline) ** 0.5
 
 
 def rounded_up(band: float) -> float:
@@ -38,27 +38,25 @@ def rounded_up(band: float) -> float:
 
 def likeliest_rays(problem: LatticeProblem) -> Matrix:
     """Row k is the likeliest displacement that is one deviation along the lattice's axis k."""
-    unit, covariance = (
-        cells_per_deviation(problem.noise.lattice, problem.deadline),
-        np.atleast_2d(np.cov(problem.noise.lattice.offsets.T)),
-    )
-    return dot(covariance * (unit / covariance.diagonal())[:, None], problem.noise.frame.basis.T)
+    covariance = np.atleast_2d(np.cov(problem.noise.lattice.offsets.T))
+    cells = covariance * (cells_per_deviation(problem) / covariance.diagonal())[:, None]
+    return dot(cells, problem.noise.frame.basis.T)
 
 
 def measure_lattice_reach(problem: LatticeProblem) -> Reach:
-    to_axes = problem.noise.frame.inverse_basis / cells_per_deviation(problem.noise.lattice, problem.deadline)[:, None]
+    to_axes = problem.noise.frame.inverse_basis / cells_per_deviation(problem)[:, None]
     total_drift = problem.scheduled_delta.extremes(problem.deadline)[1] * real(problem.deadline)
-    if problem.delta.is_function:
-        total_drift = _total_drift(problem, problem.norm.either_way(to_axes).max())
     rays, flat = likeliest_rays(problem), not problem.functions
+    if problem.delta.is_function:
+        total_drift = _total_drift(problem, rays, problem.norm.either_way(to_axes).max())
     return measure_reach(
         problem, to_axes=to_axes, rays=rays, total_drift=total_drift, deviations=ROUNDING_DEVIATIONS, flat=flat
     )
 
 
-def _total_drift(problem: LatticeProblem, per_drift: Scalar) -> Scalar:
+def _total_drift(problem: LatticeProblem, rays: Matrix, per_drift: Scalar) -> Scalar:
     """The sum of a varying δ along the paths that go furthest. A drift of 1 is `per_drift` deviations."""
-    rounds, rays = float(problem.noise.rounds), likeliest_rays(problem)
+    rounds = float(problem.noise.rounds)
     directions = np.array(
         [each for each in itertools.product([-1.0, 0, 1], repeat=len(rays)) if 0 < np.abs(each).sum() < 3]
     )
@@ -83,10 +81,6 @@ def displacements(
     return problem.noise.frame.displacement(block_cells(corner, shape), played)
 
 
-def from_start(problem: LatticeProblem, moves: Float[Array, "*block d"]) -> Float[Array, "*block d"]:
-    return moves + beside(problem.origin, moves)
-
-
 @dataclasses.dataclass(frozen=True)
 class Layout:
     """The static size of a window. `band` and `region` are in standard deviations along the lattice's axes."""
@@ -98,7 +92,8 @@ class Layout:
 
     @property
     def unit(self) -> EitherArray:
-        return cells_per_deviation(self.lattice, self.rounds)
+        """The `cells_per_deviation` of a game that plays all of the rounds."""
+        return self.lattice.span / 2 * self.rounds**0.5
 
     @property
     def margin(self) -> np.ndarray:
@@ -135,12 +130,12 @@ class Layout:
             (needed, jnp.ceil(4 * needed + 0.01) / 4),
         )
 
-    def corner(self, velocity: Point, played: int | Array, shape: tuple[int, ...] | None = None) -> Cell:
-        """The corner of a window, or of a block of this shape, as near to centred on the sheep as the cells that matter
-        allow. The sheep's mean moves by `velocity` cells a round."""
-        if shape is None and self.is_whole:
+    def corner(self, velocity: Point, played: int | Array) -> Cell:
+        """The corner of a window that is as near to centred on the sheep as the cells that matter allow. The sheep's
+        mean moves by `velocity` cells a round."""
+        if self.is_whole:
             return -jnp.asarray(self.margin)
-        size = np.array(shape or self.shape)
+        size = np.array(self.shape)
         wanted = jnp.floor(real(played) * velocity - (size - 1) / 2 + 0.51).astype(int)
         return jnp.maximum(jnp.minimum(wanted, played * self.lattice.span + 1 + self.margin - size), -self.margin)
 
@@ -170,11 +165,6 @@ def tail_deviations(problem: LatticeProblem, reach: Reach, region: float) -> Sca
         problem.origin[None, None] + distances[:, None, None] * jnp.concatenate([rays, -rays])[None]
     )
     return region + reach.drift.max() + jnp.where(losses != losses[0, 0], distances[:, None], distances[-1]).min()
-
-
-def deviations_of(share: Scalar) -> Scalar:
-    """The deviations beyond which a Gaussian tail is about this share."""
-    return jnp.sqrt(-2 * jnp.log(jnp.minimum(share, 1)))
 
 
 def for_tail(reach: Reach, tail: Scalar) -> Reach:

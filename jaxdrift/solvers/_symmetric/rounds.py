@@ -23,6 +23,7 @@ from jaxdrift._core.rounds_potential import known_round, losses_at, round_checks
 from jaxdrift._numerics.arrays import Count, Flag, Matrix, Point, Scalar, gigabytes_of, real, show
 from jaxdrift._numerics.checks import Check, GameError, Status
 from jaxdrift._numerics.linear import dot
+from jaxdrift.games._noise import second_moment
 from jaxdrift.solvers._symmetric.states import MOST_STATES, Potentials
 
 WholeScores = Int[Array, " d"]
@@ -171,8 +172,7 @@ class SortedPotential(Potential):
         return dot(self.probabilities(point, time), jnp.asarray(self.problem.noise.steps))
 
     def diffusion(self, point: Point, time: Scalar) -> Matrix:
-        steps = jnp.asarray(self.problem.noise.steps)
-        return dot(steps.T * self.probabilities(point, time)[None], steps)
+        return second_moment(jnp.asarray(self.problem.noise.steps), self.probabilities(point, time))
 
     def stops(self, point: Point, time: Scalar) -> Scalar:
         return jnp.zeros(()) if self.problem.rate is None else self.problem.rate
@@ -182,7 +182,7 @@ class SortedPotential(Potential):
 
     def query_checks(self, point: Point, time: Scalar, *, move: bool) -> Iterator[Check]:
         scores, played = self.locate(point, time)
-        yield from round_checks(self, time, move=move)
+        yield from round_checks(self.problem, time, move=move)
         yield Check(
             abs((point - point.min()) / self.problem.noise.unit - real(scores)).max() <= 1e-4,
             lambda: f"the scores {show(point)} must differ by whole multiples of {self.problem.noise.unit:.7g}",
