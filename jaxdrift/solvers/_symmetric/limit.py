@@ -22,23 +22,18 @@ from jaxdrift._core.reach import finite_loss
 from jaxdrift._numerics.arrays import Point, Scalar, epsilon, float_type, gigabytes_of, real, show
 from jaxdrift._numerics.checks import Check
 from jaxdrift._numerics.failures import nan_gradient_unless, straight_through, without_derivative
-from jaxdrift._numerics.interpolation import to_zero
+from jaxdrift._numerics.interpolation import second_order_weights
 from jaxdrift._numerics.linear import dot
-from jaxdrift.solvers._symmetric.states import (
-    Lags,
-    look_up,
-    within,
-)
+from jaxdrift.solvers._symmetric.states import Lags, look_up, within
 
+# The levels' cells, in proportion to the finest one's.
+_LEVELS = (0.45, 0.6, 0.8, 1.0)
 # The levels in an answer. A coarser one serves the estimate.
 ANSWERING = 3
 _NODES = 61
 
 OnGrid = Float[Array, "states leads"]
 LimitStep = Callable[[OnGrid, Scalar], OnGrid]
-
-# The levels' cells, in proportion to the finest one's.
-_LEVELS = (0.45, 0.6, 0.8, 1.0)
 
 
 def far_behind(problem: ScoresProblem) -> float:
@@ -92,7 +87,8 @@ class SortedGridPotential(LimitPotential):
     loss_range: Scalar
 
     def _weights(self, count: int) -> np.ndarray:
-        return np.asarray(to_zero(np.array(self.resolutions) ** -2.0, count))
+        """Those that extrapolate from the finest `count` levels."""
+        return second_order_weights(self.resolutions, count)  # type: ignore[arg-type]
 
     def _at_start(self) -> Float[Array, " levels"]:
         return jnp.stack([level.snapshots[-1, 0, level.snapshots.shape[2] // 2] for level in self.levels])
@@ -259,8 +255,8 @@ class LimitPlan(Plan):
                 return step(values, rule_at(durations, keep, done))  # noqa: B023
 
             levels.append(Level(march(back, losses, keep.tolist()), deviation / resolution, states))
-        central = jax.lax.stop_gradient(losses[: states.count(math.ceil(self.resolution))])
-        size = central.max() - central.min()
+        # The range of the loss within one deviation, on the finest grid.
+        size = jnp.ptp(jax.lax.stop_gradient(losses[: states.count(math.ceil(self.resolution))]))
         unseen_error = (1e-6 + self.boundary_error(problem)) * size + self._beyond_boundary(problem)
         if problem.loss.facts.may_hide_breaks and "s" in problem.loss.traced(problem.dimension).jumps:
             unseen_error += self.jump_shift / self.resolution * jnp.ptp(jax.lax.stop_gradient(losses))
@@ -310,5 +306,4 @@ def cell_means(problem: ScoresProblem, spacing: Scalar | float, scores: Float[Ar
 
     sums = jax.lax.scan(add_sample, jnp.zeros(scores.shape[:-1]), jnp.asarray(offsets, float_type()))[0]
     # Samples miss the motion of a jump.
-    moving = traced.arrays_that_move_jumps()
-    return sums / len(offsets) + (without_derivative(moving) if moving else 0)
+    return sums / len(offsets) + without_derivative(traced.arrays_that_move_jumps())
