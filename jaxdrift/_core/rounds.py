@@ -96,8 +96,7 @@ class Round(eqx.Module):
         if self._has_many_steps:
             slopes = self._worst_support(following, delta).slopes
             return self._weights(list(jnp.moveaxis(slopes, -1, 0)))
-        _, weights = self._best_plane(lambda plane: self._bound(plane, following, delta))
-        return list(weights)
+        return list(self._best_plane(lambda plane: self._bound(plane, following, delta)))
 
     def drift(self, weights: Components) -> Components:
         """The mean step with which the adversary just meets constraint (1)."""
@@ -116,8 +115,7 @@ class Round(eqx.Module):
             mean_rise = combine(chances[1:], _rises(following))
             return jnp.where(chances.min(0) > -256 * epsilon(), -mean_rise, jnp.inf), chances
 
-        _, chances = self._best_plane(candidate)
-        return list(non_negative(chances))
+        return list(non_negative(self._best_plane(candidate)))
 
     @property
     def _has_many_steps(self) -> bool:
@@ -152,11 +150,11 @@ class Round(eqx.Module):
             worst = jnp.maximum(worst, rise - combine(offset - self.zero_step, slopes))
         return worst - delta * self.norm.of(self._weights(slopes)), _times(self.to_weights, slopes)
 
-    def _best_plane(self, candidate: Callable[[Array], Scored], unroll: int = 1) -> Scored:
-        """The least score that `candidate` gives any subset of the steps, and what comes with it.
+    def _best_plane(self, candidate: Callable[[Array], Scored]) -> Stacked:
+        """What comes with the least score that `candidate` gives any subset of the steps.
 
-        That is one array, chosen in a real loop. Given separate arrays, XLA computes the scores again for each, rounds
-        them differently, and at a tie mixes two subsets. So only a caller that wants just the score may `unroll`.
+        It is one array, chosen in a real loop. Given separate arrays, XLA computes the scores again for each, rounds
+        them differently, and at a tie mixes two subsets.
         """
 
         def keep_better(best: Scored, plane: Array) -> tuple[Scored, None]:
@@ -166,9 +164,9 @@ class Round(eqx.Module):
         planes = jnp.asarray(self.lattice.planes)
         score, first = candidate(planes[0])
         if len(planes) == 1:
-            return score, first
+            return first
         worst = jnp.full_like(score, jnp.inf), jnp.full_like(first, jnp.nan)
-        return jax.lax.scan(keep_better, worst, planes, unroll=unroll)[0]
+        return jax.lax.scan(keep_better, worst, planes)[0][1]
 
 
 class VaryingRound(Stage):
@@ -212,9 +210,7 @@ def _least_bound(rule: Round, later: Later) -> Values:
         following = _per_step(rule, later)
         if rule._has_many_steps:
             return rule._worst_support(following, rule.delta).height
-        # Every plane's slope is a legal choice of weights, and the best choice is among them.
-        least, _ = rule._best_plane(lambda plane: rule._bound(plane, following, rule.delta), unroll=3)
-        return following[0] + least
+        return _over_planes(rule, following)
 
     lattice = rule.lattice
     if lattice.origin is None or lattice.dimension == 1 or lattice.subsets > MOST_SUBSETS:
@@ -222,6 +218,20 @@ def _least_bound(rule: Round, later: Later) -> Values:
     # With no drift, the adversary's best distribution is one of a few that are known beforehand.
     is_fair = (rule.delta == 0).all() & (abs(rule.zero_step - np.array(lattice.origin)).max() <= 64 * epsilon())
     return jax.lax.cond(is_fair, lambda later: best_fair_draw(lattice, _per_step(rule, later)), general, later)
+
+
+def _over_planes(rule: Round, following: PerStep) -> Values:
+    """Every plane's slope is a legal choice of weights, and the best choice is among them. The loop of `_best_plane`
+    would find the same, and takes a third longer on a line."""
+    planes = jnp.asarray(rule.lattice.planes)
+
+    def bound(plane: Array) -> Values:
+        return rule._bound(plane, following, rule.delta)[0]
+
+    least, _ = jax.lax.scan(
+        lambda least, plane: (jnp.minimum(least, bound(plane)), None), bound(planes[0]), planes[1:], unroll=3
+    )
+    return following[0] + least
 
 
 @_least_bound.defjvp
