@@ -267,9 +267,11 @@ class Game(AbstractGame):
         def message() -> str:
             delta = float(as_scheduled(jax.tree.map(peek, self.delta)).peak())
             unscaled = float(limit) * math.sqrt(played.rounds)
-            least = math.ceil((delta / unscaled) ** 2 * (1 - 16 * epsilon()))
+            # A power would raise an error where this product overflows.
+            ratio = delta / unscaled
+            least = np.ceil(ratio * ratio * (1 - 16 * epsilon()))
             return (
-                f"delta = {show(delta)} needs at least {least} rounds, not {played.rounds}: these steps have "
+                f"delta = {show(delta)} needs at least {least:.0f} rounds, not {played.rounds}: these steps have "
                 f"δ₀ = {show(unscaled)}, and with fewer than (δ/δ₀)² rounds the game has no value"
             )
 

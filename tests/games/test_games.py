@@ -92,3 +92,8 @@ def test_regular_steps_are_unit_and_isotropic(d):
 )
 def test_the_exact_largest_drift(steps, limits):
     np.testing.assert_allclose([jd.steps.max_delta(steps, norm) for norm in (1, 2, np.inf)], limits, atol=1e-6)
+
+
+def test_a_delta_whose_square_overflows_has_too_few_rounds():
+    with pytest.raises(ValueError, match="needs at least inf rounds"):
+        jd.Game(loss=jd.losses.ZeroOne(), delta=1e200).discretize(3)
