@@ -32,6 +32,8 @@ class KeptTimes(eqx.Module):
     @classmethod
     def of(cls, times: TimesLike, rounds: int | None, horizon: Scalar | None = None) -> "KeptTimes":
         """Convert the argument `times`."""
+        if times is None:
+            return cls()
         if isinstance(times, str) and times == "all":
             return cls(None, has_deadline=True, is_all=True)
         count = len(times) if isinstance(times, range | list | tuple) else getattr(times, "size", 0)
@@ -39,7 +41,7 @@ class KeptTimes(eqx.Module):
             raise ValueError(f"times has {count:,} entries, over the limit of {MOST_TIMES:,}; pass times='all'")
         if is_traced(times):
             raise ValueError("times is static, so it cannot be traced; pass Python numbers, or times='all'")
-        values = np.asarray([] if times is None else times).ravel()
+        values = np.asarray(times).ravel()
         if values.dtype.kind not in "fiu":
             raise ValueError(f"times must be a list of numbers or 'all', not {times!r}")
         if is_traced(horizon) and values.any():

@@ -26,12 +26,8 @@ from jaxdrift.solvers._auto import choose_solver
 
 _ANY_TIME = (0.0, 0.5, 0.9, 0.99)
 _SAMPLES_PER_AXIS = {1: 200, 2: 24, 3: 8}
-
-
 # A finer grid is still there for whoever asks for its points.
 _MOST_UPDATES = 1e11
-
-
 # A reference must be this many times as accurate as the tolerance before it can blame the solver.
 _REFERENCE_MARGIN = 4
 
@@ -71,6 +67,12 @@ class Refinement:
         if self.plan.settings:
             self.solver = dataclasses.replace(self.solver, **self.plan.settings)
             self.plan = plan_for(self.solver, self._game, self._problem, self._request, self._batch)
+
+    def coarsen(self) -> None:
+        """A plain line's default grid keeps more digits than most tolerances need. This one is a tenth of the work."""
+        problem, is_default_grid = self._problem, self.plan.request.checked and "points" in self.plan.settings
+        if is_default_grid and problem.dimension == 1 and not (problem.terms or problem.noise.picks_variance):
+            self.solver, self.plan = self._finer(0.45)
 
     def solution(self) -> Solution | None:
         """That of the plan as it now is, or None if its grid is too coarse to give one."""

@@ -77,6 +77,8 @@ def solve_group(group: Group, places: Places) -> Iterator[Block]:
     """
     gradients, atol = group.description.gradients, group.description.atol
     grid = Refinement(group.stand_in, group.problem, group.solver, Request(), group.batch, measured=atol is not None)
+    if atol is not None:
+        grid.coarsen()
     # A resumed sweep has the blocks of the first run, and so its compilation.
     count = math.ceil(group.batch.size / jax.process_count())
     while len(places):

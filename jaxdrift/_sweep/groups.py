@@ -95,8 +95,10 @@ class Group:
     @functools.cached_property
     def solver(self) -> Solver:
         """The first of the sweep's solvers that applies, or the default if none is for this kind of game."""
-        able = [solver for solver in self.given_solvers if solver.refusal(self.stand_in) is None]
-        return choose_solver(self.problem, next(iter(able + self.given_solvers), None), self.batch)
+        given = self.given_solvers
+        if len(given) > 1:
+            given = [solver for solver in given if solver.refusal(self.stand_in) is None] or given
+        return choose_solver(self.problem, next(iter(given), None), self.batch)
 
     @functools.cached_property
     def is_solvable(self) -> bool:

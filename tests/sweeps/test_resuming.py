@@ -167,6 +167,13 @@ def test_an_axis_of_numbers_can_be_extended_by_a_schedule(tmp_path):
     np.testing.assert_allclose(grown["value"][:, 0], expected)
 
 
+@pytest.mark.parametrize("axes", [{"delta": {"weak": 0.1, "strong": 0.4}}, {"loss.values": [[1, 0], [2, 0]]}])
+def test_a_repeated_sweep_keeps_its_labels(axes):
+    game = jd.DiscreteGame(loss=jd.losses.PiecewiseConstant([0], [1, 0]), delta=0.1, rounds=3)
+    first = jd.sweep(game, axes)
+    xr.testing.assert_identical(jd.sweep(**recorded_call(first, [])), first)
+
+
 @pytest.mark.parametrize("release", ["version_1", "release_2"])
 def test_a_released_sweep_can_be_extended(tmp_path, release):
     for stored in (Path(__file__).parents[1] / "data" / release).glob("sweep*.nc"):
