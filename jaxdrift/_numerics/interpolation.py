@@ -1,6 +1,7 @@
 """Interpolation between the nodes of a grid and between snapshots, and Richardson extrapolation over grids."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -57,11 +58,20 @@ def pieces_of(values: Float[Array, " nodes"]) -> tuple[Float[Array, " cells"], .
     return tuple(combine(row.tolist(), taps) for row in _HERMITE[::-1])
 
 
+@jax.custom_jvp
 def on_pieces(pieces: tuple[Float[Array, " cells"], ...], cell: Scalar) -> Scalar:
     whole = jnp.floor(jax.lax.stop_gradient(cell))
     index = whole.astype(jnp.int32) + len(pieces[0]) // 2
     coefficients = [each.at[index].get(mode="clip", wrap_negative_indices=False) for each in pieces]
     return functools.reduce(lambda value, coefficient: value * (cell - whole) + coefficient, coefficients)
+
+
+@on_pieces.defjvp
+def _on_pieces_tangent(primals: tuple[Any, Scalar], tangents: tuple[Any, Scalar]) -> tuple[Scalar, Scalar]:
+    # Reverse mode then keeps one slope for each point, and not every step of Horner's rule.
+    pieces, cell = primals
+    slopes = tuple(each * (len(pieces) - 1 - place) for place, each in enumerate(pieces[:-1]))
+    return on_pieces(pieces, cell), on_pieces(slopes, cell) * tangents[1] + on_pieces.fun(tangents[0], cell)
 
 
 def lagrange_weights(position: Scalar, count: int) -> tuple[Int[Array, ""], Float[Array, " used"]]:

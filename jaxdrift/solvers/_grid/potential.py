@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxdrift._core.potential import LimitPotential, errors_from
+from jaxdrift._core.potential import SHARE_OF_RANGE, LimitPotential, errors_from
 from jaxdrift._core.reach import finite_loss
 from jaxdrift._core.rounding import is_finite
 from jaxdrift._core.stopping import stop_or_go_on
@@ -146,8 +146,13 @@ class GridPotential(LimitPotential):
             return None
         if self.errors is not None:
             node = jnp.round(self.grids.level(-1).cell_of(point)[0]).astype(jnp.int32) + self.grids.cells
-            of_potential, of_weights = (row.at[node].get(mode="clip") for row in self.errors)
-            return of_potential, of_weights
+            worst, sizes = self.errors.max(1), jnp.stack([1, 1 / self.problem.noise.deviations[0]])
+            # Where the worst of all is within any tolerance, it can stand for each. That spares a slow look-up.
+            return jax.lax.cond(
+                (worst <= SHARE_OF_RANGE * self.payoff_range() * sizes).all(),
+                lambda: (worst[0], worst[1]),
+                lambda: (self.errors[0].at[node].get(mode="clip"), self.errors[1].at[node].get(mode="clip")),
+            )
         theta, rivals = jnp.where(time < 1, 1 - time, 1), self.error_model.rivals(self.level_weights)
 
         def gaps(point: Point) -> Float[Array, " rivals"]:
