@@ -2,7 +2,7 @@
 
 No error estimate was fitted on these families. A seed draws a family and a precision, and then games of that family.
 Each is solved under `jit`, so on its first grid alone. Its value, a potential and a weight at a later time, and the
-derivative in its first parameter must each be right or NaN.
+derivative in its first parameter must each be right or NaN. A value that is NaN is asked for again in an eager call.
 """
 
 import collections
@@ -160,7 +160,7 @@ FAMILIES = {
         lambda *_: 1.0,
     ),
 }
-QUESTIONS = "value", "derivative", "potential", "weight"
+QUESTIONS = "value", "derivative", "potential", "weight", "eager value"
 
 
 @functools.cache
@@ -182,6 +182,13 @@ def answers_of(name):
     return jax.jit(ours), jax.jit(truth)
 
 
+def eager_value(game):
+    try:
+        return float(jd.value(game))
+    except ValueError:
+        return np.nan
+
+
 def search(seed, games):
     """A count of each question's outcomes, and a line for each wrong answer."""
     random, counts, lines = np.random.default_rng(seed), collections.Counter(), []
@@ -200,6 +207,9 @@ def search(seed, games):
         # A derivative keeps a digit fewer, over the range of its parameter or the sheep's spread in the time to go.
         lengths = np.array([10, np.ptp(family.bounds[0]), 10, spread / 2 * np.sqrt(1 - time)])
         allowed = np.maximum(0.01 * abs(expected), 1e-3 * family.size(*parameters) / lengths)
+        with jax.enable_x64(is_wide):
+            found = np.append(found, eager_value(family.game(*parameters)) if np.isnan(found[0]) else found[0])
+        expected, allowed = np.append(expected, expected[0]), np.append(allowed, allowed[0])
         for question, answer, right, most in zip(QUESTIONS, found, expected, allowed, strict=True):
             outcome = "refused" if np.isnan(answer) else "right" if abs(answer - right) <= most else "wrong"
             counts[question, outcome] += 1
