@@ -110,7 +110,9 @@ class Votes:
     largest: int
 
     @functools.cached_property
+    @np.errstate(over="ignore")
     def _counts(self) -> np.ndarray:
+        """Too many to count is infinitely many, and is refused."""
         ways = np.ones(self.largest + 1)
         for part in range(2, self.length + 1):
             ways = np.pad(ways, (0, -len(ways) % part)).reshape(-1, part).cumsum(0).ravel()[: self.largest + 1]
