@@ -1,7 +1,7 @@
 """Where a step function of one number may jump, as its traced program shows."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax.extend.core import Jaxpr, Literal, Var
@@ -11,9 +11,17 @@ from jaxdrift._numerics.arrays import float_type
 from jaxdrift._numerics.dependence import used_equations, with_inner
 from jaxdrift._numerics.functions import Function
 
-# An operation, the place of its operand that moves with the argument, and its other operand if it has one.
-Step = tuple[str, int, list[Var | Literal]]
 
+class Step(NamedTuple):
+    """An operation, the place of its operand that moves with the argument, and its other operand if it has one."""
+
+    name: str
+    place: int
+    others: tuple[Var | Literal, ...]
+
+
+# A comparison with a longer array is left to the search for jumps, whose work does not grow with it.
+_MOST_AT_ONCE = 64
 _COMPARISONS = {"lt", "le", "gt", "ge", "sign"}
 _RESHAPES = {"slice", "squeeze", "reshape", "broadcast_in_dim", "jit"}
 # From the result y and the other operand c to the operand that moves.
@@ -37,7 +45,7 @@ def comparisons(program: Jaxpr) -> list[list[Step]]:
     """
     paths: dict[Any, list[Step]] = {program.invars[-1]: []}
     stepwise: set[Var] = set()
-    found = []
+    found: dict[str, list[Step]] = {}
     for equation in used_equations(program):
         name, operands = equation.primitive.name, equation.invars
         moving = [place for place, each in enumerate(operands) if isinstance(each, Var) and each in paths]
@@ -48,14 +56,15 @@ def comparisons(program: Jaxpr) -> list[list[Step]]:
         if has_steps or len(moving) > 1:
             return []
         place, result = moving[0], equation.outvars[0]
-        path, step = paths[operands[place]], (name, place, [*operands[:place], *operands[place + 1 :]])
+        path, step = paths[operands[place]], Step(name, place, (*operands[:place], *operands[place + 1 :]))
         kind: Any = result.aval
         keeps_type = kind.size == 1 and kind.dtype == float_type()
         is_reshape = name == "convert_element_type" or all(
             each.primitive.name in _RESHAPES for each in with_inner(equation)
         )
-        if name in _COMPARISONS:
-            found.append([*path, step])
+        if name in _COMPARISONS and kind.size <= _MOST_AT_ONCE:
+            # `s < a` and `s >= a` change at one threshold.
+            found[repr((path, step.others))] = [*path, step]
             stepwise.add(result)
         elif keeps_type and is_reshape and len(operands) == len(equation.outvars) == 1:
             paths[result] = path
@@ -63,19 +72,21 @@ def comparisons(program: Jaxpr) -> list[list[Step]]:
             paths[result] = [*path, step]
         else:
             return []
-    return [] if any(each in paths for each in program.outvars if isinstance(each, Var)) else found
+    return [] if any(each in paths for each in program.outvars if isinstance(each, Var)) else list(found.values())
 
 
 def thresholds(function: Function) -> Float[Array, " thresholds"]:
     """The arguments at which its `comparisons` change, ascending. They are differentiable in its arrays."""
     paths = comparisons(function.program.jaxpr)
-    wanted = [each for path in paths for _, _, others in reversed(path) for each in others]
-    operands = iter(function.program(*function.arrays, jnp.ones(1), results=wanted))
+    operands = [each for path in paths for step in path for each in step.others]
+    values = function.program(*function.arrays, jnp.ones(1), results=operands)
+    # Literals cannot be hashed.
+    value_of = {id(each): jnp.ravel(value) for each, value in zip(operands, values, strict=True)}
     found = []
-    for *steps, (_, _, compared) in paths:
-        places = jnp.ravel(next(operands)) if compared else jnp.zeros(1)
-        for name, place, others in reversed(steps):
-            places = _INVERSES[name, place](places, *(jnp.ravel(next(operands)) for _ in others))
+    for *steps, comparison in paths:
+        places = value_of[id(comparison.others[0])] if comparison.others else jnp.zeros(1)
+        for step in reversed(steps):
+            places = _INVERSES[step.name, step.place](places, *(value_of[id(each)] for each in step.others))
         found.append(places)
-    # A threshold that is not finite is never crossed, and a false one does no harm.
+    # A threshold that is not finite is never crossed. At 0 it is one with no jump.
     return jnp.sort(jnp.nan_to_num(jnp.concatenate(found), posinf=0, neginf=0))

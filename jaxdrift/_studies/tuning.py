@@ -28,6 +28,8 @@ _ANY_TIME = (0.0, 0.5, 0.9, 0.99)
 _SAMPLES_PER_AXIS = {1: 200, 2: 24, 3: 8}
 # A finer grid is still there for whoever asks for its points.
 _MOST_UPDATES = 1e11
+# Of the points of a default grid.
+_FIRST_SHARE = 0.45
 # A reference must be this many times as accurate as the tolerance before it can blame the solver.
 _REFERENCE_MARGIN = 4
 
@@ -72,7 +74,7 @@ class Refinement:
         """A plain line's default grid keeps more digits than most tolerances need. This one is a tenth of the work."""
         problem, is_default_grid = self._problem, self.plan.request.checked and "points" in self.plan.settings
         if is_default_grid and problem.dimension == 1 and not (problem.terms or problem.noise.picks_variance):
-            self.solver, self.plan = self._finer(0.45)
+            self.solver, self.plan = self._scaled(_FIRST_SHARE)
 
     def solution(self) -> Solution | None:
         """That of the plan as it now is, or None if its grid is too coarse to give one."""
@@ -94,10 +96,10 @@ class Refinement:
             return
         hopeful = 1.5 if math.isnan(excess) else excess ** (1 / self.solver._best_order)
         # Refuse at once if even the best rate of convergence is out of reach.
-        self._finer(min(hopeful, 1e3))
-        self.solver, self.plan = self._finer(float(np.clip(1.15 * hopeful, 1.3, 8)))
+        self._scaled(min(hopeful, 1e3))
+        self.solver, self.plan = self._scaled(float(np.clip(1.15 * hopeful, 1.3, 8)))
 
-    def _finer(self, factor: float) -> tuple[Solver, Plan]:
+    def _scaled(self, factor: float) -> tuple[Solver, Plan]:
         name, remedy = type(self.solver).__name__, self.solver._remedy
         if (finer := self.solver.refined(self._game, factor)) is None or (finer == self.solver and factor > 1.2):
             raise GameError(f"{name} misses the tolerance, and has no finer `refined`", Status.TOLERANCE_NOT_MET)

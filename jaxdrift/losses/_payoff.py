@@ -12,7 +12,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, PyTree
+from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
 from jaxdrift._numerics.arrays import Count, Matrix, Point, Scalar, epsilon, float_type
 from jaxdrift._numerics.checks import GameError, as_float
@@ -21,7 +21,7 @@ from jaxdrift._numerics.functions import Function, check_function
 from jaxdrift._numerics.gaussian import normal_cdf
 from jaxdrift._numerics.linear import combine
 from jaxdrift._numerics.modules import changed, unchecked
-from jaxdrift._numerics.tables import short_sum, take
+from jaxdrift._numerics.tables import count_below, short_sum, take
 from jaxdrift._numerics.thresholds import comparisons, thresholds
 from jaxdrift.losses._base import Loss, LossLike, Sum, as_loss, declared_breakpoints, evaluate, one_point, takes_time
 
@@ -171,19 +171,30 @@ class TracedStaircase(Staircase, StructuredLoss):
     _facts: ClassVar[Facts] = STAIRCASE
 
     def _at(self, point: Point, slack: Scalar | float) -> Scalar:
-        return self.loss._at(point, slack)
+        if not isinstance(slack, float):
+            return self.loss._at(point, slack)
+        # A grid looks just beside each threshold, where the function's own rounding could show it the wrong side.
+        edges = self._breakpoints()
+        level = take(self._levels(), count_below(edges, point[0]))
+        return jnp.where((edges == point).any(), self.loss._at(point, slack), level)
 
     def _breakpoints(self) -> Float[Array, " breaks"]:
         edges = thresholds(self.loss.function)
         # Where two coincide, nothing shows how much of the jump each of them moves.
-        is_tied = (edges[:, None] == edges[None]).sum(1) > 1
-        return edges + nan_gradient_unless(~is_tied.any(), jnp.where(is_tied, edges, 0))
+        ties = jnp.pad(_coincide(edges), 1)
+        return edges + nan_gradient_unless(~ties.any(), jnp.where(ties[1:] | ties[:-1], edges, 0))
 
     def _levels(self) -> Float[Array, " levels"]:
+        """The function midway between the thresholds, and well beyond the outer ones. Between two that coincide it
+        keeps the level before them."""
         edges = jax.lax.stop_gradient(self._breakpoints())
         beyond = 1 + 2 * abs(edges).max(keepdims=True)
-        middles = jnp.concatenate([-beyond, (edges[1:] + edges[:-1]) / 2, beyond])
-        return jax.vmap(self.loss.function)(middles[:, None])
+        middles = jnp.where(_coincide(edges), -jnp.inf, (edges[1:] + edges[:-1]) / 2)
+        return jax.vmap(self.loss.function)(jax.lax.cummax(jnp.concatenate([-beyond, middles, beyond]))[:, None])
+
+
+def _coincide(edges: Float[Array, " breaks"]) -> Bool[Array, " gaps"]:
+    return jnp.diff(edges) <= 16 * epsilon() * abs(edges[1:])
 
 
 class Payoff(eqx.Module):

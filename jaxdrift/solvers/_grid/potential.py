@@ -146,10 +146,10 @@ class GridPotential(LimitPotential):
             return None
         if self.errors is not None:
             node = jnp.round(self.grids.level(-1).cell_of(point)[0]).astype(jnp.int32) + self.grids.cells
-            worst, sizes = self.errors.max(1), jnp.stack([1, 1 / self.problem.noise.deviations[0]])
+            worst, units = self.errors.max(1), jnp.stack([1, 1 / self.problem.noise.deviations[0]])
             # Where the worst of all is within any tolerance, it can stand for each. That spares a slow look-up.
             return jax.lax.cond(
-                (worst <= SHARE_OF_RANGE * self.payoff_range() * sizes).all(),
+                (worst <= SHARE_OF_RANGE * self.payoff_range() * units).all(),
                 lambda: (worst[0], worst[1]),
                 lambda: (self.errors[0].at[node].get(mode="clip"), self.errors[1].at[node].get(mode="clip")),
             )
