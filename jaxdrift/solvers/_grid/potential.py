@@ -144,14 +144,14 @@ class GridPotential(LimitPotential):
     def query_errors(self, point: Point, time: Scalar) -> tuple[Scalar, Scalar] | None:
         if self.error_model is None:
             return None
-        if self.errors is not None:
+        if (errors := self.errors) is not None:
             node = jnp.round(self.grids.level(-1).cell_of(point)[0]).astype(jnp.int32) + self.grids.cells
-            worst, units = self.errors.max(1), jnp.stack([1, 1 / self.problem.noise.deviations[0]])
+            worst, units = errors.max(1), jnp.stack([1, 1 / self.problem.noise.deviations[0]])
             # Where the worst of all is within any tolerance, it can stand for each. That spares a slow look-up.
             return jax.lax.cond(
                 (worst <= SHARE_OF_RANGE * self.payoff_range() * units).all(),
                 lambda: (worst[0], worst[1]),
-                lambda: (self.errors[0].at[node].get(mode="clip"), self.errors[1].at[node].get(mode="clip")),
+                lambda: (errors[0].at[node].get(mode="clip"), errors[1].at[node].get(mode="clip")),
             )
         theta, rivals = jnp.where(time < 1, 1 - time, 1), self.error_model.rivals(self.level_weights)
 
