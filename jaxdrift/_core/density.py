@@ -20,7 +20,8 @@ from jaxdrift._numerics.failures import nan_gradient_unless, unless_failed
 from jaxdrift._numerics.functions import forget_old_code, jit_with_functions
 from jaxdrift._numerics.modules import printed
 from jaxdrift.losses._base import Loss, takes_time
-from jaxdrift.losses._payoff import Payoff, as_payoff, checked_loss
+from jaxdrift.losses._lowering import as_payoff, checked_loss
+from jaxdrift.losses._payoff import Payoff
 
 
 class Flow(eqx.Module):

@@ -20,7 +20,8 @@ from jaxdrift.games._common import AbstractGame, rounds_of
 from jaxdrift.games._noise import Diffusions, LatticeSteps, Scores
 from jaxdrift.games._terms import Constant, FunctionTerm, Scheduled, Term
 from jaxdrift.losses._base import takes_time
-from jaxdrift.losses._payoff import Facts, Payoff, StructuredLoss, as_payoff
+from jaxdrift.losses._lowering import as_payoff
+from jaxdrift.losses._payoff import Facts, Payoff, StructuredLoss
 from jaxdrift.norms._base import Gauge
 
 Noise = TypeVar("Noise", Diffusions, LatticeSteps, Scores)

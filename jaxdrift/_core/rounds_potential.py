@@ -19,7 +19,8 @@ from jaxdrift._numerics.linear import beside
 from jaxdrift.games._discrete import within_limit
 from jaxdrift.games._noise import second_moment
 from jaxdrift.games._terms import Term
-from jaxdrift.losses._payoff import Payoff, snapped
+from jaxdrift.losses._lowering import snapped
+from jaxdrift.losses._payoff import Payoff
 
 # It sums the lattice coordinates of a sheep's steps.
 Cell = Int[Array, " d"]

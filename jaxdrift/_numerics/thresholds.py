@@ -62,7 +62,7 @@ def comparisons(program: Jaxpr) -> list[list[Step]]:
         is_reshape = name == "convert_element_type" or all(
             each.primitive.name in _RESHAPES for each in with_inner(equation)
         )
-        if name in _COMPARISONS and kind.size <= _MOST_AT_ONCE:
+        if name in _COMPARISONS and 0 < kind.size <= _MOST_AT_ONCE:
             # `s < a` and `s >= a` change at one threshold.
             found[repr((path, step.others))] = [*path, step]
             stepwise.add(result)

@@ -22,7 +22,7 @@ from jaxdrift.games._coefficients import Coefficient
 from jaxdrift.games._common import AbstractGame
 from jaxdrift.losses import Loss, Region
 from jaxdrift.losses._base import declared_breakpoints, evaluate, takes_time
-from jaxdrift.losses._payoff import is_structured
+from jaxdrift.losses._lowering import is_structured
 from jaxdrift.norms import Norm
 
 Part = Loss | Norm | Coefficient

@@ -26,7 +26,7 @@ from jaxdrift.games._coefficients import (
 )
 from jaxdrift.games._noise import Diffusions, LatticeSteps, Scores
 from jaxdrift.losses._base import Loss, LossLike
-from jaxdrift.losses._payoff import checked_loss
+from jaxdrift.losses._lowering import checked_loss
 from jaxdrift.norms._base import Norm, NormLike
 from jaxdrift.norms._gauges import as_norm
 

@@ -51,7 +51,7 @@ from jaxdrift.games._noise import (
     steps_checks,
 )
 from jaxdrift.losses._base import LossLike, retimed
-from jaxdrift.losses._payoff import as_payoff
+from jaxdrift.losses._lowering import as_payoff
 from jaxdrift.norms._base import NormLike
 from jaxdrift.steps._draws import Choices
 from jaxdrift.steps._lattice import Lattice, Steps, simplex

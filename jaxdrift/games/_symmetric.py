@@ -16,7 +16,7 @@ from jaxdrift.games._common import AbstractGame
 from jaxdrift.games._discrete import within_limit
 from jaxdrift.games._noise import Scores
 from jaxdrift.losses._base import Loss, LossLike, retimed
-from jaxdrift.losses._payoff import checked_loss
+from jaxdrift.losses._lowering import checked_loss
 from jaxdrift.losses._scores import BestScore, NotLeading, symmetry_checks
 from jaxdrift.norms._gauges import PNorm
 from jaxdrift.norms._votes import VoteNorm, as_vote_norm

@@ -18,7 +18,8 @@ from jaxdrift._numerics.checks import as_float, enforce, require
 from jaxdrift._numerics.modules import changed
 from jaxdrift.losses._base import Loss
 from jaxdrift.losses._curves import Absolute, Hinge, Pinball
-from jaxdrift.losses._payoff import Facts, Payoff, Staircase, StructuredLoss, is_structured
+from jaxdrift.losses._lowering import is_structured
+from jaxdrift.losses._payoff import Facts, Payoff, Staircase, StructuredLoss
 from jaxdrift.losses._polylines import Knots, Polyline, as_knots, interpolate
 
 Params = Float[Array, " params"]

@@ -11,7 +11,8 @@ from jaxdrift._numerics.kinks import root
 from jaxdrift._numerics.modules import changed, unchecked
 from jaxdrift._numerics.tables import short_sum
 from jaxdrift.losses._base import Loss, LossLike, takes_time
-from jaxdrift.losses._payoff import Facts, Payoff, StructuredLoss, as_payoff, checked_loss
+from jaxdrift.losses._lowering import as_payoff, checked_loss
+from jaxdrift.losses._payoff import Facts, Payoff, StructuredLoss
 from jaxdrift.losses._regions import across_sphere
 
 

@@ -11,7 +11,8 @@ from jaxtyping import Array, Float
 from jaxdrift._numerics.arrays import Flag, Point, Scalar, eagerly, epsilon, float_type, peek
 from jaxdrift._numerics.checks import Check
 from jaxdrift.losses._base import Loss
-from jaxdrift.losses._payoff import Facts, Payoff, StructuredLoss, as_payoff, indicator
+from jaxdrift.losses._lowering import as_payoff
+from jaxdrift.losses._payoff import Facts, Payoff, StructuredLoss, indicator
 
 
 class NotLeading(StructuredLoss):

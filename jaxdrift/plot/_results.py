@@ -18,7 +18,8 @@ from jaxdrift._numerics.functions import jit_with_functions
 from jaxdrift._studies.designing import Design
 from jaxdrift.games._paths import suggestion
 from jaxdrift.losses._base import LossLike
-from jaxdrift.losses._payoff import Payoff, as_payoff, checked_loss
+from jaxdrift.losses._lowering import as_payoff, checked_loss
+from jaxdrift.losses._payoff import Payoff
 
 if TYPE_CHECKING:
     import xarray as xr
