@@ -20,8 +20,8 @@ from jaxdrift.losses._payoff import Payoff
 from jaxdrift.solvers._grid.breaks import typical_size
 from jaxdrift.solvers._grid.grid import Grid
 
-# In cells. Narrower leaves a sawtooth that depends on where a jump falls; wider costs accuracy on coarse grids.
-BLUR = 0.8
+# In cells. Narrower leaves a sawtooth that depends on where a jump falls, and spoils its second derivative.
+_BLUR = 1.0
 # The Gaussian is negligible beyond this many of a grid's own cells.
 _KERNEL_CELLS = 6
 _RULE = gauss(4)
@@ -51,36 +51,51 @@ def line_averages(
     growth = (panels.width - width) / width
     offsets = fractions - 0.5 + (panels.centre - centre) / width + growth * (real(panels.cell)[:, None] + fractions)
     masses = (1 + growth) * shares * losses
-    moments = jnp.stack([short_sum(masses * offsets**power) for power in range(4)], 1)
-    moments = add_rows(moments[: 2 * cells], panels.cell[2 * cells :] + cells, moments[2 * cells :])
-    # The cells' edges do move, and the loss that they cross passes from one cell to the next.
+    # A loss that is unbounded at a cut is far from a quadratic beside it, and the samples miss some of its mass.
+    is_beside_cut = panels.is_cut | (np.arange(len(losses)) >= 2 * cells)
+    missed = jnp.where(is_beside_cut, abs(combine(_TO_CUBIC[3].tolist(), list(masses.T / _RULE[1][:, None]))) / 16, 0)
+    columns = jnp.stack([*(short_sum(masses * offsets**power) for power in range(4)), jax.lax.stop_gradient(missed)], 1)
+    columns = add_rows(columns[: 2 * cells], panels.cell[2 * cells :] + cells, columns[2 * cells :])
     edge_moves = (centre - panels.centre) / width - growth * np.arange(-cells, cells, dtype=float_type())
-    crossed = edge_moves * _cubic_at(losses[: 2 * cells], -0.5)
-    at_left, at_right = np.vander([-0.5, 0.5], 4, True).astype(float_type())
-    moments += jnp.outer(jnp.append(crossed[1:], 0), at_right) - jnp.outer(crossed, at_left)
+    moments = columns[:, :4] + _crossing_edges(losses[: 2 * cells], edge_moves)
 
     steps = _steps_between_cells(jax.lax.stop_gradient(losses[: 2 * cells]), panels.is_cut[: 2 * cells])
     is_large = steps > 0.2 * (typical_size(losses[: 2 * cells]) + abs(losses[: 2 * cells, 0]))
     # A jump anywhere in a cell is misplaced by less than a quarter of it, for each unit of the step that it leaves.
-    blocks = jnp.concatenate([moments, steps[:, None] / 4], 1).reshape(-1, 5 * block)
+    blocks = jnp.concatenate([moments, columns[:, 4:] + steps[:, None] / 4], 1).reshape(-1, 5 * block)
     sums = dot(jnp.concatenate([blocks[:-2], blocks[1:-1], blocks[2:]], 1), np.hstack(weights).astype(float_type()))
 
     levels = []
-    columns = jnp.split(sums, np.cumsum([each.shape[1] for each in weights[:-1]], dtype=int), 1)
-    for size, own in zip(grids.sizes, columns, strict=True):
+    by_level = jnp.split(sums, np.cumsum([each.shape[1] for each in weights[:-1]], dtype=int), 1)
+    for size, own in zip(grids.sizes, by_level, strict=True):
         middle = own.size // 2
         levels.append(jnp.pad(own.ravel()[middle - size : middle + size + 1], grids.cells - size, mode="edge"))
     return jnp.stack(levels), is_large[cells - used : cells + used].any()
 
 
-def _cubic_at(losses: Float[Array, "cells 4"], offset: float) -> Float[Array, " cells"]:
+def _crossing_edges(losses: Float[Array, "cells 4"], moves: Float[Array, " cells"]) -> Float[Array, "cells 4"]:
+    """What each cell's moments gain as its left edge `moves`, and the loss passes from one cell to the next.
+
+    The moves are 0, so this serves only derivatives. It is an integral, since a sample would get only the first right.
+    """
+    nodes, weights = (each.astype(float_type())[:, None] for each in gauss(2))
+    masses = weights * moves[None] * _cubic_at(losses, nodes * moves[None] - 0.5)
+    from_edge = (nodes - 1) * moves[None]
+    gained, lost = (
+        jnp.stack([short_sum(masses * (edge + from_edge) ** power, 0) for power in range(4)], 1) for edge in (0.5, -0.5)
+    )
+    return jnp.pad(gained[1:], ((0, 1), (0, 0))) - lost
+
+
+def _cubic_at(losses: Float[Array, "cells 4"], offset: Float[Array, "count cells"] | float) -> Array:
     """The cubic through each cell's samples, this far from its middle."""
-    return combine((np.vander([offset], 4, True) @ _TO_CUBIC)[0].tolist(), list(losses.T))
+    coefficients = [combine(row.tolist(), list(losses.T))[None] for row in _TO_CUBIC[::-1]]
+    return functools.reduce(lambda value, coefficient: value * offset + coefficient, coefficients)
 
 
 def _steps_between_cells(losses: Float[Array, "cells 4"], is_cut: Bool[Array, " cells"]) -> Float[Array, " cells"]:
     """How far each cell's cubic ends from where the next begins: of order h⁵ where the loss is smooth."""
-    left, right = _cubic_at(losses, -0.5), _cubic_at(losses, 0.5)
+    left, right = _cubic_at(losses, -0.5)[0], _cubic_at(losses, 0.5)[0]
     steps = abs(right[:-1] - left[1:]) - 32 * epsilon() * abs(left[1:])
     return jnp.pad(jnp.where((steps > 0) & (steps < jnp.inf) & ~is_cut[:-1] & ~is_cut[1:], steps, 0), (0, 1))
 
@@ -94,7 +109,7 @@ def _block_weights(sizes: tuple[int, ...], raise_first: bool) -> tuple[int, list
     samples = np.arange(-block, 2 * block)[:, None, None] + _RULE[0][:, None]
     matrices = []
     for level, size in enumerate(sizes):
-        kernel = np.exp(-0.5 * ((samples * size / sizes[-1] - np.arange(block * size // sizes[-1])) / BLUR) ** 2)
+        kernel = np.exp(-0.5 * ((samples * size / sizes[-1] - np.arange(block * size // sizes[-1])) / _BLUR) ** 2)
         of_moments = _TO_CUBIC @ (kernel / (_RULE[1] @ kernel).sum(0))
         of_error = abs(of_moments[:, :1]) * (raise_first and level == 0)
         matrix = np.concatenate([of_moments, of_error], 1).reshape(15 * block, -1)
