@@ -64,9 +64,10 @@ def root(x: Values) -> Values:
 
 @root.defjvp
 def _root_tangent(primals: tuple[Values], tangents: tuple[Values]) -> tuple[Values, Values]:
-    result = root(primals[0])
-    positive = result > negligible(result)
-    return result, jnp.where(positive, 0.5 / jnp.where(positive, result, 1), 0) * tangents[0]
+    # This must not call `root`. Reverse mode drops a loop's custom rules, and a second derivative would then be NaN.
+    is_zero = primals[0] <= negligible(primals[0]) ** 2
+    result = jnp.sqrt(jnp.where(is_zero, 1, primals[0]))
+    return jnp.where(is_zero, 0, result), jnp.where(is_zero, 0, 0.5 / result) * tangents[0]
 
 
 def overlap(x: Values, width: Values) -> Values:
