@@ -189,13 +189,16 @@ def finer_plan(scheme: Any, problem: Problem, plan: Plan, needed: float = 0, bat
 
 
 def sampled_kinks(problem: Problem) -> PyTree:
-    """What has no second derivative on a grid. Samples miss the motion of a kink, and so does a stop at a node."""
+    """What has no second derivative on a grid. Samples miss the motion of a kink, and so do a stop at a node and a
+    step in which δ switches."""
     if problem.adversary_stops:
         return problem
     functions = [term.function for term in problem.functions.values()]
     if problem.loss.facts.may_hide_breaks and (problem.dimension > 1 or not problem.loss.declares_breakpoints()):
         functions.append(problem.loss.traced(problem.dimension))
     arrays = [array for each in functions for place, array in enumerate(each.arrays) if place in each.kinks]
+    if problem.delta.switches:
+        arrays.append(problem.scheduled_delta.times)
     # The grid moves with the start and the noise. On a line, a loss's own kinks are found wherever they lie.
     is_kinked = any("s" in each.kinks for each in (functions if problem.dimension > 1 else problem.functions.values()))
     return arrays, (problem.start, problem.noise) if is_kinked else ()

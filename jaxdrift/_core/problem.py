@@ -100,6 +100,11 @@ class Problem(eqx.Module, Generic[Noise]):
         return any(argument in function.jumps for function in self.functions.values())
 
     @property
+    def may_break_in_time(self) -> bool:
+        """Whether a function may have a jump or a kink in time."""
+        return any("t" in function.kinks for function in self.functions.values())
+
+    @property
     def terms(self) -> list[str]:
         """What the game has beyond a loss, δ and noise, as a refusal names it."""
         has = {

@@ -98,9 +98,9 @@ def _histories(problem: LimitProblem) -> Callable[[Float[Array, "*times"]], Floa
     return lambda times: jnp.hstack(list(map(jnp.divide, columns(times), sizes))).reshape(*times.shape, -1)
 
 
-def jumps_in_time(problem: LimitProblem, most: int = 1) -> tuple[Float[Array, " jumps"], Flag]:
-    """The times to go of the `most` largest jumps, and whether there is any."""
-    if not problem.may_jump_in("t"):
+def breaks_in_time(problem: LimitProblem, most: int = 1) -> tuple[Float[Array, " jumps"], Flag]:
+    """The times to go of the `most` largest jumps and kinks, and whether there is any jump."""
+    if not problem.may_break_in_time:
         return jnp.zeros(0), jnp.zeros((), bool)
     histories, spacing = _histories(jax.lax.stop_gradient(problem)), jnp.full((1, 1), 1 / len(_FINE_TIMES))
     found = find_breaks(lambda times: histories(times[..., 0]), jnp.asarray(_FINE_TIMES)[:, None], spacing, most)

@@ -21,7 +21,7 @@ from jaxdrift._native.target import Target
 from jaxdrift._numerics.arrays import Matrix, Scalar, epsilon, namespace, real
 from jaxdrift._numerics.checks import Check, Status
 from jaxdrift.solvers._grid.cases import case_of
-from jaxdrift.solvers._grid.coefficients import LEAST_JUMPS, jumps_in_time, quadrature_checks
+from jaxdrift.solvers._grid.coefficients import LEAST_JUMPS, breaks_in_time, quadrature_checks
 from jaxdrift.solvers._grid.euler import Rule
 from jaxdrift.solvers._grid.grid import Domain, Grid, Stack, level_sizes, stacked_grids
 from jaxdrift.solvers._grid.terms import payoffs_on, with_terms
@@ -65,7 +65,7 @@ class GridSizes:
 
     @property
     def most_jumps(self) -> int:
-        """How many jumps in time get a period that ends at them."""
+        """How many jumps and kinks in time get a period that ends at them."""
         return max(LEAST_JUMPS, self.pieces)
 
     @property
@@ -127,7 +127,7 @@ class GridSizes:
         places = np.arange(self.levels[-1] * periods) / np.array(self.levels)[:, None]
         period_ends, keep = (real(jnp.pad(each, ((0, 0), (1, 0)))) for each in (shares.cumsum()[None], times.keep))
         cuts = jax.vmap(jnp.interp, (0, None, 0))(places, period_ends[0], keep).round()
-        return subdivided(times, elapsed, cuts, jumps_in_time(problem, self.most_jumps)[0])
+        return subdivided(times, elapsed, cuts, breaks_in_time(problem, self.most_jumps)[0])
 
     def grids(self, problem: LimitProblem, reach: Reach) -> Grid:
         """For one diffusion, along axes in which it is the identity."""
@@ -199,8 +199,9 @@ class GridPlan(Plan):
         return self.sizes.measure(problem)
 
     def first_order_in(self, problem: LimitProblem) -> PyTree:
-        # One grid is upwind, and misses the kink of the norm as it moves between nodes.
-        return problem if len(self.sizes.levels) == 1 else sampled_kinks(problem)
+        # An upwind step misses the kink of the norm as it moves between nodes.
+        is_upwind = len(self.sizes.levels) == 1 or problem.noise.picks_variance
+        return problem if is_upwind else sampled_kinks(problem)
 
     @property
     def settings(self) -> dict[str, Any]:

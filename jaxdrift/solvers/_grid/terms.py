@@ -16,7 +16,7 @@ from jaxdrift._native.chain import parts_of
 from jaxdrift._numerics.arrays import Flag, Scalar, real
 from jaxdrift._numerics.checks import Check, Status
 from jaxdrift.solvers._grid.absorption import Ends
-from jaxdrift.solvers._grid.coefficients import jumps_in_time, on_grid, unless_it_moves_a_jump
+from jaxdrift.solvers._grid.coefficients import breaks_in_time, on_grid, unless_it_moves_a_jump
 from jaxdrift.solvers._grid.euler import Rule, chain_on
 from jaxdrift.solvers._grid.extent import VaryingReach, is_sound, soundness_checks
 from jaxdrift.solvers._grid.grid import Grid, Stack
@@ -80,7 +80,7 @@ def with_terms(
     # An empty period may lie at an end, where a function need not be defined.
     earlier, later = (jnp.where(bounds[:, 1:] < bounds[:, :-1], each, 0.5) for each in (bounds[:, 1:], bounds[:, :-1]))
     periods = Period(earlier, later, steps_left[:, 1:], steps_left[:, :-1])
-    jumps_later = jumps_in_time(problem)[1]
+    jumps_later = breaks_in_time(problem)[1]
 
     def rule(
         grid: Grid, ends: Ends | None, payoffs: Payoffs, duration: Scalar, delta: Scalar, period: Period

@@ -20,7 +20,7 @@ from jaxdrift._numerics.arrays import Flag, Scalar, epsilon, float_type, real
 from jaxdrift._numerics.failures import stop_gradient_unless
 from jaxdrift.games._hamiltonian import Hamiltonian
 from jaxdrift.games._terms import Constant, Scheduled
-from jaxdrift.solvers._grid.coefficients import LEAST_JUMPS, jumps_in_time
+from jaxdrift.solvers._grid.coefficients import LEAST_JUMPS, breaks_in_time
 from jaxdrift.solvers._grid.euler import Edges, softened_slope
 from jaxdrift.solvers._grid.grid import Grid
 from jaxdrift.solvers._grid.obstacle import stops_on
@@ -195,14 +195,14 @@ def _graded_ends(thetas: tuple[float, ...], counts: tuple[int, ...], level: int,
 
 def count_switches(problem: LimitProblem) -> int:
     """How many steps the run up to each snapshot gains, so that steps can end where a coefficient jumps."""
-    return problem.delta.switches + LEAST_JUMPS * problem.may_jump_in("t")
+    return problem.delta.switches + LEAST_JUMPS * problem.may_break_in_time
 
 
 def _schedule_with_jumps(problem: LimitProblem) -> Constant | Scheduled:
-    """δ as a schedule that also switches where a function jumps in time, so that a step ends there."""
+    """δ as a schedule that also switches at a function's jumps and kinks in time, so that a step ends there."""
     delta = problem.scheduled_delta
-    if not problem.may_jump_in("t"):
+    if not problem.may_break_in_time:
         return delta
-    jumps = 1 - jumps_in_time(problem, LEAST_JUMPS)[0]
+    jumps = 1 - breaks_in_time(problem, LEAST_JUMPS)[0]
     times = jnp.sort(jnp.concatenate([delta.times, jumps]) if isinstance(delta, Scheduled) else jumps)
     return Scheduled(times, jax.vmap(delta, (None, 0))(problem.origin, jnp.pad(times, (1, 0), constant_values=-1)))
