@@ -101,7 +101,7 @@ class MeasuredOrder(ErrorModel):
         second_order, fourth_order = gap(1), gap(2)
         sixth_order = jnp.fmin(gap(4), fourth_order) if len(levels) > len(ANSWER_LEVELS) else fourth_order / 5
         # Where extrapolation gains little, the true order is low, and the error is several times the gap.
-        slowness = jnp.minimum(60 * fourth_order / jnp.where(second_order > 0, second_order, 1), 10)
+        slowness = jnp.minimum(75 * fourth_order / jnp.where(second_order > 0, second_order, 1), 20)
         irregular = 8 * fourth_order + second_order / 100 if self.is_rough else fourth_order / 5
         return 8 * sixth_order + slowness * fourth_order + irregular
 
