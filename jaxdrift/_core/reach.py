@@ -67,10 +67,18 @@ class Reach(eqx.Module):
 
 
 def measure_reach(
-    problem: Problem, *, to_axes: Matrix, rays: Matrix, total_drift: Scalar, deviations: float, flat: bool = True
+    problem: Problem,
+    *,
+    to_axes: Matrix,
+    rays: Matrix,
+    total_drift: Scalar,
+    deviations: float,
+    flat: bool = True,
+    bounds: Float[Array, " 2"] | None = None,
 ) -> Reach:
     """Probe the loss. `to_axes` takes a displacement to its coordinates, and row k of `rays` is the likeliest
-    displacement that has coordinate k equal to 1. `flat` allows the shortcut for a loss that is constant far away."""
+    displacement that has coordinate k equal to 1. `flat` allows the shortcut for a loss that is constant far away.
+    No sheep gets beyond the `bounds`."""
     drift = total_drift * problem.norm.either_way(to_axes)
     payments = problem.payments
     radius = payments.tail_radius(problem.dimension) if flat and payments.facts.is_flat_far_away else None
@@ -86,7 +94,8 @@ def measure_reach(
         signs = np.pad(signs, ((0, 0), (0, len(rays) - signs.shape[1])), constant_values=1)
         rays = jnp.concatenate([rays, dot(signs, rays) / len(rays) ** 0.5])
     directions = jnp.concatenate([rays, -rays])
-    losses = payments.sample(problem.origin[None, None, None] + distances[..., None, None] * directions[None, None])
+    probes = problem.origin[None, None, None] + distances[..., None, None] * directions[None, None]
+    losses = payments.sample(probes if bounds is None else jnp.clip(probes, *bounds))
     changes = abs(losses - losses[0, 0, 0])
     change = jnp.where(jnp.isfinite(changes), changes, 0).max(-1)
 

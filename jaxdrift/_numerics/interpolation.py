@@ -25,6 +25,20 @@ def _hermite_coefficients() -> np.ndarray:
 
 
 _HERMITE = _hermite_coefficients()
+# The quintic B-spline, from the highest power. It is four times differentiable, but passes only near the nodes.
+_SPLINE = (
+    np.array(
+        [
+            [-1, 5, -10, 10, -5, 1],
+            [5, -20, 30, -20, 5, 0],
+            [-10, 20, 0, -20, 10, 0],
+            [10, 20, -60, 20, 10, 0],
+            [-5, -50, 0, 50, 5, 0],
+            [1, 26, 66, 26, 1, 0],
+        ]
+    )
+    / 120
+)
 
 
 def _polynomials(coefficients: Float[np.ndarray, "powers count"], x: Scalar) -> Float[Array, " count"]:
@@ -42,6 +56,13 @@ def interpolate(
     for fraction in (cell - whole)[::-1]:
         patch = dot(patch, _polynomials(_HERMITE[::-1], fraction))
     return dot(patch, weights)
+
+
+def smoothed(values: Float[Array, " nodes"], cell: Scalar) -> Scalar:
+    """The B-spline of the values on a line, at `cell` cells from the centre."""
+    whole = jnp.floor(jax.lax.stop_gradient(cell))
+    taps = jax.lax.dynamic_slice_in_dim(values, whole.astype(int) + len(values) // 2 - 2, _TAPS)
+    return dot(taps, _polynomials(_SPLINE, cell - whole))
 
 
 def resampled(values: Float[Array, "rows nodes"], cells: Float[np.ndarray, " count"]) -> Float[Array, "rows count"]:

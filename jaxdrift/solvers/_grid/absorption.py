@@ -5,45 +5,13 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxdrift._core.problem import LimitProblem
-from jaxdrift._core.reach import Reach
-from jaxdrift._numerics.arrays import Scalar, epsilon
-from jaxdrift._numerics.failures import straight_through
-from jaxdrift.games._terms import FunctionTerm
-from jaxdrift.solvers._grid.extent import CoefficientLimits, VaryingReach
 from jaxdrift.solvers._grid.grid import Grid
+from jaxdrift.solvers._grid.noise_ends import noise_ends
 
 Line = Float[Array, " nodes"]
-_HALVINGS = 48
-
-
-def noise_ends(problem: LimitProblem, limits: CoefficientLimits, time: Scalar) -> Float[Array, " 2"]:
-    """The nearest place below the start, and that above it, at which the variance is 0; infinite if there is none."""
-    diffusion = problem.functions["diffusion"]
-
-    def variances(term: FunctionTerm, places: Array) -> Array:
-        return term.sample(places[..., None], time).reshape(*places.shape, -1).max(-1)
-
-    fixed, origin, limits = jax.lax.stop_gradient((diffusion, problem.origin[0], limits))
-    furthest = jnp.minimum(limits.limits, 12) * limits.frame[0, 0] * np.array([-1.0, 1])
-    probes = origin + furthest[:, None] * np.linspace(0, 1, 129)[None]
-    is_still = variances(fixed, probes) <= 0
-
-    def halve(_: int, ends: tuple[Array, Array]) -> tuple[Array, Array]:
-        middle = (ends[0] + ends[1]) / 2
-        is_beyond = variances(fixed, middle) <= 0
-        return jnp.where(is_beyond, ends[0], middle), jnp.where(is_beyond, middle, ends[1])
-
-    first = probes[np.arange(2), is_still.argmax(1)]
-    _, beyond = jax.lax.fori_loop(0, _HALVINGS, halve, (origin + 0 * first, first))
-    # The place moves with the function's arrays, as the variance just before it shows.
-    before = beyond + (origin - beyond) * epsilon() ** 0.4
-    slopes = jax.jvp(lambda places: variances(fixed, places), (before,), (jnp.ones_like(before),))[1]
-    motion = -variances(diffusion, before) / jnp.where(slopes == 0, jnp.inf, slopes)
-    return jnp.where(is_still.any(1), straight_through(beyond, motion), np.array([-np.inf, np.inf]))
 
 
 class Ends(NamedTuple):
@@ -83,15 +51,9 @@ class Ends(NamedTuple):
         return jnp.where(is_end, at_ends, values)
 
 
-def ends_on(problem: LimitProblem, reach: Reach, grids: Grid) -> Ends | None:
-    """For each of a stack of grids, if the noise may end. It must do so at the same places all the time."""
-    if not may_end(problem):
-        return None
-    assert isinstance(reach, VaryingReach)
-    times = jnp.asarray([0.01, 0.5, 0.99] if "t" in problem.functions["diffusion"].reads else [0.5])
-    ends = jax.vmap(noise_ends, (None, None, 0))(problem, reach.extent, times)
-    is_fixed = (ends == ends[:1]).all(0)
-    return jax.vmap(Ends.of, (0, None))(grids, jnp.where(is_fixed, ends[0], np.array([-np.inf, np.inf])))
+def ends_on(problem: LimitProblem, grids: Grid) -> Ends | None:
+    """For each of a stack of grids, if the noise may end."""
+    return jax.vmap(Ends.of, (0, None))(grids, noise_ends(problem)) if may_end(problem) else None
 
 
 def may_end(problem: LimitProblem) -> bool:

@@ -108,7 +108,7 @@ def grid_flow(plan: MonotonePlan, solved: GridPotential, times_kept: tuple[float
 
     laters = jnp.moveaxis(solved.snapshots, 1, 0)[-2::-1]
     start: _State = (
-        jnp.zeros_like(laters[0]).at[(slice(None),) + (grids.cells,) * problem.dimension].set(1),
+        jax.vmap(jax.grad(Grid.at_start, 1))(grids, laters[0]),
         jax.tree.map(jnp.zeros_like, payoffs),
     )
     _, states = jax.lax.scan(carry_forward, start, (laters, jnp.asarray(-np.diff(thetas)), jnp.asarray(thetas[1:])))

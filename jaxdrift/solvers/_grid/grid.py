@@ -12,6 +12,8 @@ from jaxtyping import Array, Float
 from jaxdrift._core.problem import LimitProblem
 from jaxdrift._core.reach import CLEARANCE, Reach, measure_reach
 from jaxdrift._numerics.arrays import Matrix, Point, Scalar, float_type
+from jaxdrift._numerics.failures import stop_gradient_unless
+from jaxdrift._numerics.interpolation import interpolate
 from jaxdrift._numerics.linear import beside, dot, inverse, mesh, shifted
 from jaxdrift.solvers._grid.extent import VaryingReach, measure_varying
 from jaxdrift.solvers._grid.stretch import Stretch
@@ -25,7 +27,8 @@ class Grid(eqx.Module):
     There the five-point Laplacian is monotone for any D, which a cross difference is not. Arrays have 2·cells + 1
     entries on each axis. The grid itself ends `used` cells from the centre, and beyond that its last node repeats, so
     grids of several `sizes` can be stacked and share one compiled program. If it has a `stretch`, that takes its
-    coordinates to positions.
+    coordinates to positions, and the grid may stay put as the start moves. `to_start` is then 0, but has the start's
+    derivatives, in cells.
     """
 
     cells: int = eqx.field(static=True)
@@ -35,6 +38,7 @@ class Grid(eqx.Module):
     spacing: Point
     axes: Matrix
     stretch: Stretch | None = None
+    to_start: Point | None = None
 
     def nodes(self, margin: int = 0) -> Float[Array, "*grid d"]:
         moves = dot(mesh([self.line(margin)] * len(self.centre)), self.axes.T)
@@ -67,6 +71,11 @@ class Grid(eqx.Module):
         widths, growth = jax.jvp(slopes, (nodes,), (jnp.ones_like(nodes) * self.axes,))
         return widths, growth / widths
 
+    def at_start(self, values: Float[Array, "*grid"]) -> Scalar:
+        if self.to_start is None:
+            return values[(self.cells,) * values.ndim]
+        return interpolate(values[None], jnp.zeros((), int), jnp.ones(1), self.to_start)
+
     def finer(self, factor: int) -> "Grid":
         return Grid(
             factor * self.cells,
@@ -86,12 +95,17 @@ class Grid(eqx.Module):
 def stacked_grids(centre: Point, spread: Matrix, half_width: Point, sizes: tuple[int, ...], reach: Reach) -> Grid:
     """A grid with each of these numbers of cells from the centre to the edge. `half_width` is in columns of
     `spread`, as the reach measures them."""
-    stretch = reach.stretch if isinstance(reach, VaryingReach) else None
-    spread = spread * reach.widening if isinstance(reach, VaryingReach) else spread
-    centre = centre if stretch is None else stretch.coordinate(centre)
+    start, stretch = centre, None
+    if isinstance(reach, VaryingReach):
+        spread, stretch = spread * reach.widening, reach.stretch
+        if stretch is not None:
+            start = stretch.coordinate(centre)
+            centre, spread = stop_gradient_unless(~reach.holds_grid, (start, spread))
 
     def grid(used: Scalar) -> Grid:
-        return Grid(max(sizes), sizes, used, centre, half_width / used, spread * (half_width / used)[None], stretch)
+        spacing = half_width / used
+        to_start = None if stretch is None else (start - centre) / (spread[0] * spacing)
+        return Grid(max(sizes), sizes, used, centre, spacing, spread * spacing[None], stretch, to_start)
 
     return jax.vmap(grid)(jnp.asarray(sizes, float_type()))
 

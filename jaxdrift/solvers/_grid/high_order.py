@@ -37,6 +37,8 @@ _FINER_FOR_ROUGH_NOISE = 4
 _REFINEMENT = 4
 # Euler steps are stable while dt·Σ1/h² ≤ 1. The margin damps the sawtooth, which is neutral at that limit.
 _MARGIN = 1.08
+# A step must also move a sheep by less than a cell. A plane's cells are wide, so that needs shorter steps.
+_SHORTER_FOR_DRIFT = 4
 
 
 def plan_high_order(
@@ -54,7 +56,8 @@ def plan_high_order(
         domain = Domain(request.region, min(8.0, math.sqrt(max(16.0, 8 * math.log(cells) - 4))), flat)
     has_raised_level = request.estimate and problem.loss.facts.may_hide_breaks
     levels = stacked_levels(with_raised=has_raised_level, with_coarser=request.estimate and d == 1)
-    time_steps = math.ceil(_MARGIN * d * (cells / domain.least_half_width) ** 2)
+    margin = _MARGIN * (_SHORTER_FOR_DRIFT if d == 2 and "drift" in problem.functions else 1)
+    time_steps = math.ceil(margin * d * (cells / domain.least_half_width) ** 2)
     sizes = GridSizes.of(problem, levels, cells, domain, time_steps)
     return HighOrderPlan(
         request, sizes.cost(problem, memory_limit, euler_target(problem, backend)), sizes, has_raised_level
@@ -118,7 +121,7 @@ class HighOrderPlan(GridPlan):
             means, loss = averaged_loss(problem, grids, reach, perturb=self.has_raised_level, drifts=drifts)
             potentials = means
 
-        ends = ends_on(problem, reach, grids)
+        ends = ends_on(problem, grids)
         if ends is not None:
             potentials = ends.held(potentials, loss.baseline.remove(problem.loss.sample(ends.points(problem))))
 

@@ -106,11 +106,9 @@ class GridPotential(LimitPotential):
         # The true potential lies in the range of the loss. Interpolation and extrapolation can overshoot it.
         return straight_through(jnp.clip(potential, *self.loss.range), potential)
 
-    def _at_start(self) -> Float[Array, " levels"]:
-        return self.snapshots[(slice(None), -1) + (self.grids.cells,) * self.problem.dimension]
-
     def value(self) -> Scalar:
-        return self._restored(self._combined(self._at_start()), self.problem.origin, 1.0)
+        levels = jax.vmap(Grid.at_start)(self.grids, self.snapshots[:, -1])
+        return self._restored(self._combined(levels), self.problem.origin, 1.0)
 
     def before_deadline(self, point: Point, theta: Scalar) -> Scalar:
         # Separate snapshots say nothing of the derivative in time, so it is NaN rather than 0.

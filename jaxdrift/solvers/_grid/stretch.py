@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxdrift._numerics.arrays import Point, Scalar
-from jaxdrift._numerics.interpolation import interpolate
+from jaxdrift._numerics.interpolation import smoothed
 from jaxdrift.losses._payoff import Facts, Payoff, StructuredLoss
 
 _KNOTS_PER_DEVIATION = 4
@@ -19,20 +19,23 @@ _STEEPEST = 1.2
 
 
 class Stretch(eqx.Module):
-    """A smooth map from the grid's coordinate to the position. Both are `centre` at the start. It has no derivative in
-    the game, since any map gives the same potential.
+    """A smooth map from the grid's coordinate to the position. Both are about `centre` at the start. It has no
+    derivative in the game, since any map gives the same potential.
 
     Attributes:
         moves: From the centre to the position at each knot. The knots are `unit` apart.
+        bounds: The positions that no sheep gets beyond. The loss need not be defined there, and is held constant.
     """
 
     centre: Scalar
     unit: Scalar
     moves: Float[Array, " knots"]
+    bounds: Float[Array, " 2"]
 
     def position(self, coordinate: Point) -> Point:
         knot = jnp.clip((coordinate - self.centre) / self.unit, 3 - _KNOTS, _KNOTS - 3)
-        return (self.centre + interpolate(self.moves[None], jnp.zeros((), int), jnp.ones(1), knot))[None]
+        # A second derivative in the start takes four derivatives of the map.
+        return (self.centre + smoothed(self.moves, knot[0]))[None]
 
     def coordinate(self, position: Point) -> Point:
         def newton(coordinate: Point, _: None) -> tuple[Point, None]:
@@ -52,7 +55,11 @@ class Stretch(eqx.Module):
 
 
 def fit_stretch(
-    centre: Scalar, deviation: Scalar, probes: Float[Array, " probes"], widths: Float[Array, " probes"]
+    centre: Scalar,
+    deviation: Scalar,
+    probes: Float[Array, " probes"],
+    widths: Float[Array, " probes"],
+    bounds: Float[Array, " 2"],
 ) -> tuple[Stretch, Scalar]:
     """A map that takes a step of one `deviation` to about these `widths` at the `probes`, and the most that it falls
     short by, as a factor."""
@@ -81,7 +88,7 @@ def fit_stretch(
     rises = jnp.convolve(jnp.pad(rises, 2, mode="edge"), np.array([1, 4, 6, 4, 1]) / 16, "valid", precision="highest")
     moves = jnp.concatenate([-jnp.cumsum(rises[_KNOTS - 1 :: -1])[::-1], jnp.zeros(1), jnp.cumsum(rises[_KNOTS:])])
     found = jnp.interp(probes - centre, (moves[1:] + moves[:-1]) / 2, rises * _KNOTS_PER_DEVIATION)
-    return Stretch(centre, deviation / _KNOTS_PER_DEVIATION, moves), (widths / found).max()
+    return Stretch(centre, deviation / _KNOTS_PER_DEVIATION, moves, bounds), (widths / found).max()
 
 
 class _Stretched(StructuredLoss):
@@ -93,7 +100,7 @@ class _Stretched(StructuredLoss):
         return Facts(may_hide_breaks=self.loss.facts.may_hide_breaks)
 
     def _at(self, point: Point, slack: Scalar | float) -> Scalar:
-        return self.loss.at(self.stretch.position(point), slack)
+        return self.loss.at(jnp.clip(self.stretch.position(point), *self.stretch.bounds), slack)
 
     def _breakpoints(self) -> Float[Array, " breaks"]:
         return jax.vmap(self.stretch.coordinate)(self.loss.breakpoints()[:, None])[:, 0]
