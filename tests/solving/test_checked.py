@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy.integrate import quad
+from scipy.stats import ncx2
 from scipy.stats import norm as normal
 
 import jaxdrift as jd
@@ -67,6 +69,21 @@ ORDINARY = {
         ),
         math.sqrt((1 / 3 + 0.1) / (2 * math.pi)),
     ),
+    "strong shear": (
+        lambda: game(
+            lambda s: jnp.maximum(s[1], 0), drift=lambda s, t: jnp.array([0, 3 * s[0]]), diffusion=np.diag([1, 0.02])
+        ),
+        math.sqrt((3 + 0.02) / (2 * math.pi)),
+    ),
+    "logarithm of a lognormal": (lambda: game(jnp.log, start=1, diffusion=lambda s, t: (0.6 * s) ** 2), -0.18),
+    "noise that only touches 0": (
+        lambda: game(lambda s: jnp.exp(-2 * s), start=0.5, diffusion=lambda s, t: abs(s)),
+        math.exp(-0.5),
+    ),
+    "payoff where the noise ends": (
+        lambda: game(lambda s: jnp.where(s >= 1, 1.0, 0), diffusion=lambda s, t: jnp.where(s < 1, 1.0, 0)),
+        2 * normal.cdf(-1),
+    ),
 }
 
 
@@ -99,6 +116,8 @@ HARD = {
     ),
     "thin strip": (lambda: game(lambda s: jnp.where(abs(s[0] - 0.3) < 0.02, 1.0, 0), diffusion=np.eye(2)), 0.01525),
     "jump in the lead": (lambda: of_lead(lambda lead: jnp.where(lead > 1, 1.0, 0)), 0.6292),
+    "pole": (lambda: game(lambda s: abs(s - 0.3) ** -0.9), 7.72266),
+    "singular start": (lambda: game(running_cost=lambda s, t: t**-0.5), 2),
     "no mean": (lambda: game(lambda s: jnp.exp(-1.1 * s[0] * s[1]), diffusion=np.eye(2)), np.nan),
 }
 
@@ -204,12 +223,59 @@ def test_a_barrier_has_a_first_derivative_and_no_second():
     assert np.isnan(jax.jacfwd(jax.grad(touches))(0.5))
 
 
+def second_derivative(function, x):
+    return jax.jit(lambda x: jax.jvp(lambda x: jax.jvp(function, (x,), (1.0,))[1], (x,), (1.0,))[1])(x)
+
+
+def test_a_loss_of_ones_own_has_its_second_derivative_in_the_start_and_the_noise():
+    # Along this path the value is x·φ(1) − x·Φ(−1) + x², from the kink and from the square.
+    def value(x):
+        return jd.value(game(lambda s: jnp.maximum(s, 0) + s * s / 2, start=-x, diffusion=x * x))
+
+    assert second_derivative(value, 0.7) == pytest.approx(2, rel=1e-4)
+
+
+@pytest.mark.exhaustive
+def test_lognormal_noise_has_its_second_derivative_in_the_start():
+    def value(start):
+        return jd.value(game(lambda s: s * s, start=start, diffusion=lambda s, t: (0.4 * s) ** 2))
+
+    assert second_derivative(value, 1.0) == pytest.approx(2 * math.exp(0.16), rel=1e-3)
+
+
+def test_a_plane_that_is_flat_in_places_has_a_hessian():
+    def value(delta):
+        return jd.value(game(losses.Box(1), delta=delta, diffusion=np.eye(2), start=[0.3, 0.1]), solvers.HighOrder(33))
+
+    expected = (value(0.51) - 2 * value(0.5) + value(0.49)) / 0.01**2
+    assert jax.jit(jax.hessian(value))(0.5) == pytest.approx(float(expected), rel=0.01)
+
+
+def test_square_root_noise_has_its_derivative_in_the_start():
+    def truth(start):
+        scale = 0.6 * -math.expm1(-0.7) / 2.8
+        return quad(lambda s: ncx2.cdf(s / scale, 0.56 / 0.6, start * math.exp(-0.7) / scale), 0, 0.3)[0]
+
+    def value(start):
+        terms = {"drift": lambda s, t: 0.7 * (0.2 - s), "diffusion": lambda s, t: 0.6 * jnp.maximum(s, 0)}
+        return jd.value(game(losses.Hinge(0.3), start=start, **terms))
+
+    assert jax.grad(value)(0.3) == pytest.approx((truth(0.301) - truth(0.299)) / 0.002, rel=1e-3)
+
+
+def test_the_derivative_in_the_time_of_a_kink_is_right():
+    slope = jax.grad(lambda b: jd.value(game(running_cost=lambda s, t: jnp.maximum(t - b, 0))))
+    assert slope(0.813) == pytest.approx(-0.187, rel=1e-3)
+
+
 @pytest.mark.parametrize(
     "value",
     [
         lambda margin: jd.value(of_lead(lambda lead: jnp.maximum(lead - margin, 0)), solvers.HighOrder(17)),
         lambda b: jd.value(game(running_cost=lambda s, t: jnp.maximum(t - b, 0)), solvers.HighOrder(33)),
         lambda top: jd.value(game(losses.PiecewiseConstant([-1, 1], [1, 0, top]), delta=1), solvers.ExplicitUpwind(33)),
+        lambda when: jd.value(game(losses.Interval(1), delta=jd.Schedule([when], [1, 0])), solvers.HighOrder(33)),
+        lambda low: jd.value(game(losses.Interval(1), diffusion=[[[low]], [[1]]]), solvers.HighOrder(129)),
     ],
 )
 def test_a_second_derivative_that_samples_would_miss_is_nan(value):
