@@ -73,8 +73,9 @@ def find_breaks(
     starts, directions = nodes.reshape(count, -1)[places % count], axes.T[places // count]
     positions, gaps = _zoom(function, starts, directions)
 
-    # A jump, unlike a steep slope, is as high across a narrow gap as across a wide one.
-    offsets = np.array([-64.0, -2, 2, 64])[:, None, None]
+    # A jump, unlike a steep slope, is as high across a narrow gap as across a wide one. Both leave room for the
+    # function's own rounding, which may blur the jump's place.
+    offsets = np.array([-64.0, -2, 2, 64])[:, None, None] * epsilon() ** -0.1
     far_before, before, after, far_after = function(positions[None] + offsets * gaps[None])
     height, wide, size = (abs(each).sum(1) for each in (after - before, far_after - far_before, after))
     is_jump = (height > wide / 2) & (height > epsilon() ** 0.6 * (typical_size(values) + size))
