@@ -77,18 +77,20 @@ class MeasuredOrder(ErrorModel):
     tests/random_games.py with the seeds below 10.
 
     Attributes:
-        is_rough: Whether a kink, a jump or the edge of a region of stopping leaves an error that does not extrapolate.
+        rough_share: The share of the error of second order that does not extrapolate, because of a kink, a jump or the
+            edge of a region of stopping.
     """
 
     answer: tuple[float, ...] = eqx.field(static=True)
-    is_rough: bool = eqx.field(static=True)
+    rough_share: float = eqx.field(static=True)
 
     @classmethod
     def of(
         cls, problem: LimitProblem, truncation: Scalar, rounding: float, levels: tuple[int, ...], has_raised_level: bool
     ) -> "MeasuredOrder":
-        is_rough = problem.adversary_stops or any(each.kinks & {"s", "t"} for each in problem.functions.values())
-        return cls(4.0, truncation, rounding, levels, has_raised_level, answer_weights(problem), is_rough)
+        has_kinks = any(each.kinks & {"s", "t"} for each in problem.functions.values())
+        rough_share = 1 / 100 if problem.adversary_stops else has_kinks / 150
+        return cls(4.0, truncation, rounding, levels, has_raised_level, answer_weights(problem), rough_share)
 
     def of_grids(self, values: Nearby, theta: Scalar) -> Scalar:
         levels, answer = self.levels[-len(values) :], combine(self.answer, list(values[-len(self.answer) :]))
@@ -101,8 +103,9 @@ class MeasuredOrder(ErrorModel):
         second_order, fourth_order = gap(1), gap(2)
         sixth_order = jnp.fmin(gap(4), fourth_order) if len(levels) > len(ANSWER_LEVELS) else fourth_order / 5
         # Where extrapolation gains little, the true order is low, and the error is several times the gap.
-        slowness = jnp.minimum(75 * fourth_order / jnp.where(second_order > 0, second_order, 1), 20)
-        irregular = 8 * fourth_order + second_order / 100 if self.is_rough else fourth_order / 5
+        share = fourth_order / jnp.where(second_order > 0, second_order, 1)
+        slowness = jnp.minimum(jnp.maximum(60 * share, 400 * share**2), 15)
+        irregular = 8 * fourth_order + self.rough_share * second_order if self.rough_share else fourth_order / 5
         return 8 * sixth_order + slowness * fourth_order + irregular
 
 
