@@ -236,6 +236,21 @@ def test_a_loss_of_ones_own_has_its_second_derivative_in_the_start_and_the_noise
 
 
 @pytest.mark.exhaustive
+def test_a_declared_jump_has_its_second_derivative():
+    class Gap(losses.Loss):
+        level: jax.Array
+
+        def __call__(self, s):
+            return jnp.where(s > self.level, s, 0)
+
+        def breakpoints(self):
+            return [self.level]
+
+    found = second_derivative(lambda level: jd.value(game(Gap(level))), 0.6)
+    assert found == pytest.approx((0.6**2 - 1) * normal.pdf(0.6), rel=1e-3)
+
+
+@pytest.mark.exhaustive
 def test_lognormal_noise_has_its_second_derivative_in_the_start():
     def value(start):
         return jd.value(game(lambda s: s * s, start=start, diffusion=lambda s, t: (0.4 * s) ** 2))

@@ -22,12 +22,12 @@ from jaxdrift._numerics.linear import beside, combine, dot, inverse, mesh, shift
 from jaxdrift.losses._payoff import Drifts, Payoff
 from jaxdrift.solvers._grid.breaks import breaks_of, roughness
 from jaxdrift.solvers._grid.grid import Grid, Stack
-from jaxdrift.solvers._grid.line_averages import line_averages
+from jaxdrift.solvers._grid.line_averages import BLUR, line_averages
 
 OnGrid = Float[Array, "*grid"]
 
-# In cells, for a staircase on a line, and for d ≥ 2. Wider costs accuracy on coarse grids.
-LINE_BLUR, BLUR = 1.25, 0.8
+# In cells, for a staircase on a line.
+LINE_BLUR = 1.25
 # A rank-1 lattice rule in the cell: its 16 points are evenly spaced along every axis.
 CELL_SAMPLES = ((np.arange(16)[:, None] + 0.5) * [1, 7, 5] / 16) % 1 - 0.5
 # Another, for a loss that may jump. Samples misplace a jump by up to half of their spacing.

@@ -20,8 +20,8 @@ from jaxdrift.losses._payoff import Payoff
 from jaxdrift.solvers._grid.breaks import typical_size
 from jaxdrift.solvers._grid.grid import Grid
 
-# In cells. Narrower leaves a sawtooth that depends on where a jump falls, and spoils its second derivative.
-_BLUR = 1.0
+# In cells. Narrower leaves a sawtooth that depends on where a jump falls; wider costs accuracy on coarse grids.
+BLUR = 0.8
 # The Gaussian is negligible beyond this many of a grid's own cells.
 _KERNEL_CELLS = 6
 _RULE = gauss(4)
@@ -109,7 +109,10 @@ def _block_weights(sizes: tuple[int, ...], raise_first: bool) -> tuple[int, list
     samples = np.arange(-block, 2 * block)[:, None, None] + _RULE[0][:, None]
     matrices = []
     for level, size in enumerate(sizes):
-        kernel = np.exp(-0.5 * ((samples * size / sizes[-1] - np.arange(block * size // sizes[-1])) / _BLUR) ** 2)
+        distances = samples * size / sizes[-1] - np.arange(block * size // sizes[-1])
+        # The nodes' Gaussians add up to this ripple. Left in, it would spoil the second derivative at a jump.
+        ripple = 1 + 2 * math.exp(-2 * (math.pi * BLUR) ** 2) * np.cos(2 * math.pi * distances)
+        kernel = np.exp(-0.5 * (distances / BLUR) ** 2) / ripple
         of_moments = _TO_CUBIC @ (kernel / (_RULE[1] @ kernel).sum(0))
         of_error = abs(of_moments[:, :1]) * (raise_first and level == 0)
         matrix = np.concatenate([of_moments, of_error], 1).reshape(15 * block, -1)
