@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 
 from jaxdrift._core.problem import LimitProblem
 from jaxdrift._core.reach import Reach, furthest_excursion, measure_reach
-from jaxdrift._numerics.arrays import Flag, Matrix, Point, Scalar, epsilon
+from jaxdrift._numerics.arrays import Flag, Matrix, Point, Scalar, epsilon, float_type
 from jaxdrift._numerics.checks import Check
 from jaxdrift._numerics.linear import beside, dot, inverse, mesh
 from jaxdrift.games._noise import TYPING_ERROR
@@ -145,7 +145,8 @@ def _bounds(problem: LimitProblem, ends: Float[Array, " 2"], region: Scalar) -> 
     """On a line, the positions beyond the region that no sheep can pass: there is no noise, and no drift outwards."""
     origin, deviation = problem.origin[0], problem.noise.deviations[0]
     places, outwards = jnp.where(jnp.isfinite(ends), ends, origin), np.array([[-1.0], [1]]) / deviation
-    drifts, added, _ = jax.vmap(lambda time: motion_along(problem, outwards, places[:, None], time))(_PROBE_TIMES)
+    times = jnp.asarray(_PROBE_TIMES, float_type())
+    drifts, added, _ = jax.vmap(lambda time: motion_along(problem, outwards, places[:, None], time))(times)
     is_bound = ((drifts + added).max(0) <= epsilon() ** 0.6) & (abs(places - origin) > region * deviation)
     # The loss at the very end counts, unless it is not finite, as log s is not.
     inwards = jnp.where(jnp.isfinite(problem.loss.sample(places[:, None])), 0, epsilon() ** 0.75)
