@@ -16,6 +16,7 @@ from jaxdrift._native.target import Target
 from jaxdrift._numerics.arrays import Scalar, all_known, eagerly, epsilon, gigabytes_of, is_traced
 from jaxdrift._numerics.checks import Check, GameError, Status
 from jaxdrift._numerics.functions import jit_with_functions
+from jaxdrift.games._terms import Scheduled
 
 DEFAULT_MEMORY_LIMIT = 4.0
 MOST_UPDATES = 1e13
@@ -197,8 +198,8 @@ def sampled_kinks(problem: Problem) -> PyTree:
     if problem.loss.facts.may_hide_breaks and (problem.dimension > 1 or not problem.loss.declares_breakpoints()):
         functions.append(problem.loss.traced(problem.dimension))
     arrays = [array for each in functions for place, array in enumerate(each.arrays) if place in each.kinks]
-    if problem.delta.switches:
-        arrays.append(problem.scheduled_delta.times)
+    if isinstance(problem.delta, Scheduled):
+        arrays.append(problem.delta.times)
     # The grid moves with the start and the noise. On a line, a loss's own kinks are found wherever they lie.
     is_kinked = any("s" in each.kinks for each in (functions if problem.dimension > 1 else problem.functions.values()))
     return arrays, (problem.start, problem.noise) if is_kinked else ()
