@@ -77,7 +77,7 @@ ORDINARY = {
     ),
     "logarithm of a lognormal": (lambda: game(jnp.log, start=1, diffusion=lambda s, t: (0.6 * s) ** 2), -0.18),
     "noise that only touches 0": (
-        lambda: game(lambda s: jnp.exp(-2 * s), start=0.5, diffusion=lambda s, t: abs(s)),
+        lambda: game(lambda s: jnp.exp(-2 * s), start=0.5, diffusion=lambda s, t: (0.5 + t) * abs(s)),
         math.exp(-0.5),
     ),
     "payoff where the noise ends": (
