@@ -278,6 +278,15 @@ def test_square_root_noise_has_its_derivative_in_the_start():
     assert jax.grad(value)(0.3) == pytest.approx((truth(0.301) - truth(0.299)) / 0.002, rel=1e-3)
 
 
+def test_a_derivative_that_changes_too_fast_in_time_is_nan():
+    def value(amplitude, frequency):
+        return jd.value(game(running_cost=lambda s, t: 1 + amplitude * jnp.cos(frequency * t)))
+
+    slope = jax.jit(jax.grad(value))
+    assert slope(0.0, 20.0) == pytest.approx(math.sin(20) / 20, rel=1e-3)
+    assert np.isnan(slope(0.0, 2 * math.pi * 365))
+
+
 def test_the_derivative_in_the_time_of_a_kink_is_right():
     slope = jax.grad(lambda b: jd.value(game(running_cost=lambda s, t: jnp.maximum(t - b, 0))))
     assert slope(0.813) == pytest.approx(-0.187, rel=1e-3)

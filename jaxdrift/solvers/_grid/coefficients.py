@@ -2,14 +2,16 @@
 Finer quadratures then check that the scheme's steps and cells see all that the functions do."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
 from jaxdrift._core.problem import LimitProblem, Request
-from jaxdrift._numerics.arrays import Flag, Scalar, float_type
+from jaxdrift._numerics.arrays import Flag, Scalar, epsilon, float_type
 from jaxdrift._numerics.checks import Check, Status
 from jaxdrift._numerics.failures import nan_gradient_unless
 from jaxdrift._numerics.linear import combine, dot
@@ -19,6 +21,8 @@ from jaxdrift.solvers._grid.breaks import find_breaks
 from jaxdrift.solvers._grid.grid import Grid
 
 Table = Float[Array, "count entries"]
+Sampler = Callable[[Float[Array, "count d"], Scalar], Array]
+Histories = Callable[[Float[Array, "*times"]], Float[Array, "*times entries"]]
 
 # On a line. A kink leaves an error of the square of their spacing, which does not extrapolate.
 _SAMPLES_PER_CELL = 4
@@ -79,8 +83,9 @@ def unless_it_moves_a_jump(coefficient: FunctionTerm, has_jump: Flag) -> Scalar:
     return nan_gradient_unless(~has_jump, leaves) if leaves else jnp.zeros(())
 
 
-def _histories(problem: LimitProblem) -> Callable[[Float[Array, "*times"]], Float[Array, "*times entries"]]:
-    """The functions of time at a few points where sheep are likely to be, each in units of its own size."""
+def _histories(problem: LimitProblem, samplers: list[Sampler] | None = None) -> Histories:
+    """The functions of time, or else these, at a few points where sheep are likely to be, each in units of its size."""
+    samplers = samplers or [each.sample for each in problem.functions.values() if "t" in each.reads]
     d = problem.dimension
     if d == 1:
         offsets = np.linspace(-3, 3, 25)[:, None]
@@ -89,8 +94,7 @@ def _histories(problem: LimitProblem) -> Callable[[Float[Array, "*times"]], Floa
     points = problem.origin[None] + offsets.astype(float_type()) * problem.noise.deviations[None]
 
     def columns(times: Array) -> list[Array]:
-        functions = [each for each in problem.functions.values() if "t" in each.reads]
-        values = [jax.vmap(each.sample, (None, 0))(points, times.ravel()) for each in functions]
+        values = [jax.vmap(each, (None, 0))(points, times.ravel()) for each in samplers]
         return [jnp.nan_to_num(each).reshape(times.size, -1) for each in values]
 
     tiny = jnp.finfo(float_type()).tiny
@@ -116,13 +120,41 @@ def quadrature_checks(
     allowed, remedy = _CHECKED if request.checked else _UNCHECKED, "smooth it, or give the solver more points"
     if problem.varies_in("t"):
         message = f"a coefficient changes too fast in time for this grid; {remedy}"
-        yield Check(_missed_in_time(problem, bounds) < allowed, message, Status.GRID_TOO_COARSE)
+        yield Check(_missed_in_time(_histories(problem), bounds) < allowed, message, Status.GRID_TOO_COARSE)
     if request.checked and line is not None and problem.varies_in("s"):
         message = f"a coefficient has a peak that is too narrow for this grid; {remedy}"
         yield Check(_missed_on_line(problem, line) < allowed, message, Status.GRID_TOO_COARSE)
 
 
-def _missed_in_time(problem: LimitProblem, bounds: Float[Array, "levels bounds"]) -> Scalar:
+def with_checked_derivatives(problem: LimitProblem, bounds: Float[Array, "levels bounds"]) -> LimitProblem:
+    """The same problem, with a derivative of NaN in the arrays of a function whose change the periods would miss. They
+    may resolve the function itself, as they do a·cos(1000t) at a = 0."""
+    fixed_problem, bounds = jax.lax.stop_gradient((problem, bounds))
+
+    def checked(term: Any) -> Any:
+        if not isinstance(term, FunctionTerm) or "t" not in term.reads:
+            return term
+        leaves, structure = jax.tree.flatten(term)
+        moves = [eqx.is_inexact_array(leaf) and place not in term.jumps for place, leaf in enumerate(leaves)]
+        if not any(moves):
+            return term
+
+        def moved(change: Callable[[Array], Array]) -> FunctionTerm:
+            return structure.unflatten(
+                [change(leaf) if move else leaf for leaf, move in zip(leaves, moves, strict=True)]
+            )
+
+        fixed, nudged = jax.lax.stop_gradient((term, moved(lambda leaf: leaf + epsilon() ** 0.3 * (0.1 + abs(leaf)))))
+        changes = _histories(fixed_problem, [lambda *place: nudged.sample(*place) - fixed.sample(*place)])
+        # No comparison of grids checks a derivative, so each level must see the change by itself.
+        missed = jax.vmap(lambda bounds: _missed_in_time(changes, bounds[None]))(bounds)
+        zero = nan_gradient_unless(missed.max() < _UNCHECKED, term)
+        return moved(lambda leaf: leaf + zero)
+
+    return jax.tree.map(checked, problem, is_leaf=lambda part: isinstance(part, FunctionTerm))
+
+
+def _missed_in_time(histories: Histories, bounds: Float[Array, "levels bounds"]) -> Scalar:
     """What the middles of the periods miss, such as a brief pulse. The gap between two levels is of second order for
     a smooth function, which extrapolation removes."""
 
@@ -134,7 +166,7 @@ def _missed_in_time(problem: LimitProblem, bounds: Float[Array, "levels bounds"]
         # The finer quadrature is itself unsure where a jump lies.
         return jnp.sign(gap) * jnp.maximum(abs(gap) - abs(jnp.diff(fine, axis=0)).max(0) / len(times), 0)
 
-    times, histories = jnp.asarray(_FINE_TIMES), _histories(problem)
+    times = jnp.asarray(_FINE_TIMES)
     of_levels = jax.vmap(missed)(bounds)
     return jnp.minimum(abs(of_levels[-1]), abs(4 * of_levels[-1] - of_levels[0]) / 3).max()
 

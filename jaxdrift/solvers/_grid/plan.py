@@ -20,8 +20,9 @@ from jaxdrift._native.backends import Backend, choose_target
 from jaxdrift._native.target import Target
 from jaxdrift._numerics.arrays import Matrix, Scalar, epsilon, namespace, real
 from jaxdrift._numerics.checks import Check, Status
+from jaxdrift._numerics.interpolation import ANSWER_LEVELS
 from jaxdrift.solvers._grid.cases import case_of
-from jaxdrift.solvers._grid.coefficients import LEAST_JUMPS, breaks_in_time, quadrature_checks
+from jaxdrift.solvers._grid.coefficients import LEAST_JUMPS, breaks_in_time, quadrature_checks, with_checked_derivatives
 from jaxdrift.solvers._grid.euler import Rule
 from jaxdrift.solvers._grid.grid import Domain, Grid, Stack, level_sizes, stacked_grids
 from jaxdrift.solvers._grid.terms import payoffs_on, with_terms
@@ -221,9 +222,12 @@ class GridPlan(Plan):
     ) -> tuple[Rule, list[Check]]:
         """The scheme's `plain` step with the game's further terms, and the checks that the grids resolve those.
         `means` are the averages of the loss, and the `options` are those of `with_terms`."""
+        bounds = period_bounds(times, begin)[-len(ANSWER_LEVELS) :]
+        problem = with_checked_derivatives(problem, bounds) if self.request.checked else problem
         payoffs = payoffs_on(problem, grids, means)
         rules, terms = with_terms(problem, reach, grids, times, begin, plain, baseline, payoffs, **options)
-        # The third level from the finest has the long periods.
-        bounds = period_bounds(times, begin)[np.array([max(len(times.keep) - 3, 0), -1])]
         line = grids.level(-1) if problem.dimension == 1 else None
-        return rules, [*terms.checks(self.sizes.points), *quadrature_checks(problem, self.request, bounds, line)]
+        return rules, [
+            *terms.checks(self.sizes.points),
+            *quadrature_checks(problem, self.request, bounds[np.array([0, -1])], line),
+        ]

@@ -19,7 +19,7 @@ from jaxdrift._numerics.checks import Check, Status
 from jaxdrift._numerics.interpolation import ANSWER_LEVELS, stacked_levels
 from jaxdrift._numerics.modules import changed
 from jaxdrift.solvers._grid.averaging import LossSummary, averages, likely_range
-from jaxdrift.solvers._grid.coefficients import quadrature_checks
+from jaxdrift.solvers._grid.coefficients import quadrature_checks, with_checked_derivatives
 from jaxdrift.solvers._grid.error_estimate import MeasuredOrder, answer_weights
 from jaxdrift.solvers._grid.grid import Grid, level_sizes
 from jaxdrift.solvers._grid.potential import GridPotential
@@ -115,6 +115,8 @@ class RadialPlan(Plan):
         baseline = baseline.for_game(problem)
 
         durations, deltas = graded_steps(problem, self.thetas, self.counts, self.levels)
+        bounds = jnp.pad(jnp.cumsum(durations[-1]), (1, 0))[None]
+        problem = with_checked_derivatives(problem, bounds) if self.request.checked else problem
         keep = np.cumsum(self.levels[-1] * np.array(self.counts) + count_switches(problem)).tolist()
         in_answer = jnp.asarray(np.arange(len(self.levels))[::-1] < len(ANSWER_LEVELS))
         on_level = functools.partial(evolve, problem, measured.inner, baseline, keep, self.follows_anisotropy)
@@ -127,8 +129,7 @@ class RadialPlan(Plan):
         model = self._error_model(problem, measured.reach.truncation(loss_range)) if self.request.estimate else None
         line = on_ray_alone(problem, radius_of(problem.origin))
         ray = GridPotential(line, self.request, grids, snapshots, loss, answer_weights(problem), model)
-        bounds = jnp.pad(jnp.cumsum(durations[-1]), (1, 0))
-        checks = [*quadrature_checks(problem, self.request, bounds[None], None), *ray.checks(2 * self.half_cells + 1)]
+        checks = [*quadrature_checks(problem, self.request, bounds, None), *ray.checks(2 * self.half_cells + 1)]
         return RadialPotential(problem, self.request, ray, anisotropy), checks
 
     def first_order_in(self, problem: LimitProblem) -> PyTree:
