@@ -140,8 +140,8 @@ def with_checked_derivatives(problem: LimitProblem, bounds: Float[Array, "levels
             return term
 
         def moved(change: Callable[[Array], Array]) -> FunctionTerm:
-            return structure.unflatten(
-                [change(leaf) if move else leaf for leaf, move in zip(leaves, moves, strict=True)]
+            return jax.tree.unflatten(
+                structure, [change(leaf) if move else leaf for leaf, move in zip(leaves, moves, strict=True)]
             )
 
         fixed, nudged = jax.lax.stop_gradient((term, moved(lambda leaf: leaf + epsilon() ** 0.3 * (0.1 + abs(leaf)))))

@@ -17,7 +17,7 @@ from jaxdrift._numerics.checks import Check
 from jaxdrift._numerics.linear import beside, dot, inverse, mesh
 from jaxdrift.games._noise import TYPING_ERROR
 from jaxdrift.games._terms import Constant
-from jaxdrift.solvers._grid.noise_ends import NO_ENDS, noise_ends
+from jaxdrift.solvers._grid.noise_ends import no_ends, noise_ends
 from jaxdrift.solvers._grid.stretch import LONGEST_STRETCH, Stretch, fit_stretch
 
 Points = Float[Array, "*batch d"]
@@ -150,7 +150,7 @@ def _bounds(problem: LimitProblem, ends: Float[Array, " 2"], region: Scalar) -> 
     is_bound = ((drifts + added).max(0) <= epsilon() ** 0.6) & (abs(places - origin) > region * deviation)
     # The loss at the very end counts, unless it is not finite, as log s is not.
     inwards = jnp.where(jnp.isfinite(problem.loss.sample(places[:, None])), 0, epsilon() ** 0.75)
-    return jnp.where(is_bound, places + inwards * (origin - places), NO_ENDS)
+    return jnp.where(is_bound, places + inwards * (origin - places), no_ends())
 
 
 def _measure_limits(

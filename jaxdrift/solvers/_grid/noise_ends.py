@@ -6,26 +6,29 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxdrift._core.problem import LimitProblem
-from jaxdrift._numerics.arrays import Scalar, epsilon, real
+from jaxdrift._numerics.arrays import Scalar, epsilon, float_type, real
 from jaxdrift._numerics.failures import straight_through
 from jaxdrift.games._terms import FunctionTerm
 
-NO_ENDS = np.array([-np.inf, np.inf])
 # The search goes this many deviations from the start.
 _FURTHEST = 12
 _PROBES = 256
 _NARROWINGS = 60
 
 
+def no_ends() -> Float[Array, " 2"]:
+    return jnp.array([-np.inf, np.inf], float_type())
+
+
 def noise_ends(problem: LimitProblem) -> Float[Array, " 2"]:
     """The nearest place below the start, and that above it, at which the variance is 0 all the time. Each is infinite
     if there is none."""
     if "s" not in problem.functions["diffusion"].reads:
-        return jnp.asarray(NO_ENDS)
+        return no_ends()
     times = jnp.asarray([0.01, 0.5, 0.99] if "t" in problem.functions["diffusion"].reads else [0.5])
     ends = jax.vmap(_ends_at, (None, 0))(problem, times)
     is_fixed = jnp.isclose(ends, ends[:1], rtol=epsilon() ** 0.7, atol=epsilon() ** 0.7 * problem.noise.deviations[0])
-    return jnp.where(is_fixed.all(0), ends[0], NO_ENDS)
+    return jnp.where(is_fixed.all(0), ends[0], no_ends())
 
 
 def _ends_at(problem: LimitProblem, time: Scalar) -> Float[Array, " 2"]:
@@ -58,4 +61,4 @@ def _ends_at(problem: LimitProblem, time: Scalar) -> Float[Array, " 2"]:
     before = beyond + inwards
     slopes = (variances(before + inwards / 2) - variances(before - inwards / 2)) / inwards
     motion = -variances(before, diffusion) / jnp.where(slopes == 0, jnp.inf, slopes)
-    return jnp.where(is_end, straight_through(beyond, motion), NO_ENDS)
+    return jnp.where(is_end, straight_through(beyond, motion), no_ends())
