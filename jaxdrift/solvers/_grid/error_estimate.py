@@ -88,8 +88,8 @@ class MeasuredOrder(ErrorModel):
     def of(
         cls, problem: LimitProblem, truncation: Scalar, rounding: float, levels: tuple[int, ...], has_raised_level: bool
     ) -> "MeasuredOrder":
-        has_kinks = any(each.kinks & {"s", "t"} for each in problem.functions.values())
-        rough_share = 1 / 100 if problem.adversary_stops else has_kinks / 150
+        has_kinks = any("s" in each.kinks for each in problem.functions.values())
+        rough_share = 1 / 100 if problem.adversary_stops or problem.may_break_in_time else has_kinks / 150
         return cls(4.0, truncation, rounding, levels, has_raised_level, answer_weights(problem), rough_share)
 
     def of_grids(self, values: Nearby, theta: Scalar) -> Scalar:
