@@ -48,7 +48,7 @@ def test_the_error_estimate_on_random_games():
     assert np.mean(errors <= estimates) >= 0.95
     assert (errors <= 3 * estimates).all()
     assert np.median(estimates / errors) <= 20
-    assert errors[deltas <= 3].max() <= 1e-5
+    assert errors[deltas <= 3].max() <= 3e-7
 
 
 @pytest.mark.exhaustive

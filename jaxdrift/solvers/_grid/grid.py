@@ -137,7 +137,7 @@ class Domain:
     def least_half_width(self) -> float:
         """No grid is narrower, so that a stable number of time steps follows from the number of points alone."""
         if self.flat:
-            return max((self.deviations + self.region + self.room_for_drift) / 2 + 0.6, self.region + CLEARANCE)
+            return max((self.deviations + self.region) / 2 + 0.6, self.region + CLEARANCE)
         return self.region + self.deviations + self.room_for_drift + 1
 
     def measure(self, problem: LimitProblem, spread: Matrix) -> Reach:

@@ -28,8 +28,9 @@ from jaxdrift.solvers._grid.potential import GridPotential
 # afford more.
 _PER_DEVIATION = {1: 60, 2: 12, 3: 6}
 _PER_DEVIATION_IF_FLAT = {1: 64, 2: 16, 3: 8}
-# If no later time is kept, a line needs far fewer. Its error grows with δ, so up to this δ the cells keep one width.
-_PER_DEVIATION_FOR_START, _PER_DEVIATION_FOR_START_IF_FLAT, _ROOM_FOR_DRIFT = 36, 50, 3.0
+# If no later time is kept, the wide domain on a line needs far fewer. Its error grows with δ, so up to this δ the cells
+# keep one width.
+_PER_DEVIATION_FOR_START, _ROOM_FOR_DRIFT = 36, 3.0
 # The edge of the region where the adversary stops leaves an error of order h² that does not extrapolate.
 _FINER_FOR_STOPS = {1: 3, 2: 2, 3: 1}
 # Where the noise on a line jumps or dies away, a part of the error is of order h.
@@ -47,9 +48,10 @@ def plan_high_order(
     d = problem.dimension
     # A potential that is flat far away spares a grid half of its width.
     flat = problem.payments.facts.is_flat_far_away and not problem.motion_varies
-    if points is None and d == 1 and problem.kept.is_start_only and not problem.terms and not _may_jump(problem):
+    is_start_of_plain_line = d == 1 and problem.kept.is_start_only and not problem.terms
+    if points is None and is_start_of_plain_line and not flat and not _may_jump(problem):
         domain = Domain(request.region, 6.0, flat, room_for_drift=_ROOM_FOR_DRIFT)
-        cells = default_half_cells(domain, _PER_DEVIATION_FOR_START_IF_FLAT if flat else _PER_DEVIATION_FOR_START)
+        cells = default_half_cells(domain, _PER_DEVIATION_FOR_START)
     else:
         cells = _default_cells(problem, request, flat) if points is None else 4 * max(2, math.ceil((points - 1) / 8))
         # The boundary's effect, exp(−deviations²/2), falls like h⁴, as the error of the grid does at a kink.
