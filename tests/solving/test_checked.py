@@ -223,6 +223,14 @@ def test_a_barrier_has_a_first_derivative_and_no_second():
     assert np.isnan(jax.jacfwd(jax.grad(touches))(0.5))
 
 
+def test_a_distant_barrier_has_its_derivative_wherever_it_falls_in_a_cell():
+    def touches(gap):
+        return jd.value(game(losses.ZeroOne(-gap), delta=0.0, stopping="adversary"))
+
+    gaps = np.linspace(2.35, 2.365, 11)
+    np.testing.assert_allclose(jax.vmap(jax.grad(touches))(gaps), -2 * normal.pdf(gaps), rtol=0.01)
+
+
 def second_derivative(function, x):
     return jax.jit(lambda x: jax.jvp(lambda x: jax.jvp(function, (x,), (1.0,))[1], (x,), (1.0,))[1])(x)
 

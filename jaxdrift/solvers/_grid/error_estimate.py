@@ -11,6 +11,7 @@ from jaxdrift._core.problem import LimitProblem
 from jaxdrift._numerics.arrays import EitherArray, Flag, Scalar, float_type
 from jaxdrift._numerics.interpolation import ANSWER_LEVELS, second_order_weights
 from jaxdrift._numerics.linear import combine, dot
+from jaxdrift._numerics.tables import reduce_together
 
 # Where a grid does not resolve the potential, the error is about this many times the gap to a lower order.
 _QUERY_FACTOR = 4
@@ -166,3 +167,19 @@ def answer_weights(problem: LimitProblem) -> tuple[float, ...]:
     """Those of the `ANSWER_LEVELS`. The edge of a region where the adversary stops leaves an error that does not
     extrapolate, and the two levels that lie furthest apart magnify it least."""
     return (-1 / 3, 0.0, 4 / 3) if problem.adversary_stops else tuple(second_order_weights(ANSWER_LEVELS, 3).tolist())
+
+
+def variations(
+    coarsest: Float[Array, "*grid"], finest: Float[Array, "*grid"], in_use: int
+) -> tuple[Scalar, Scalar, Flag]:
+    """How far the loss varies on each grid, and whether it may both rise and fall. A grid that is too coarse for a
+    narrow feature sees less of it. On a line it is the total variation, and otherwise the range."""
+    if finest.ndim > 1:
+        low, high, least, most = reduce_together(("min", coarsest), ("max", coarsest), ("min", finest), ("max", finest))
+        return high - low, most - least, jnp.ones((), bool)
+    rises = jnp.where(abs(np.arange(1, len(finest)) - len(finest) / 2) < in_use, coarsest[1:] - coarsest[:-1], 0)
+    noise = 16 * epsilon() * abs(coarsest[1:])
+    seen, whole, up, down = reduce_together(
+        ("sum", abs(rises)), ("sum", abs(finest[1:] - finest[:-1])), ("max", rises - noise), ("min", rises + noise)
+    )
+    return seen, whole, (up > 0) & (down < 0)

@@ -12,15 +12,15 @@ from jaxdrift._core.loop import Timetable, staged, timetable
 from jaxdrift._core.problem import LimitProblem, Request
 from jaxdrift._core.reach import Reach
 from jaxdrift._native.backends import Backend
-from jaxdrift._numerics.arrays import Flag, Scalar, epsilon
+from jaxdrift._numerics.arrays import Scalar, epsilon
 from jaxdrift._numerics.checks import Check, Status
 from jaxdrift._numerics.interpolation import ANSWER_LEVELS, stacked_levels
-from jaxdrift._numerics.tables import reduce_together
 from jaxdrift.solvers._grid.absorption import ends_on, may_end
 from jaxdrift.solvers._grid.averaging import LINE_BLUR, LossSummary, averaged_loss
-from jaxdrift.solvers._grid.error_estimate import ErrorModel, KnownOrders, MeasuredOrder, answer_weights
+from jaxdrift.solvers._grid.error_estimate import ErrorModel, KnownOrders, MeasuredOrder, answer_weights, variations
 from jaxdrift.solvers._grid.euler import Rule, Snapshots, euler_steps, one_diffusion, softened_stencil
 from jaxdrift.solvers._grid.grid import Domain, Grid, Stack
+from jaxdrift.solvers._grid.obstacle import raised_beside_jumps
 from jaxdrift.solvers._grid.plan import GridPlan, GridSizes, cones_of, default_half_cells, euler_target
 from jaxdrift.solvers._grid.potential import GridPotential
 
@@ -122,6 +122,8 @@ class HighOrderPlan(GridPlan):
             drifts = _first_drifts(problem, elapsed) if problem.dimension == 1 else None
             means, loss = averaged_loss(problem, grids, reach, perturb=self.has_raised_level, drifts=drifts)
             potentials = means
+        if problem.dimension == 1 and problem.adversary_stops:
+            potentials = raised_beside_jumps(problem, grids, potentials, loss.baseline)
 
         ends = ends_on(problem, grids)
         if ends is not None:
@@ -176,7 +178,7 @@ class HighOrderPlan(GridPlan):
             return MeasuredOrder.of(problem, *common)
         in_use = self.sizes.of_levels[coarsest] * (_REFINEMENT if _starts_finer(problem) else 1)
         losses = loss.baseline.restore(means)
-        seen, whole, has_extremum = _variations(losses[coarsest], losses[-1], in_use)
+        seen, whole, has_extremum = variations(losses[coarsest], losses[-1], in_use)
         return KnownOrders(
             4.0,
             *common,
@@ -201,19 +203,3 @@ def _starts_finer(problem: LimitProblem) -> bool:
     """Where a kink of the loss is a minimum, the lack of drift in its average leaves an error of order h³, which does
     not extrapolate. So on a line the first instants are solved on a finer grid."""
     return problem.dimension == 1 and (not problem.loss.facts.is_staircase or "diffusion" in problem.functions)
-
-
-def _variations(
-    coarsest: Float[Array, "*grid"], finest: Float[Array, "*grid"], in_use: int
-) -> tuple[Scalar, Scalar, Flag]:
-    """How far the loss varies on each grid, and whether it may both rise and fall. A grid that is too coarse for a
-    narrow feature sees less of it. On a line it is the total variation, and otherwise the range."""
-    if finest.ndim > 1:
-        low, high, least, most = reduce_together(("min", coarsest), ("max", coarsest), ("min", finest), ("max", finest))
-        return high - low, most - least, jnp.ones((), bool)
-    rises = jnp.where(abs(np.arange(1, len(finest)) - len(finest) / 2) < in_use, coarsest[1:] - coarsest[:-1], 0)
-    noise = 16 * epsilon() * abs(coarsest[1:])
-    seen, whole, up, down = reduce_together(
-        ("sum", abs(rises)), ("sum", abs(finest[1:] - finest[:-1])), ("max", rises - noise), ("min", rises + noise)
-    )
-    return seen, whole, (up > 0) & (down < 0)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy.special import ndtr
 from jaxtyping import Array, Float
 
 from jaxdrift._core.loop import Timetable, period_bounds
@@ -20,12 +21,13 @@ from jaxdrift._numerics.failures import straight_through
 from jaxdrift._numerics.linear import beside
 from jaxdrift._numerics.modules import changed
 from jaxdrift.losses._payoff import Payoff, StructuredLoss
-from jaxdrift.solvers._grid.averaging import in_coordinates_of
+from jaxdrift.solvers._grid.averaging import LINE_BLUR, in_coordinates_of
 from jaxdrift.solvers._grid.breaks import breaks_of
 from jaxdrift.solvers._grid.euler import Edges, Stencil, chain_on
-from jaxdrift.solvers._grid.grid import Grid
+from jaxdrift.solvers._grid.grid import Grid, Stack
 
 ByAxis = Float[Array, "d *grid"]
+ByBreak = Float[Array, " breaks"]
 # The halvings of a cell that find an edge in the plane or in space.
 _HALVINGS = 10
 
@@ -57,20 +59,50 @@ def stops_on(loss: Payoff, grid: Grid) -> Stops:
     nodes = grid.nodes()
     losses = loss.sample(nodes)
     if len(grid.centre) == 1:
-        searches = [breaks_of(part, grid) for part in loss.parts()]
-        found = [breaks.positions[:, 0] for breaks in searches if breaks is not None]
-        return Stops(losses, *_on_line(loss, grid, losses, jnp.concatenate([loss.breakpoints(), *found])))
+        return Stops(losses, *_on_line(loss, grid, losses))
     edges = [_along_axis(loss, grid, losses, axis) for axis in range(len(grid.centre))]
     return Stops(losses, *map(jnp.stack, zip(*edges, strict=True)))
 
 
-def _on_line(loss: Payoff, grid: Grid, losses: Array, breaks: Array) -> tuple[Array, Array, Array]:
+def raised_beside_jumps(problem: LimitProblem, grids: Grid, potentials: Stack, baseline: Baseline) -> Stack:
+    """The `potentials` of the first instants on a line, raised at the two nodes below each jump.
+
+    Far from a jump at which the adversary stops, only the first moment of these potentials about it is felt. The raise
+    keeps that the same wherever the jump falls in a cell, or else the gradient in its position would be off by order h.
+    """
+    loss, grids = in_coordinates_of(problem, problem.loss, grids)
+
+    def excess(gap: Array | float) -> Array:
+        """The moment that a jump of 1 gains as it moves this far from a node; docs/numerics.md derives it."""
+        return gap * ((3 + gap) / 4 - ndtr(-gap / LINE_BLUR))
+
+    def raised(grid: Grid, potential: Float[Array, " nodes"]) -> Float[Array, " nodes"]:
+        breaks, _, tops, bottoms = _breaks_on_line(loss, grid)
+        tops, bottoms = baseline.remove(tops)[:, None], baseline.remove(bottoms)[:, None]
+        cells = jnp.clip(abs(grid.nodes().T - breaks[:, None]) / grid.axes[0, 0], 1, 2)
+        shares = (excess(1.0) - excess(cells - 1)) / cells
+        by_break = jnp.minimum(potential[None] + (tops - bottoms) * shares, tops)
+        return jnp.concatenate([potential[None], by_break]).max(0)
+
+    return jax.vmap(raised)(grids, potentials)
+
+
+def _breaks_on_line(loss: Payoff, grid: Grid) -> tuple[ByBreak, ByBreak, ByBreak, ByBreak]:
+    """Each jump or kink, a point on its higher side, and the loss on its higher and its lower side."""
+    searches = [breaks_of(part, grid) for part in loss.parts()]
+    breaks = jnp.concatenate([loss.breakpoints(), *(found.positions[:, 0] for found in searches if found is not None)])
+    hair = jax.lax.stop_gradient(epsilon() ** 0.7 * grid.axes[0, 0] + 64 * epsilon() * abs(breaks))
+    left, right = loss.sample(jnp.stack([breaks - hair, breaks + hair])[..., None])
+    falls = left > right
+    places = jnp.where(falls, breaks - hair, breaks + hair)
+    return breaks, places, jnp.where(falls, left, right), jnp.where(falls, right, left)
+
+
+def _on_line(loss: Payoff, grid: Grid, losses: Array) -> tuple[Array, Array, Array]:
     nodes, width = grid.nodes()[:, 0], grid.axes[0, 0]
+    breaks, places, tops, _ = _breaks_on_line(loss, grid)
     if not len(breaks):
         return losses[None], 0 * losses[None], nodes[None, :, None]
-    hair = jax.lax.stop_gradient(epsilon() ** 0.7 * width + 64 * epsilon() * abs(breaks))
-    left, right = loss.sample(jnp.stack([breaks - hair, breaks + hair])[..., None])
-    tops, places = jnp.where(left > right, left, right), jnp.where(left > right, breaks - hair, breaks + hair)
     # Each break is an edge for the node on either side. A node takes that which stands highest over its other side.
     sides = np.repeat([1.0, -1.0], len(breaks))[:, None]
     tops, places, breaks = (jnp.tile(each, 2)[:, None] for each in (tops, places, breaks))
