@@ -37,10 +37,15 @@ print(
     f"{np.max(errors / estimates):.2g}, median estimate/error {np.median(estimates / errors):.3g}; "
     f"largest error for δ ≤ 3: {errors[deltas <= 3].max():.2g}"
 )
-for games in (random_games.variance_games, random_games.scheduled_games, random_games.radial_games):
-    errors, estimates = games(seed=100, count=100)
-    ratio = np.median(estimates / (errors + 1e-16))
-    print(f"{games.__name__}: covers {np.mean(errors <= estimates):.0%}, median estimate/error {ratio:.0f}")
-errors, estimates = random_games.games_with_terms(seed=100, count=200)
-print(f"games_with_terms: covers {np.mean(errors <= estimates):.1%}, median error {np.median(errors):.1g}")
+for games, seed, count in (
+    (random_games.variance_games, 100, 100),
+    (random_games.scheduled_games, 100, 100),
+    (random_games.radial_games, 100, 100),
+    (random_games.games_with_terms, 101, 300),
+):
+    errors, estimates = games(seed, count)
+    print(
+        f"{games.__name__}: covers {np.sum(errors <= estimates)} of {count}, median estimate/error "
+        f"{np.median(estimates / (errors + 1e-16)):.0f}, largest error {errors.max():.2g}"
+    )
 sys.exit(not all(np.max(used) <= 1 for used in shares.values()))
