@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxdrift._core.problem import LimitProblem
-from jaxdrift._numerics.arrays import EitherArray, Flag, Scalar, float_type
+from jaxdrift._numerics.arrays import EitherArray, Flag, Scalar, epsilon, float_type
 from jaxdrift._numerics.interpolation import ANSWER_LEVELS, second_order_weights
 from jaxdrift._numerics.linear import combine, dot
 from jaxdrift._numerics.tables import reduce_together
