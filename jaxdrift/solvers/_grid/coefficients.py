@@ -126,9 +126,13 @@ def quadrature_checks(
         yield Check(_missed_on_line(problem, line) < allowed, message, Status.GRID_TOO_COARSE)
 
 
-def with_checked_derivatives(problem: LimitProblem, bounds: Float[Array, "levels bounds"]) -> LimitProblem:
+def with_checked_derivatives(
+    problem: LimitProblem, request: Request, bounds: Float[Array, "levels bounds"]
+) -> LimitProblem:
     """The same problem, with a derivative of NaN in the arrays of a function whose change the periods would miss. They
     may resolve the function itself, as they do a·cos(1000t) at a = 0."""
+    if not request.checked:
+        return problem
     fixed_problem, bounds = jax.lax.stop_gradient((problem, bounds))
 
     def checked(term: Any) -> Any:

@@ -50,7 +50,7 @@ def plan_high_order(
     flat = problem.payments.facts.is_flat_far_away and not problem.motion_varies
     is_start_of_plain_line = d == 1 and problem.kept.is_start_only and not problem.terms
     if points is None and is_start_of_plain_line and not flat and not _may_jump(problem):
-        domain = Domain(request.region, 6.0, flat, room_for_drift=_ROOM_FOR_DRIFT)
+        domain = Domain(request.region, 6.0, flat=False, room_for_drift=_ROOM_FOR_DRIFT)
         cells = default_half_cells(domain, _PER_DEVIATION_FOR_START)
     else:
         cells = _default_cells(problem, request, flat) if points is None else 4 * max(2, math.ceil((points - 1) / 8))

@@ -223,7 +223,7 @@ class GridPlan(Plan):
         """The scheme's `plain` step with the game's further terms, and the checks that the grids resolve those.
         `means` are the averages of the loss, and the `options` are those of `with_terms`."""
         bounds = period_bounds(times, begin)[-len(ANSWER_LEVELS) :]
-        problem = with_checked_derivatives(problem, bounds) if self.request.checked else problem
+        problem = with_checked_derivatives(problem, self.request, bounds)
         payoffs = payoffs_on(problem, grids, means)
         rules, terms = with_terms(problem, reach, grids, times, begin, plain, baseline, payoffs, **options)
         line = grids.level(-1) if problem.dimension == 1 else None

@@ -116,7 +116,7 @@ class RadialPlan(Plan):
 
         durations, deltas = graded_steps(problem, self.thetas, self.counts, self.levels)
         bounds = jnp.pad(jnp.cumsum(durations[-1]), (1, 0))[None]
-        problem = with_checked_derivatives(problem, bounds) if self.request.checked else problem
+        problem = with_checked_derivatives(problem, self.request, bounds)
         keep = np.cumsum(self.levels[-1] * np.array(self.counts) + count_switches(problem)).tolist()
         in_answer = jnp.asarray(np.arange(len(self.levels))[::-1] < len(ANSWER_LEVELS))
         on_level = functools.partial(evolve, problem, measured.inner, baseline, keep, self.follows_anisotropy)
