@@ -8,6 +8,7 @@ import xarray as xr
 
 import jaxdrift as jd
 from jaxdrift._cli.app import main
+from jaxdrift._cli.notation import read_loss
 from tests import oracles
 
 
@@ -166,3 +167,8 @@ def test_figures(command, tmp_path):
     command("figures")
     assert sorted(path.name for path in (tmp_path / "figures").iterdir()) == [f"figure{n}.png" for n in (1, 2, 3)]
     assert "--overwrite" in command("figures", fails=True)
+
+
+def test_the_command_line_can_call_a_class_of_your_own():
+    _, loss = read_loss("tests.storage.release_3:Ramp(width=2)")
+    assert loss(1.0) == 0.5

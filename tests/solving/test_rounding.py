@@ -7,6 +7,7 @@ import pytest
 
 import jaxdrift as jd
 from jaxdrift import losses, solvers
+from jaxdrift.games import multiclass
 
 FAR = 1e6
 
@@ -70,3 +71,8 @@ def test_jaxs_own_switches():
         assert jax.grad(value)(1.0) == pytest.approx(float(value(1.00001) - value(0.99999)) / 2e-5, rel=1e-6)
         assert jd.calibrate(game, "delta", target=0.090417774, bracket=(0, 3)) == pytest.approx(1, abs=1e-7)
         assert jd.design(lambda x: 1 + (x - 2) ** 2, 0.0).objective == pytest.approx(1)
+
+
+def test_a_game_with_far_too_many_states_is_refused_without_counting_them():
+    with pytest.raises(ValueError, match="far over the limit"):
+        jd.value(multiclass(1000, delta=0.1, rounds=10**6))

@@ -8,6 +8,7 @@ import pytest
 
 import jaxdrift as jd
 from jaxdrift import losses, norms, solvers
+from jaxdrift._numerics import functions
 
 
 def one_round(**parts):
@@ -62,3 +63,28 @@ def test_an_override_that_a_solver_would_ignore_is_refused():
     for call in (jd.value, lambda game: game.discretize(9)):
         with pytest.raises(ValueError, match="Doubled overrides hamiltonian"):
             call(game)
+
+
+def test_ever_new_code_keeps_a_bounded_number_of_programs(monkeypatch, compilations):
+    def value(power):
+        return jd.value(jd.DiscreteGame(loss=lambda s: s**power, delta=0, rounds=2))
+
+    monkeypatch.setattr(functions, "_codes", set())
+    assert value(2) == 2
+    compilations.clear()
+    assert value(2) == 2
+    assert not compilations
+    monkeypatch.setattr(functions, "_MOST_CODES", 1)
+    assert value(4) == 8
+    assert max(function._cache_size() for function in functions._compiled) == 1
+
+
+def test_a_mean_reads_what_its_function_closes_over_afresh():
+    density, scale = jd.density(jd.DiscreteGame(loss=losses.Square(), delta=0, rounds=2)), [1.0]
+
+    def scaled(s):
+        return scale[0] * s * s
+
+    assert density.expect(scaled) == 2
+    scale[0] = 3.0
+    assert density.expect(scaled) == 6

@@ -102,3 +102,10 @@ def test_reordered_rows_give_the_same_dataset(result, tmp_path):
     header, *rows = path.read_text(encoding="utf-8").splitlines()
     path.write_text("\n".join([header, *rows[::-1]]), encoding="utf-8")
     xr.testing.assert_identical(jd.load(path), result)
+
+
+def test_a_loss_file_with_no_type_is_named(tmp_path):
+    path = tmp_path / "mine.json"
+    path.write_text(json.dumps({"format": "jaxdrift.loss", "format_version": 1, "loss": {"margin": 1}}))
+    with pytest.raises(ValueError, match=r'mine\.json needs .* "type"'):
+        jd.load(path)

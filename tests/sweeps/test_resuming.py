@@ -6,13 +6,16 @@ import sys
 import time
 from pathlib import Path
 
+import filelock
 import numpy as np
 import pytest
 import xarray as xr
 
 import jaxdrift as jd
+from jaxdrift import losses
 from jaxdrift._sweep import blocks, ledger, sweeping
 from jaxdrift._sweep.record import recorded_call
+from tests.solving.games import game
 
 GAME = jd.Game(loss=jd.losses.Interval(1), delta=1)
 AXES = {"delta": np.linspace(0, 2, 300), "rounds": [1001]}
@@ -182,3 +185,23 @@ def test_a_released_sweep_can_be_extended(tmp_path, release):
         grown = jd.sweep(**call | {"axes": call["axes"] | {"delta": [0.123]}}, output=output, extend=True)
         xr.testing.assert_equal(grown["value"].drop_sel(delta=0.123), old["value"])
     assert grown.sizes["delta"] == old.sizes["delta"] + 1
+
+
+def test_a_wrong_number_from_an_unchecked_release_is_not_passed_off(tmp_path):
+    steep, path = game(1 * losses.Exponential(12.0)), tmp_path / "old.nc"
+    old = jd.sweep(steep, {"delta": [0.0]})
+    old["value"] = old["value"] / 2
+    del old.attrs["checksum"]
+    jd.save(old.assign_attrs(release="0.1.0"), path)
+    with pytest.raises(FileExistsError, match="1 of them fail"):
+        jd.sweep(steep, {"delta": [0.0]}, output=path)
+    assert jd.load(path)["value"] == old["value"]
+
+
+def test_a_sweep_runs_on_a_file_system_with_no_locks(tmp_path, monkeypatch):
+    def acquire(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(filelock.FileLock, "acquire", acquire)
+    swept = jd.sweep(game(losses.ZeroOne()), {"delta": [0.0]}, output=tmp_path / "result.nc")
+    assert swept["value"].item() == pytest.approx(0.5)
